@@ -1,0 +1,212 @@
+"""The LLVM rendering of a kernel: `void kernel(i64* row, i64 first_block, i64 end_block)`.
+
+Row values are scalars, computed first. Each block is swept in explicit vectors, once for each
+phase between its folds. A row's last, short block is copied to the stack and padded with zeros,
+so one loop serves all blocks and no access leaves an array.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from dualopt.kernels import halves
+from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
+from dualopt.kernels.cpu.target import Target
+from dualopt.kernels.dtypes import INT64, DType
+from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
+from dualopt.kernels.trace import Value
+
+_BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
+
+
+def render(kernel: Kernel, target: Target) -> str:
+    """Return the kernel as a module of LLVM IR."""
+    while not target.converts_halves and (found := [n for n in kernel.nodes if n.op in _BY_BITS]):
+        first = found[0]
+        kernel = kernel.substituted({first: _BY_BITS[first.op](Value(first.args[0])).node})
+    return str(_Function(kernel, target).module)
+
+
+class _Function:
+    """The emitter of one kernel's function."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.lanes = kernel, target.lanes
+        self.module = ir.Module(kernel.name)
+        self.module.triple = target.triple
+        signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64])
+        function = ir.Function(self.module, signature, kernel.name)
+        function.attributes.add("nounwind")
+        row, first, end = function.args
+        row.name, first.name, end.name = "row", "first_block", "end_block"
+        self.b = b = Builder(function.append_basic_block("entry"))
+        b.branch(start := function.append_basic_block("start"))
+        b.position_at_end(start)
+
+        self.size = b.load(row, "size", typ=I64)
+        self.words = {
+            slot: b.load(b.advance(row, I64(at), INT64), kernel.label(slot), typ=I64)
+            for at, slot in enumerate(kernel.slots, 1)
+        }
+        self.scalars: dict[Node, Any] = {}
+        self.emit_scalars([n for n in kernel.nodes if n.level is Level.ROW], I64(0))
+        if kernel.over_blocks:
+            with b.loop(first, end, name="block") as block:
+                self.emit_block(block)
+        else:
+            self.emit_scalar_stores(Level.ROW, I64(0))
+        b.ret_void()
+
+    def address(self, load: Node, position: Any) -> Any:
+        base = self.b.inttoptr(self.words[load.attr], POINTER)
+        return self.b.advance(base, self.b.add(self.scalars[load.args[0]], position), load.dtype)
+
+    def emit_scalars(self, nodes: list[Node], position: Any) -> None:
+        for n in nodes:
+            self.scalars[n] = self.scalar(n, position)
+            if n is self.kernel.when:
+                with self.b.if_then(self.b.not_(self.scalars[n])):
+                    self.b.ret_void()
+
+    def scalar(self, n: Node, position: Any) -> Any:
+        match n.op:
+            case "const":
+                return scalar_type(n.dtype)(n.number.item())
+            case "size":
+                return self.size
+            case "word":
+                return self.words[n.attr]
+            case "load":
+                return self.b.read(self.address(n, position), n.dtype)
+            case "serial_sum":
+                return self.serial_sum(n)
+            case op if op in FOLDS:
+                return self.fold(n)
+            case _:
+                return self.b.operation(n, [self.scalars[arg] for arg in n.args])
+
+    def serial_sum(self, n: Node) -> Any:
+        b = self.b
+        total = b.variable(scalar_type(n.dtype)(0.0))
+        terms = b.inttoptr(self.words[n.attr], POINTER)
+        with b.loop(I64(0), self.size, name="term") as at:
+            b.store(b.fadd(b.load(total), b.read(b.advance(terms, at, n.dtype), n.dtype)), total)
+        return b.load(total)
+
+    def emit_scalar_stores(self, level: Level, position: Any) -> None:
+        for store in self.kernel.stores:
+            if store.target.level is level:
+                address = self.address(store.target, position)
+                self.b.write(self.scalars[store.value], address, store.target.dtype)
+
+    def block_buffer(self, dtype: DType, name: str) -> Any:
+        room = self.b.reserve(ir.ArrayType(ir.IntType(8 * dtype.itemsize), BLOCK), name)
+        room.type = POINTER
+        return room
+
+    def emit_block(self, block: Any) -> None:
+        b, kernel = self.b, self.kernel
+        self.start = b.mul(block, I64(BLOCK), "start")
+        left = b.sub(self.size, self.start)
+        short = b.icmp_signed("<", left, I64(BLOCK), "short")
+        self.count = b.select(short, left, I64(BLOCK), "count")
+
+        arrays = {n: self.address(n, self.start) for n in (*kernel.reads, *kernel.writes)}
+        tails = {n: self.block_buffer(n.dtype, "tail") for n in arrays}
+        self.streams = {n: b.select(short, tails[n], arrays[n]) for n in arrays}
+        self.kept = {n: self.block_buffer(n.dtype, "kept") for n in self.outliving_their_sweep()}
+
+        with b.if_then(short, likely=False):
+            for n in kernel.reads:
+                length = I64(BLOCK * n.dtype.itemsize)
+                self.call_memory("memset.p0.i64", tails[n], ir.IntType(8)(0), length)
+                self.copy_tail(tails[n], arrays[n], n.dtype)
+        for phase in range(max(kernel.phases.values()) + 1):
+            due = [n for n in kernel.nodes if kernel.phases[n] == phase]
+            self.emit_scalars([n for n in due if n.level is Level.BLOCK], block)
+            self.emit_sweep(phase, [n for n in due if n.level is Level.ELEMENT])
+        self.emit_scalar_stores(Level.BLOCK, block)
+        with b.if_then(short, likely=False):
+            for n in kernel.writes:
+                self.copy_tail(arrays[n], tails[n], n.dtype)
+
+    def call_memory(self, name: str, *args: Any) -> None:
+        self.b.call_named(f"llvm.{name}", ir.VoidType(), *args, ir.IntType(1)(0))
+
+    def copy_tail(self, to: Any, source: Any, dtype: DType) -> None:
+        length = self.b.mul(self.count, I64(dtype.itemsize))
+        self.call_memory("memcpy.p0.p0.i64", to, source, length)
+
+    def outliving_their_sweep(self) -> list[Node]:
+        """Return the folds, whose terms are kept, and the elements that a later sweep uses."""
+        phases = self.kernel.phases
+        elements = [n for n in self.kernel.nodes if n.level is Level.ELEMENT]
+        used_later = [
+            arg
+            for n in elements
+            for arg in n.args
+            if arg.level is Level.ELEMENT and phases[arg] < phases[n]
+        ]
+        return [*(n for n in self.kernel.nodes if n.op in FOLDS), *dict.fromkeys(used_later)]
+
+    def emit_sweep(self, phase: int, elements: list[Node]) -> None:
+        b, kernel = self.b, self.kernel
+        folds = [n for n in kernel.nodes if n.op in FOLDS and kernel.phases[n.args[0]] == phase]
+        stores = [
+            s
+            for s in kernel.stores
+            if s.target.level is Level.ELEMENT and kernel.phases[s.value] == phase
+        ]
+        if not (elements or folds or stores):
+            return
+        end = I64(BLOCK) if self.kept else self.count
+        with b.loop(I64(0), end, self.lanes, name="at") as at:
+            self.at, self.vectors = at, dict[Node, Any]()
+            for n in elements:
+                self.vectors[n] = self.element(n)
+                if n in self.kept:
+                    self.write_vector(self.vectors[n], self.kept[n], n.dtype)
+            for n in folds:
+                limit = b.splat(b.trunc(b.sub(self.count, at), I32), self.lanes)
+                inside = b.icmp_signed("<", self.lane_numbers(I32), limit)
+                padding = b.splat(self.scalar(fold_identity(n), at), self.lanes)
+                term = b.select(inside, self.vector(n.args[0]), padding)
+                self.write_vector(term, self.kept[n], n.dtype)
+            for s in stores:
+                self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
+
+    def lane_numbers(self, kind: Any) -> Any:
+        return ir.VectorType(kind, self.lanes)(list(range(self.lanes)))
+
+    def read_vector(self, array: Any, at: Any, dtype: DType) -> Any:
+        return self.b.read(self.b.advance(array, at, dtype), dtype, self.lanes)
+
+    def write_vector(self, value: Any, array: Any, dtype: DType) -> None:
+        self.b.write(value, self.b.advance(array, self.at, dtype), dtype)
+
+    def vector(self, n: Node) -> Any:
+        if n not in self.vectors:
+            if n.level is Level.ELEMENT:
+                self.vectors[n] = self.read_vector(self.kept[n], self.at, n.dtype)
+            else:
+                self.vectors[n] = self.b.splat(self.scalars[n], self.lanes)
+        return self.vectors[n]
+
+    def element(self, n: Node) -> Any:
+        b = self.b
+        if n.op == "load":
+            return self.read_vector(self.streams[n], self.at, n.dtype)
+        if n.op == "index":
+            return b.add(b.splat(b.add(self.start, self.at), self.lanes), self.lane_numbers(I64))
+        return b.operation(n, [self.vector(arg) for arg in n.args])
+
+    def fold(self, n: Node) -> Any:
+        def every(stride: int, start: int) -> Any:
+            if stride == BLOCK:
+                return self.read_vector(self.kept[n], I64(start), n.dtype)
+            return self.b.combine(n, every(2 * stride, start), every(2 * stride, start + stride))
+
+        vector = every(self.lanes, 0)
+        while vector.type.count > 1:
+            vector = self.b.combine(n, *self.b.halves(vector))
+        return self.b.extract_element(vector, I32(0))

@@ -1,0 +1,108 @@
+"""What the layers above need from a device: arrays, their addresses, and a way to run kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from dualopt.kernels.dtypes import DType
+from dualopt.kernels.launch import Array, Launch, Runner
+
+HostArray: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor lies, as users name it."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"Place({self.name})"
+
+
+class CPUPlace(Place):
+    """The host's processor and memory."""
+
+    def __init__(self) -> None:
+        super().__init__("cpu")
+
+
+class Mirror:
+    """A small array that the host writes and kernels read."""
+
+    def __init__(self, host: HostArray) -> None:
+        self.host = host
+        self.array: Array = host
+
+    def push(self) -> None:
+        """Make the host's writes visible to the kernels that are launched from now on."""
+
+
+class Device(ABC):
+    """One place's memory and processor. There is one object for each place."""
+
+    place: Place
+    xp: Any
+    """The array library: NumPy, or one with its interface."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return a new C-contiguous array."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return a new C-contiguous array of zeros, aligned for long use by kernels."""
+
+    @abstractmethod
+    def write(self, target: Array, source: HostArray) -> None:
+        """Copy a host array into an array of the same shape and dtype."""
+
+    @abstractmethod
+    def download(self, array: Array) -> HostArray:
+        """Return a C-contiguous copy on the host."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """Return the address of an array's first element."""
+
+    @abstractmethod
+    def addresses(self, arrays: list[Array]) -> list[int]:
+        """Return each array's address, or 0 for one that a kernel cannot walk from there."""
+
+    @abstractmethod
+    def is_writable(self, array: Array) -> bool:
+        """Return whether an array's memory may be written."""
+
+    @abstractmethod
+    def add_rows(self, target: Array, rows: Array, values: Array) -> None:
+        """Do `target[rows[i]] += values[i]` on matrices, in the order of `i`."""
+
+    @abstractmethod
+    def mirror(self, host: HostArray) -> Mirror:
+        """Return a mirror of a flat host array."""
+
+    @abstractmethod
+    def runner(self, launches: Sequence[Launch]) -> Runner:
+        """Compile launches, and make them ready to be run many times."""
+
+    def upload(self, source: HostArray) -> Array:
+        """Return a C-contiguous copy of a host array on this device."""
+        array = self.empty(source.shape, source.dtype)
+        self.write(array, source)
+        return array
+
+    def is_dense(self, array: Array) -> bool:
+        """Return whether an array is C-contiguous and writable."""
+        return bool(array.flags.c_contiguous) and self.is_writable(array)
+
+    def copy(self, array: Array) -> Array:
+        """Return a C-contiguous copy of one of this device's arrays."""
+        return array.copy(order="C")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from dualopt.kernels.places import device_at  # noqa: PLC0415 - it lists the subclasses
+
+        return device_at, (self.place.name,)

@@ -1,0 +1,193 @@
+"""The scalar IR: nodes, the stores that make them a kernel, and walks over both.
+
+A kernel runs over *rows*. A row is a size and one 64-bit word for each of the kernel's slots,
+most often an array's address. Its elements are cut into blocks of `BLOCK`. A node's level says
+how often its value changes: once a row, once a block or with every element.
+
+| op | arguments | meaning |
+|---|---|---|
+| `const` | | `attr` holds the value's bytes |
+| `size`, `index` | | the row's size; the element's position in the row |
+| `word` | | the word of the slot `attr`, as an int64 |
+| `load` | offset | from slot `attr`, at offset plus the element, the block or nothing, by level |
+| `add sub mul div rem neg abs sqrt` | | exactly rounded; integers are never divided below zero |
+| `lt le eq ne`, `select` | | comparisons (only `ne` holds for NaN) and the choice |
+| `and or xor shl shr` | | on booleans and unsigned integers |
+| `cast`, `bitcast` | value | convert the number; reread the bits |
+| `from_half`, `to_half` | value | between float32 and the bits of a float16 |
+| `powi` | base, count | square-and-multiply, from the count's lowest bit |
+| `block_sum block_min block_max` | value | fold a block in halves: `x[i] + x[i + 128]`, ... |
+| `row_sum` | value | sum over the row; `pipeline.stage` turns it into block sums |
+| `serial_sum` | | add the row's elements in slot `attr`, first to last |
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dualopt.kernels.dtypes import DType
+
+BLOCK = 256
+
+FOLDS = frozenset({"block_sum", "block_min", "block_max"})
+
+
+class Level(IntEnum):
+    """How often a value changes."""
+
+    ROW = 0
+    BLOCK = 1
+    ELEMENT = 2
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One word of each row: the address of an array of `dtype`, or a plain number."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation. Make nodes with `node`, so that equal expressions are one object."""
+
+    op: str
+    dtype: DType
+    args: tuple[Node, ...]
+    attr: Any
+    level: Level
+
+    @property
+    def number(self) -> Any:
+        """The value of a `const`, as a NumPy scalar."""
+        return np.frombuffer(self.attr, self.dtype)[0]
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def node(op: str, dtype: DType, *args: Node, attr: Any = None, level: Level | None = None) -> Node:
+    """Return the one node for this expression. Its level defaults to its arguments' highest."""
+    if level is None:
+        level = max((arg.level for arg in args), default=Level.ROW)
+    fields = (op, dtype, args, attr, level)
+    with _interning:
+        return _interned.setdefault(fields, Node(*fields))
+
+
+def constant(number: float, dtype: DType) -> Node:
+    """Return `number` rounded to `dtype`. Bytes tell -0.0 from 0.0 and make NaN equal itself."""
+    with np.errstate(over="ignore"):
+        return node("const", dtype, attr=np.array(number, dtype).tobytes())
+
+
+def fold_identity(fold: Node) -> Node:
+    """Return what stands in for the elements that a row's last block lacks."""
+    if fold.op == "block_sum":
+        return constant(-0.0, fold.dtype)  # x + -0.0 is x for every x; x + 0.0 is not, for -0.0
+    limits = np.iinfo(fold.dtype)
+    return constant(limits.max if fold.op == "block_min" else limits.min, fold.dtype)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` to the place that the `load` node `target` reads."""
+
+    target: Node
+    value: Node
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Stores that are done for each row, after all loads of the same places.
+
+    A *row kernel* stores only row-level values. A *block kernel* stores none, and leaves out the
+    rows for which `when` is false.
+    """
+
+    name: str
+    stores: tuple[Store, ...]
+    when: Node | None = None
+
+    @property
+    def over_blocks(self) -> bool:
+        """Whether this is a block kernel."""
+        return self.stores[0].target.level > Level.ROW
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node that the kernel evaluates, each after its arguments."""
+        guard = [] if self.when is None else [self.when]
+        offsets = [store.target.args[0] for store in self.stores]
+        return ordered([*guard, *offsets, *(store.value for store in self.stores)])
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The slots of a row, in the order of their words. Word 0, before them, is the size."""
+        users = (*self.nodes, *(store.target for store in self.stores))
+        return tuple(dict.fromkeys(n.attr for n in users if isinstance(n.attr, Slot)))
+
+    @cached_property
+    def reads(self) -> tuple[Node, ...]:
+        """The loads of elements."""
+        return tuple(n for n in self.nodes if n.op == "load" and n.level is Level.ELEMENT)
+
+    @cached_property
+    def writes(self) -> tuple[Node, ...]:
+        """The targets of the stores of elements."""
+        return tuple(s.target for s in self.stores if s.target.level is Level.ELEMENT)
+
+    @cached_property
+    def phases(self) -> dict[Node, int]:
+        """For each node, how many folds of the block must be finished before it is known."""
+        return depths(self.nodes, lambda n: n.op in FOLDS)
+
+    def label(self, slot: Slot) -> str:
+        """Return a slot's name in generated source. Users choose names: only letters pass."""
+        letters = "".join(c if c.isascii() and c.isalnum() else "_" for c in slot.name[:32])
+        return "_".join([f"s{self.slots.index(slot)}", *filter(None, letters.split("_"))])
+
+    def substituted(self, mapping: Mapping[Node, Node]) -> Kernel:
+        """Return this kernel with each node of `mapping` replaced."""
+        new = dict(mapping)
+
+        def rebuilt(old: Node) -> Node:
+            args = (new[arg] for arg in old.args)
+            return node(old.op, old.dtype, *args, attr=old.attr, level=old.level)
+
+        for old in self.nodes:
+            if old not in new:
+                new[old] = rebuilt(old)
+        stores = tuple(Store(rebuilt(store.target), new[store.value]) for store in self.stores)
+        return replace(self, stores=stores, when=self.when and new[self.when])
+
+
+def ordered(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Return the roots and all that they depend on, each after its arguments."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return tuple(done)
+
+
+def depths(nodes: Iterable[Node], counts: Callable[[Node], bool]) -> dict[Node, int]:
+    """For ordered nodes, return the most nodes that count on any path up to each, itself too."""
+    depth: dict[Node, int] = {}
+    for n in nodes:
+        depth[n] = max((depth[arg] for arg in n.args), default=0) + counts(n)
+    return depth

@@ -1,0 +1,129 @@
+"""Staging: stores that may depend on sums over the whole row become a list of kernels.
+
+Each depth of `row_sum` costs one pass over the elements that only reads. All stores are done in
+the last stage, so a later pass computes again what it shares with an earlier one, and no
+temporary of a row's size is needed. What is the same for a whole row is worked out by a row
+kernel before each pass, and handed over in a few scratch words.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.ir import Kernel, Level, Node, Slot, Store, depths, ordered
+from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
+from dualopt.kernels.reductions import fold
+from dualopt.kernels.trace import Value, load, store
+
+_SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)
+FOLD = Kernel("fold", (store(_SUMS, fold("sum", load(Slot("terms", FLOAT64), Level.ELEMENT))),))
+"""Sums each block of a row: applied again and again, it takes block sums down to one."""
+
+_SLOW_OPS = frozenset({"div", "rem", "sqrt", "powi", "serial_sum"})
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Add up the block sums in the slot `blocks`, and leave the result in the slot `result`."""
+
+    blocks: Slot
+    result: Slot
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Kernels and sums in the order in which they run."""
+
+    steps: tuple[Kernel | Sum, ...]
+    handover: Mapping[Slot, int]
+    """The scratch slots, and how many items each row needs in them."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Every kernel that the pipeline may launch."""
+        return [FOLD if isinstance(step, Sum) else step for step in self.steps]
+
+    def bind(self, device: Device, sizes: Words, columns: Mapping[str, Column]) -> list[Launch]:
+        """Return the launches for rows of these sizes, with scratch memory of their own."""
+        scratch: list[Array] = []
+
+        def allot(slot: Slot, counts: Words) -> Words:
+            counts = np.maximum(counts, 1)
+            scratch.append(device.zeros((int(counts.sum()),), slot.dtype))
+            starts: Words = (np.cumsum(counts) - counts) * slot.dtype.itemsize
+            return device.address(scratch[-1]) + starts
+
+        bound = dict(columns)
+        for slot, count in self.handover.items():
+            bound[slot.name] = allot(slot, np.full_like(sizes, count))
+        launches: list[Launch] = []
+        for step in self.steps:
+            if isinstance(step, Kernel):
+                launches.append(Launch(step, sizes, bound, scratch))
+                continue
+            counts = count_blocks(sizes)
+            terms = bound[step.blocks.name] = allot(step.blocks, counts)
+            while counts.max() > 1:
+                sums = allot(step.blocks, count_blocks(counts))
+                launches.append(Launch(FOLD, counts, {"terms": terms, "sums": sums}, scratch))
+                terms, counts = sums, count_blocks(counts)
+            bound[step.result.name] = terms
+        return launches
+
+
+def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipeline:
+    """Split stores into kernels. `when` skips a row's passes; row-level stores are always done."""
+    guard = None if when is None else when.node
+    nodes = Kernel(name, tuple(stores), guard).nodes
+    depth = depths(nodes, lambda n: n.op == "row_sum")
+    steps: list[Kernel | Sum] = []
+    handover: Counter[Slot] = Counter()
+    summed: dict[Node, Node] = {}
+
+    def add_pass(kernel: Kernel, row_stores: Sequence[Store]) -> None:
+        kernel = kernel.substituted(summed)
+        row_stores = Kernel(name, tuple(row_stores)).substituted(summed).stores
+        handed: dict[Node, Node] = {}
+        shared = _row_inputs(kernel)
+        if row_stores or any(n.op in _SLOW_OPS for n in ordered(shared)):
+            for value in shared:
+                slot = Slot(f"row {value.dtype.name}", value.dtype)
+                handed[value] = load(slot, Level.ROW, handover[slot]).node
+                handover[slot] += 1
+            hand_stores = (Store(target, value) for value, target in handed.items())
+            steps.append(Kernel(f"{kernel.name}_rows", (*row_stores, *hand_stores)))
+        if kernel.stores:
+            steps.append(kernel.substituted(handed))
+
+    for level in range(1, max(depth.values()) + 1):
+        wanted = [n for n in nodes if n.op == "row_sum" and depth[n] == level]
+        sums = {
+            n: Sum(Slot(f"block sums {k}", FLOAT64), Slot(f"row sum {k}", FLOAT64))
+            for k, n in enumerate(wanted, len(summed))
+        }
+        block_stores = tuple(
+            store(load(added.blocks, Level.BLOCK), fold("sum", Value(n.args[0])))
+            for n, added in sums.items()
+        )
+        add_pass(Kernel(f"{name}_sums{level}", block_stores, guard), ())
+        steps.extend(sums.values())
+        summed.update({n: load(added.result, Level.ROW).node for n, added in sums.items()})
+
+    last = tuple(s for s in stores if s.target.level > Level.ROW)
+    add_pass(
+        Kernel(name, last, guard if last else None),
+        [s for s in stores if s.target.level is Level.ROW],
+    )
+    return Pipeline(tuple(steps), handover)
+
+
+def _row_inputs(kernel: Kernel) -> list[Node]:
+    """Return the row-level values that a block kernel's elements, blocks and guard use."""
+    used = [arg for n in kernel.nodes if n.level > Level.ROW for arg in n.args]
+    used += [n for s in kernel.stores for n in (s.target.args[0], s.value)]
+    used += [] if kernel.when is None else [kernel.when]
+    return [n for n in dict.fromkeys(used) if n.level is Level.ROW and n.op != "const"]

@@ -1,0 +1,42 @@
+"""From the names of places to devices, and the device on which new tensors are made."""
+
+from typing import Any, TypeAlias
+
+from dualopt.kernels.cpu.device import CPU
+from dualopt.kernels.device import Device, Place
+
+PlaceLike: TypeAlias = Place | str
+
+_DLPACK_CPU = 1
+
+_current: Device = CPU
+
+
+def device_at(place: PlaceLike | None) -> Device:
+    """Return the device of a place or of its name, or the current device for None."""
+    if place is None:
+        return _current
+    name = place.name if isinstance(place, Place) else place
+    if name == "cpu":
+        return CPU
+    raise ValueError(f"a device must be 'cpu' or a CPUPlace, got {place!r}")
+
+
+def set_device(device: PlaceLike) -> Place:
+    """Choose the device on which new tensors and parameters are made, and return its place."""
+    global _current  # noqa: PLW0603
+    _current = device_at(device)
+    return _current.place
+
+
+def get_device() -> str:
+    """Return the name of the current device."""
+    return _current.place.name
+
+
+def device_of_dlpack(exporter: Any) -> Device:
+    """Return the device on which an object that speaks DLPack has its memory."""
+    kind, _ = exporter.__dlpack_device__()
+    if kind == _DLPACK_CPU:
+        return CPU
+    raise ValueError(f"DLPack device type {int(kind)} is not supported")

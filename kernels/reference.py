@@ -1,0 +1,134 @@
+"""The NumPy rendering of kernels: slow and plain, the reference that the others are held to."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
+from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
+from dualopt.kernels.launch import Array, Launch, Table, Words, count_blocks
+
+
+def _powi(base: Any, count: Any) -> Any:
+    result = np.float64(1)
+    for bit in reversed(f"{int(count):b}"):
+        result, base = result * base if bit == "1" else result, base * base
+    return result
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else a // b
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "select": np.where,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "from_half": lambda bits: bits.view(FLOAT16).astype(FLOAT32),
+    "to_half": lambda x: x.astype(FLOAT16).view(UINT16),
+    "powi": _powi,
+    "block_sum": np.add,
+    "block_min": np.minimum,
+    "block_max": np.maximum,
+}
+
+
+class _Row:
+    """One row of a kernel. Element values have the shape (blocks, BLOCK), blocks (blocks, 1)."""
+
+    def __init__(self, kernel: Kernel, words: Words) -> None:
+        self.kernel = kernel
+        self.size = int(words[0])
+        self.words = dict(zip(kernel.slots, words[1:], strict=True))
+        self.values: dict[Node, Any] = {}
+        self.shapes = {
+            Level.ROW: (),
+            Level.BLOCK: (count_blocks(self.size), 1),
+            Level.ELEMENT: (count_blocks(self.size), BLOCK),
+        }
+
+    def run(self) -> None:
+        for n in self.kernel.nodes:
+            self.values[n] = self.evaluate(n)
+            assert self.values[n].dtype == n.dtype
+            if n is self.kernel.when and not self.values[n]:
+                return
+        for store in self.kernel.stores:
+            memory = self.memory(store.target)
+            value = np.broadcast_to(self.values[store.value], self.shapes[store.target.level])
+            memory[:] = value.reshape(-1)[: memory.size]
+
+    def array(self, n: Node, offset: int, count: int) -> Array:
+        address = int(self.words[n.attr]) + offset * n.dtype.itemsize
+        raw = (ctypes.c_char * (count * n.dtype.itemsize)).from_address(address)
+        return np.frombuffer(memoryview(raw), n.dtype)
+
+    def memory(self, n: Node) -> Array:
+        counts = {Level.ROW: 1, Level.BLOCK: count_blocks(self.size), Level.ELEMENT: self.size}
+        return self.array(n, int(self.values[n.args[0]]), counts[n.level])
+
+    def positions(self) -> Array:
+        blocks = count_blocks(self.size)
+        return np.arange(blocks * BLOCK, dtype=np.int64).reshape(blocks, BLOCK)
+
+    def evaluate(self, n: Node) -> Any:
+        args = [self.values[arg] for arg in n.args]
+        match n.op:
+            case "const":
+                return n.number
+            case "size":
+                return np.int64(self.size)
+            case "index":
+                return self.positions()
+            case "word":
+                return self.words[n.attr]
+            case "load":
+                padded, memory = np.zeros(self.shapes[n.level], n.dtype), self.memory(n)
+                padded.reshape(-1)[: memory.size] = memory
+                return padded
+            case "cast":
+                return args[0].astype(n.dtype)
+            case "bitcast":
+                return args[0].view(n.dtype)
+            case "serial_sum":
+                return np.add.accumulate([0.0, *self.array(n, 0, self.size)])[-1]
+            case op if op in FOLDS:
+                terms = np.where(self.positions() < self.size, args[0], fold_identity(n).number)
+                while terms.shape[1] > 1:
+                    terms = _FUNCTIONS[op](*np.hsplit(terms, 2))
+                return terms
+            case op:
+                return _FUNCTIONS[op](*args)
+
+
+class ReferenceRunner:
+    """Runs launches on host memory, one row at a time."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._table = Table(launches)
+
+    def run(self, live: list[int]) -> None:
+        """Run the launches in order."""
+        self._table.patch(live)
+        with np.errstate(all="ignore"):
+            for number, launch in enumerate(self._table.launches):
+                for words in self._table.rows(number):
+                    if words[0] or not launch.kernel.over_blocks:
+                        _Row(launch.kernel, words).run()
