@@ -1,0 +1,154 @@
+"""The one reverse walk, and the gradients that it leaves on tensors."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+from dualopt.eager.dispatch import Mode, Origin, mode, no_grad
+from dualopt.eager.ops.creation import clone, ones_like, to_tensor
+from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.shapes import differ
+from dualopt.eager.tensor import Tensor, tick
+
+
+def _check_usable(origin: Origin, current: Mode) -> Tensor:
+    """Return an op's result, if all that its gradient reads is as the forward pass left it."""
+    if origin.result is None:
+        raise RuntimeError(
+            "backward() has already run through this graph, and freed it. "
+            "Pass retain_graph=True to the earlier call to keep it."
+        )
+    for tensor in (*origin.inputs, origin.result):
+        if current.last_write(tensor._memory) > origin.time:
+            what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
+            raise RuntimeError(
+                f"{what} was changed, by a step or a write, after {origin.op.name} used it and "
+                "before backward(). Its gradient would come from the new values. Call backward() "
+                "first, or run the forward pass again."
+            )
+    return origin.result
+
+
+def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tensor]:
+    """Add the gradient of `loss` to each leaf that it depends on, and return those leaves.
+
+    Ops are visited latest first, which fixes the order in which contributions are added.
+    No leaf is touched until all gradients are known.
+    """
+    current, began = mode.get(), tick()
+    if loss.stop_gradient:
+        raise RuntimeError(
+            "this loss depends on nothing that needs a gradient: all its inputs have "
+            "stop_gradient=True, or it was computed under no_grad()."
+        )
+    leaves: dict[Tensor, Tensor] = {}
+    pending: dict[Origin, Tensor] = {}
+    latest: list[tuple[int, Origin]] = []
+    visited = []
+
+    def contribute(tensor: Tensor, gradient: Tensor) -> None:
+        origin = tensor._origin
+        if origin is None:
+            leaves[tensor] = leaves[tensor] + gradient if tensor in leaves else gradient
+        elif origin in pending:
+            pending[origin] = pending[origin] + gradient
+        else:
+            pending[origin] = gradient
+            heapq.heappush(latest, (-origin.time, origin))
+
+    with no_grad():
+        contribute(loss, ones_like(loss) if seed is None else clone(seed))
+        while latest:
+            origin = heapq.heappop(latest)[1]
+            visited.append(origin)
+            args = (pending.pop(origin), _check_usable(origin, current), *origin.inputs)
+            assert origin.op.gradient is not None
+            for k, tensor in enumerate(origin.inputs):
+                if origin.wanted[k] and not tensor.stop_gradient:
+                    contribute(tensor, origin.op.gradient(k, *args, **origin.attrs))
+        _deposit(leaves, current)
+    current.end_walk(loss, list(leaves), began, () if retain_graph else visited)
+    return list(leaves)
+
+
+def _deposit(leaves: dict[Tensor, Tensor], current: Mode) -> None:
+    """Give each leaf a C-contiguous gradient on memory that no other leaf has."""
+    taken = set()
+    earlier = current.gradients(list(leaves))
+    for (leaf, new), old in zip(leaves.items(), earlier, strict=True):
+        if old is not None:
+            gradient = old + new
+        else:  # not added to zeros, since 0 + -0 is 0
+            gradient = clone(new) if new._memory in taken else contiguous(new)
+            taken.add(new._memory)
+        current.set_gradient(leaf, gradient)
+
+
+def _fitting(tensor: Tensor, gradient: Any) -> Tensor:
+    """Return a gradient that the user gave for `tensor`, if it fits."""
+    if not isinstance(gradient, Tensor):
+        dtype = None if hasattr(gradient, "dtype") else tensor._dtype
+        gradient = to_tensor(gradient, dtype, tensor._device and tensor.place)
+    given, wanted = gradient._shape, tensor._shape
+    if given != wanted and (len(given) != len(wanted) or any(map(differ, given, wanted))):
+        raise ValueError(f"the gradient has shape {given}, but its tensor has {wanted}")
+    if gradient._dtype != tensor._dtype:
+        raise TypeError(
+            f"the gradient has dtype {gradient.dtype}, but its tensor has {tensor.dtype}"
+        )
+    if gradient._device is not tensor._device and gradient._device and tensor._device:
+        raise ValueError(
+            f"the gradient is on {gradient.place.name}, but its tensor is on {tensor.place.name}"
+        )
+    return gradient  # type: ignore[no-any-return]
+
+
+def backward(loss: Tensor, grad_tensor: Any = None, retain_graph: bool = False) -> None:
+    """Add this tensor's gradient to the `.grad` of each leaf that it depends on.
+
+    Args:
+        grad_tensor: The gradient with respect to this tensor; ones by default.
+        retain_graph: Whether to keep what a second `backward()` through the same ops needs.
+    """
+    seed = None if grad_tensor is None else _fitting(loss, grad_tensor)
+    walk(loss, seed, retain_graph=retain_graph)
+
+
+def ensure_backward(loss: Tensor) -> list[Tensor]:
+    """Run the reverse walk from `loss` unless it has run from there, and return its leaves."""
+    reached = mode.get().reached_from(loss)
+    return walk(loss, None, retain_graph=False) if reached is None else reached
+
+
+def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """Return the gradient that each tensor has got since it was last cleared, or None."""
+    return mode.get().gradients(tensors)
+
+
+def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:
+    """Take gradients away. `set_to_zero` only decides whether `.grad` reads as zeros or None."""
+    mode.get().clear_gradients(tensors, set_to_zero=set_to_zero)
+
+
+def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:
+    """Take the gradient away. `set_to_zero` decides whether `.grad` reads as zeros or None."""
+    clear_gradients([tensor], set_to_zero)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    """The gradient that `backward()` left here. It can be set, to a tensor or to None."""
+    (gradient,) = gradients([tensor])
+    return mode.get().cleared_gradient(tensor) if gradient is None else gradient
+
+
+def set_grad(tensor: Tensor, value: Any) -> None:
+    """Replace the gradient. A tensor is shared, not copied."""
+    if value is None:
+        clear_gradient(tensor, set_to_zero=False)
+        return
+    gradient = _fitting(tensor, value)
+    if not gradient.stop_gradient:
+        gradient = gradient.detach()
+    if gradient._memory.holds_parameter:  # a step would read it while writing it
+        gradient = clone(gradient)
+    mode.get().set_gradient(tensor, gradient)

@@ -1,0 +1,227 @@
+"""The one dispatch point: `apply` hands each op to the current mode, and notes it for autodiff."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ContextDecorator, contextmanager
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from dualopt.eager import generator
+from dualopt.eager.op import Op
+from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOATS
+from dualopt.kernels.places import device_at
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """The op that made a tensor. `result` is that tensor detached, so that there is no cycle."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]
+    attrs: dict[str, Any]
+    wanted: list[bool]
+    result: Tensor | None
+    time: int
+    reached: list[Tensor] | None = None
+    """The leaves that a reverse walk from here has given gradients."""
+
+
+class Mode(Protocol):
+    """All that differs between running ops and recording them."""
+
+    def run(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> Tensor:
+        """Return the result of an op."""
+
+    def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+        """Do an op that changes tensors."""
+
+    def last_write(self, memory: Memory) -> int:
+        """Return when an op of this mode last changed some memory."""
+
+    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """Return the gradient that each tensor has got since it was last cleared."""
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Give a tensor a gradient."""
+
+    def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
+        """Take the tensors' gradients away."""
+
+    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
+        """Return what `.grad` reads as for a tensor with no gradient."""
+
+    def end_walk(
+        self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        """Note that the reverse walk has run from `loss`, and that it is done with some origins."""
+
+    def reached_from(self, loss: Tensor) -> list[Tensor] | None:
+        """Return the leaves that the reverse walk reached from `loss`, if it has run."""
+
+    def note_parameter(self, parameter: Tensor, initialize: Callable[[Tensor], None]) -> None:
+        """Note how a new parameter got its values."""
+
+
+def common_device(name: str, inputs: Sequence[Tensor]) -> Device:
+    """Return the one device on which an op's inputs lie."""
+    found = None
+    for tensor in inputs:
+        device = tensor._device
+        if device is not found and device is not None:
+            if found is not None:
+                raise ValueError(
+                    f"{name} got tensors on {found.place.name} and on {device.place.name}. "
+                    "Move one with its to() method."
+                )
+            found = device
+    return found or device_at(None)
+
+
+class _Eager:
+    """The mode that runs each op at once."""
+
+    @np.errstate(all="ignore")
+    def run(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> Tensor:
+        assert op.infer is not None
+        arrays = [tensor._data for tensor in inputs]
+        device = on or common_device(op.name, inputs)
+        try:
+            shape, dtype = op.infer(*arrays, **attrs)
+        except ValueError as error:
+            raise ValueError(f"{op.name}: {error}") from None
+        if op.view is not None and (view := op.view(device, shape, *arrays, **attrs)) is not None:
+            return Tensor(view, device, inputs[0]._memory)
+        assert op.forward is not None
+        if op.random:
+            attrs = {**attrs, "key": generator.current().keys(1)[0]}
+        out = device.empty(shape, dtype)
+        op.forward(device, out, *arrays, **attrs)
+        return Tensor(out, device)
+
+    def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+        assert op.forward is not None and op.writes is not None
+        arrays = [tensor._data for tensor in inputs]
+        device = common_device(op.name, inputs)
+        mark_written([tensor._memory for tensor in op.writes(*inputs, **attrs)])
+        op.forward(device, None, *arrays, **attrs)
+
+    def last_write(self, memory: Memory) -> int:
+        return memory.written
+
+    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        return [t._grad if t._cleared is False else self._written_zeros(t) for t in tensors]
+
+    def _written_zeros(self, tensor: Tensor) -> Tensor | None:
+        """The zeros that a cleared `.grad` reads as become a gradient once they are written to."""
+        zeros = tensor._cleared
+        return zeros if isinstance(zeros, Tensor) and zeros._memory.written else None
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        tensor._grad, tensor._cleared = gradient, False
+
+    def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
+        for tensor in tensors:
+            if tensor._grad is not None or tensor._cleared is not False:
+                tensor._grad, tensor._cleared = None, bool(set_to_zero)
+
+    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
+        if tensor._cleared is True:
+            device = tensor._device
+            tensor._cleared = Tensor(device.zeros(tensor._shape, tensor._dtype), device)
+        return None if isinstance(tensor._cleared, bool) else tensor._cleared
+
+    def end_walk(
+        self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        if loss._origin is not None:
+            loss._origin.reached = reached
+        for origin in used_up:
+            origin.inputs, origin.result = (), None
+
+    def reached_from(self, loss: Tensor) -> list[Tensor] | None:
+        return None if loss._origin is None else loss._origin.reached
+
+    def note_parameter(self, parameter: Tensor, initialize: Callable[[Tensor], None]) -> None:
+        pass
+
+
+def mark_written(memories: Sequence[Memory]) -> None:
+    """Note that these are being changed now, so that a later reverse walk refuses older uses."""
+    now = tick()
+    for memory in memories:
+        memory.written = now
+
+
+EAGER: Mode = _Eager()
+mode: ContextVar[Mode] = ContextVar("mode", default=EAGER)
+_tracking = ContextVar("tracking", default=True)
+
+
+@contextmanager
+def in_mode(chosen: Mode) -> Iterator[None]:
+    """Hand the ops of the body to `chosen`."""
+    token = mode.set(chosen)
+    try:
+        yield
+    finally:
+        mode.reset(token)
+
+
+def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Tensor:
+    """Run or record an op. `on` is the result's device, where the inputs do not decide it."""
+    result = mode.get().run(op, inputs, attrs, on)
+    if op.gradient is not None and _tracking.get():
+        wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
+        if True in wanted and result._dtype in FLOATS:
+            result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
+            result.stop_gradient = False
+    return result
+
+
+def apply_write(op: Op, inputs: Sequence[Tensor], **attrs: Any) -> None:
+    """Run or record an op that changes tensors and has no result."""
+    mode.get().write(op, inputs, attrs)
+
+
+def is_grad_enabled() -> bool:
+    """Return whether ops are noted for autodiff."""
+    return _tracking.get()
+
+
+class set_grad_enabled(ContextDecorator):  # noqa: N801 - used like a function
+    """Turn the noting of ops for autodiff on or off, as a context manager or a decorator."""
+
+    def __init__(self, mode: bool) -> None:
+        self._enabled = bool(mode)
+        self._tokens: list[Token[bool]] = []
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self._enabled)  # calls of a decorated function may overlap in threads
+
+    def __enter__(self) -> None:
+        self._tokens.append(_tracking.set(self._enabled))
+
+    def __exit__(self, *error: object) -> None:
+        _tracking.reset(self._tokens.pop())
+
+
+def no_grad(func: Callable[..., Any] | None = None) -> Any:
+    """Keep ops from being noted for autodiff, as a context manager or a decorator.
+
+    >>> w = dualopt.to_tensor([1.0], stop_gradient=False)
+    >>> with dualopt.no_grad():
+    ...     (w * 2).stop_gradient
+    True
+    """
+    guard = set_grad_enabled(False)
+    return guard if func is None else guard(func)

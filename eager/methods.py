@@ -1,0 +1,108 @@
+"""The operators and methods of `Tensor` that are made of ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dualopt.eager import autodiff
+from dualopt.eager.ops import (
+    arithmetic,
+    creation,
+    indexing,
+    layout,
+    matmul,
+    pointwise,
+    reductions,
+    slicing,
+    writes,
+)
+from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import BOOL
+
+_METHODS = {
+    arithmetic: """add subtract multiply divide floor_divide remainder pow maximum minimum equal
+        not_equal less_than less_equal greater_than greater_equal logical_and logical_or
+        logical_xor clip scale""",
+    pointwise: """neg abs sign floor ceil round sqrt rsqrt square reciprocal exp expm1 log log1p
+        sin cos tanh sigmoid erf isnan isinf isfinite logical_not""",
+    reductions: "sum mean max min all any argmax argmin var std logsumexp",
+    layout: "reshape flatten squeeze unsqueeze transpose t expand contiguous",
+    creation: "cast clone",
+    indexing: "gather take_along_axis",
+    slicing: "split",
+    matmul: "matmul",
+    writes: "set_value",
+    autodiff: "backward clear_gradient",
+}
+
+
+def _on_booleans(function: Callable[..., Tensor], symbol: str) -> Callable[..., Tensor]:
+    def operator(*operands: Any) -> Tensor:
+        tensors = [
+            as_tensor(x, operands[0] if isinstance(operands[0], Tensor) else None) for x in operands
+        ]
+        if any(tensor.dtype != BOOL for tensor in tensors):
+            given = " and ".join(tensor.dtype.name for tensor in tensors)
+            raise TypeError(f"{symbol} takes bool tensors, got {given}")
+        return function(*tensors)
+
+    return operator
+
+
+def _reflected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, y: function(y, x)
+
+
+def _equality(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda x, y: NotImplemented if y is None or isinstance(y, str) else function(x, y)
+
+
+def attach() -> None:
+    """Put the methods in place."""
+    binary = {
+        "add": arithmetic.add,
+        "sub": arithmetic.subtract,
+        "mul": arithmetic.multiply,
+        "truediv": arithmetic.divide,
+        "floordiv": arithmetic.floor_divide,
+        "mod": arithmetic.remainder,
+        "pow": arithmetic.pow,
+        "matmul": matmul.matmul,
+        "and": _on_booleans(arithmetic.logical_and, "&"),
+        "or": _on_booleans(arithmetic.logical_or, "|"),
+        "xor": _on_booleans(arithmetic.logical_xor, "^"),
+    }
+    members: dict[str, Any] = {
+        **{
+            name: getattr(module, name)
+            for module, names in _METHODS.items()
+            for name in names.split()
+        },
+        **{f"__{name}__": function for name, function in binary.items()},
+        **{f"__r{name}__": _reflected(function) for name, function in binary.items()},
+        "__eq__": _equality(arithmetic.equal),
+        "__ne__": _equality(arithmetic.not_equal),
+        "__lt__": arithmetic.less_than,
+        "__le__": arithmetic.less_equal,
+        "__gt__": arithmetic.greater_than,
+        "__ge__": arithmetic.greater_equal,
+        "__neg__": pointwise.neg,
+        "__abs__": pointwise.abs,
+        "__invert__": _on_booleans(pointwise.logical_not, "~"),
+        "__getitem__": indexing.getitem,
+        "__setitem__": writes.setitem,
+        "astype": creation.cast,
+        "clear_grad": autodiff.clear_gradient,
+        "T": property(layout.reverse_axes),
+        "mT": property(layout.swap_last_axes),
+        "grad": property(autodiff.get_grad, autodiff.set_grad),
+        "add_": writes.in_place(arithmetic.add),
+        "subtract_": writes.in_place(arithmetic.subtract),
+        "multiply_": writes.in_place(arithmetic.multiply),
+        "scale_": writes.in_place(arithmetic.scale),
+        "clip_": writes.in_place(arithmetic.clip),
+        "fill_": writes.in_place(creation.full_like),
+        "zero_": writes.in_place(creation.zeros_like),
+    }
+    for name, member in members.items():
+        setattr(Tensor, name, member)

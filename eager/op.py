@@ -1,0 +1,81 @@
+"""What an op is: one record of how to infer, compute and differentiate it, used by both modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from dualopt.eager.shapes import Shape, Spec
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOAT32, HALVES, DType
+from dualopt.kernels.launch import Array
+
+Inferred: TypeAlias = tuple[Shape, DType]
+Forward: TypeAlias = Callable[..., None]
+Gradient: TypeAlias = Callable[..., Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation on tensors. Each function also takes the op's attributes, as keywords.
+
+    Attributes:
+        infer: `(*specs) -> (shape, dtype)`. It raises for inputs that do not fit.
+        forward: `(device, out, *arrays)` fills `out`, which is C-contiguous.
+        gradient: `(k, grad, out, *inputs)` gives input `k`'s gradient, in tensor ops.
+        view: `(device, shape, *arrays)` gives the result as a view of the first input, or None to
+            have `forward` copy it. Layout changes bits, so both modes ask this first.
+        random: Whether `forward` takes a `key`, from the next draw number.
+        writes: `(*inputs)` gives the tensors that the op changes. Such an op has no result, and
+            its `out` is None.
+        trains: Whether the op is left out of a program that is cloned for evaluation.
+    """
+
+    name: str
+    infer: Callable[..., Inferred] | None = None
+    forward: Forward | None = None
+    gradient: Gradient | None = None
+    view: Callable[..., Array | None] | None = None
+    random: bool = False
+    writes: Callable[..., Iterable[Tensor]] | None = None
+    trains: bool = False
+
+
+def like_input(x: Spec, *others: Spec, **attrs: Any) -> Inferred:
+    """Infer a result with the first input's shape and dtype."""
+    return x.shape, x.dtype
+
+
+def as_given(*inputs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> Inferred:
+    """Infer a result whose shape and dtype are attributes."""
+    return shape, dtype
+
+
+def each(*gradients: Gradient | None) -> Gradient:
+    """Join one gradient function for each input. None marks an input that is never a float."""
+
+    def gradient(k: int, *args: Tensor, **attrs: Any) -> Tensor:
+        chosen = gradients[k]
+        assert chosen is not None
+        return chosen(*args, **attrs)
+
+    return gradient
+
+
+def widened(forward: Forward) -> Forward:
+    """Make a forward function compute half precision in float32, and round once."""
+
+    def run(device: Device, out: Array, *inputs: Array, **attrs: Any) -> None:
+        if out.dtype not in HALVES and inputs[0].dtype not in HALVES:
+            forward(device, out, *inputs, **attrs)
+            return
+        wide = device.empty(out.shape, FLOAT32) if out.dtype in HALVES else out
+        forward(
+            device, wide, *(x.astype(FLOAT32) if x.dtype in HALVES else x for x in inputs), **attrs
+        )
+        if wide is not out:
+            out[...] = wide
+
+    return run

@@ -1,0 +1,1 @@
+"""The op table: one record for each op, beside the function through which users reach it."""

@@ -1,0 +1,199 @@
+"""Broadcasting ops of two or three operands: arithmetic, comparisons, logic and `where`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
+from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.layout import sum_to
+from dualopt.eager.ops.operands import Operand, as_tensor, promoted
+from dualopt.eager.shapes import Spec
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import BOOL, HALVES
+from dualopt.kernels.launch import Array
+
+
+def library(function: str) -> Forward:
+    """Return the forward function that calls a ufunc of the device's array library."""
+
+    @widened
+    def forward(device: Device, out: Array, *inputs: Array) -> None:
+        getattr(device.xp, function)(*inputs, out=out)
+
+    return forward
+
+
+def _infer(x: Spec, y: Spec) -> Inferred:
+    # The dtypes differ only where a number was kept in float32 beside half precision.
+    return shapes.broadcast(x.shape, y.shape), y.dtype if y.dtype in HALVES else x.dtype
+
+
+def _infer_truth(*inputs: Spec) -> Inferred:
+    return shapes.broadcast(*(x.shape for x in inputs)), BOOL
+
+
+def _broadcasting(*gradients: Gradient | None) -> Gradient:
+    """Like `each`, for functions that give a gradient in the shape of the result."""
+
+    def gradient(k: int, g: Tensor, out: Tensor, *inputs: Tensor) -> Tensor:
+        chosen = gradients[k]
+        assert chosen is not None
+        return sum_to(cast(chosen(g, out, *inputs), inputs[k]._dtype), inputs[k]._shape)
+
+    return gradient
+
+
+def _selecting(prefer: str) -> Forward:
+    """Compare and select, so that NaN wins and the sign of a zero is the same on each device."""
+
+    @widened
+    def forward(device: Device, out: Array, x: Array, y: Array) -> None:
+        xp = device.xp
+        out[...] = xp.where(getattr(xp, prefer)(x, y) | xp.isnan(x), x, y)
+
+    return forward
+
+
+def _share(g: Tensor, wins: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Give the gradient to the operand that won, and half of it on a tie."""
+    return where(wins, g, where(equal(x, y), g * 0.5, 0))
+
+
+def _by_base(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return where(equal(y, 0), 0, g * y * x ** (y - 1))
+
+
+def _by_exponent(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return where(equal(out, 0), 0, g * out * apply(LOG, x))
+
+
+_same: Gradient = lambda g, *rest: g  # noqa: E731
+
+ADD = Op("add", _infer, library("add"), _broadcasting(_same, _same))
+SUBTRACT = Op("subtract", _infer, library("subtract"), _broadcasting(_same, lambda g, *rest: -g))
+MULTIPLY = Op(
+    "multiply",
+    _infer,
+    library("multiply"),
+    _broadcasting(lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
+)
+DIVIDE = Op(
+    "divide",
+    _infer,
+    library("true_divide"),
+    _broadcasting(lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out) / y),
+)
+FLOOR_DIVIDE = Op("floor_divide", _infer, library("floor_divide"))
+REMAINDER = Op(
+    "remainder",
+    _infer,
+    library("remainder"),
+    _broadcasting(_same, lambda g, out, x, y: -g * floor_divide(x, y)),
+)
+POW = Op("pow", _infer, library("power"), _broadcasting(_by_base, _by_exponent))
+LOG = Op("log", like_input, library("log"), lambda k, g, out, x: g / x)
+MAXIMUM = Op(
+    "maximum",
+    _infer,
+    _selecting("greater"),
+    _broadcasting(
+        lambda g, out, x, y: _share(g, x > y, x, y), lambda g, out, x, y: _share(g, y > x, x, y)
+    ),
+)
+MINIMUM = Op(
+    "minimum",
+    _infer,
+    _selecting("less"),
+    _broadcasting(
+        lambda g, out, x, y: _share(g, x < y, x, y), lambda g, out, x, y: _share(g, y < x, x, y)
+    ),
+)
+
+
+def _binary(op: Op, doc: str, **promotion: bool) -> Callable[..., Tensor]:
+    def function(x: Operand, y: Operand, name: str | None = None) -> Tensor:
+        if (
+            isinstance(x, Tensor)
+            and isinstance(y, Tensor)
+            and x._dtype is y._dtype
+            and x._dtype.kind == "f"
+        ):
+            return apply(op, x, y)
+        return apply(op, *promoted(x, y, **promotion))
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc
+    return function
+
+
+def _truth(name: str, function: str, doc: str) -> Callable[..., Tensor]:
+    return _binary(Op(name, _infer_truth, library(function)), doc, precise=False)
+
+
+add = _binary(ADD, "Return `x + y`.")
+subtract = _binary(SUBTRACT, "Return `x - y`.")
+multiply = _binary(MULTIPLY, "Return `x * y`.")
+divide = _binary(DIVIDE, "Return `x / y`. Integers give floats.", floats=True)
+floor_divide = _binary(FLOOR_DIVIDE, "Return `x // y`.")
+remainder = _binary(REMAINDER, "Return `x % y`, which has the sign of `y`.")
+maximum = _binary(MAXIMUM, "Return the larger of each pair, or NaN.", precise=False)
+minimum = _binary(MINIMUM, "Return the smaller of each pair, or NaN.", precise=False)
+equal = _truth("equal", "equal", "Return `x == y`.")
+not_equal = _truth("not_equal", "not_equal", "Return `x != y`.")
+less_than = _truth("less_than", "less", "Return `x < y`.")
+less_equal = _truth("less_equal", "less_equal", "Return `x <= y`.")
+greater_than = _truth("greater_than", "greater", "Return `x > y`.")
+greater_equal = _truth("greater_equal", "greater_equal", "Return `x >= y`.")
+logical_and = _truth("logical_and", "logical_and", "Return whether both are non-zero.")
+logical_or = _truth("logical_or", "logical_or", "Return whether either is non-zero.")
+logical_xor = _truth("logical_xor", "logical_xor", "Return whether just one is non-zero.")
+
+
+def pow(x: Operand, y: Operand, name: str | None = None) -> Tensor:
+    """Return `x ** y`."""
+    if isinstance(x, Tensor) and type(y) is int and y == 2:
+        return x * x
+    return apply(POW, *promoted(x, y))
+
+
+def _where(device: Device, out: Array, condition: Array, x: Array, y: Array) -> None:
+    out[...] = device.xp.where(condition, x, y)
+
+
+WHERE = Op(
+    "where",
+    lambda c, x, y: (shapes.broadcast(c.shape, x.shape, y.shape), x.dtype),
+    widened(_where),
+    _broadcasting(
+        None, lambda g, out, c, x, y: where(c, g, 0), lambda g, out, c, x, y: where(c, 0, g)
+    ),
+)
+
+
+def where(condition: Operand, x: Operand, y: Operand, name: str | None = None) -> Tensor:
+    """Return `x` where the condition holds, and `y` elsewhere."""
+    x, y = promoted(x, y, precise=False)
+    condition = as_tensor(condition, x)
+    if condition._dtype != BOOL:
+        raise TypeError(f"where: the condition must be bool, got {condition.dtype.name}")
+    return apply(WHERE, condition, x, y)
+
+
+def clip(x: Tensor, min: Operand = None, max: Operand = None, name: str | None = None) -> Tensor:
+    """Return `x` held between `min` and `max`. A value on a bound keeps its gradient."""
+    if np.isscalar(min) and np.isscalar(max) and float(min) > float(max):  # type: ignore[arg-type]
+        raise ValueError(f"clip: min must not be above max, got {min!r} and {max!r}")
+    raised = x if min is None else where(x < min, min, x)
+    return raised if max is None else where(raised > max, max, raised)
+
+
+def scale(x: Tensor, scale: Any = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Tensor:
+    """Return `x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
+    if bias == 0:
+        return cast(x * scale, x._dtype)
+    return cast(x * scale + bias if bias_after_scale else (x + bias) * scale, x._dtype)

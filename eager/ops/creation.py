@@ -1,0 +1,208 @@
+"""Ops that make tensors: from Python data, from a constant or a range, as a copy or a cast."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred, Op, as_given, each
+from dualopt.eager.shapes import Dim, FreeDim, Spec, as_shape
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device, HostArray
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, DTypeLike, as_dtype
+from dualopt.kernels.launch import Array
+from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
+
+_default_dtype = FLOAT32
+
+
+def set_default_dtype(d: DTypeLike) -> None:
+    """Choose the dtype of new parameters, and of tensors made from Python floats."""
+    global _default_dtype  # noqa: PLW0603
+    _default_dtype = float_dtype(d)
+
+
+def get_default_dtype() -> str:
+    """Return the name of the default dtype."""
+    return _default_dtype.name
+
+
+def float_dtype(dtype: DTypeLike | None) -> DType:
+    """Return a float dtype that the user gave, or the default one."""
+    chosen = _default_dtype if dtype is None else as_dtype(dtype)
+    if chosen not in FLOATS:
+        raise TypeError(f"dtype must be a float type, got {chosen.name}")
+    return chosen
+
+
+def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
+    """Return the user's data as a NumPy array of a tensor dtype, without a needless copy."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
+        raise TypeError(f"a tensor holds real numbers, got {type(data).__name__} of {array.dtype}")
+    if dtype is None:
+        dtype = (
+            _default_dtype if array.dtype == FLOAT64 and not hasattr(data, "dtype") else array.dtype
+        )
+    with np.errstate(over="ignore"):
+        return array.astype(as_dtype(dtype), copy=False)
+
+
+def to_tensor(
+    data: Any,
+    dtype: DTypeLike | None = None,
+    place: PlaceLike | None = None,
+    stop_gradient: bool = True,
+) -> Tensor:
+    """Return a tensor with a copy of `data`: a number, nested lists, an array or a tensor.
+
+    An array keeps its dtype. Python floats get the default dtype, and Python integers int64.
+
+    >>> dualopt.to_tensor([[1, 2]], "float32").shape
+    [1, 2]
+    """
+    if isinstance(data, Tensor) and place is None:
+        tensor = _copy_as(data.detach(), data.dtype if dtype is None else as_dtype(dtype))
+    else:
+        device = device_at(place)
+        tensor = Tensor(device.upload(host_array(data, dtype)), device)
+    tensor.stop_gradient = bool(stop_gradient)
+    return tensor
+
+
+def from_dlpack(dlpack: Any) -> Tensor:
+    """Return a tensor on the memory of any object that speaks DLPack, without a copy."""
+    if not hasattr(dlpack, "__dlpack__"):
+        raise TypeError(f"from_dlpack needs an object with __dlpack__, got {type(dlpack).__name__}")
+    if isinstance(dlpack, Tensor):
+        return dlpack.detach()
+    if "bfloat16" in str(getattr(dlpack, "dtype", "")) and dlpack.__dlpack_device__()[0] == 1:
+        raise BufferError("NumPy cannot take bfloat16 through DLPack. Convert it to float32 first.")
+    device = device_of_dlpack(dlpack)
+    array = device.xp.from_dlpack(dlpack)
+    as_dtype(array.dtype)
+    return Tensor(array, device)
+
+
+def _fill(device: Device, out: Array, *, value: float, **attrs: Any) -> None:
+    out[...] = np.array(value).astype(out.dtype)[()]
+
+
+FULL = Op("full", as_given, _fill)
+
+
+def _full(shape: Any, value: Any, dtype: DType, device: Device | None = None) -> Tensor:
+    number = value if isinstance(value, FreeDim) else np.asarray(value).item()
+    if isinstance(number, str):
+        raise TypeError(f"fill_value must be a number, got {value!r}")
+    return apply(FULL, on=device, shape=as_shape(shape), dtype=dtype, value=number)
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
+) -> Tensor:
+    """Return a tensor filled with one number."""
+    default = BOOL if isinstance(fill_value, bool) else _default_dtype
+    return _full(shape, fill_value, default if dtype is None else as_dtype(dtype))
+
+
+def zeros(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return a tensor of zeros."""
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return a tensor of ones."""
+    return full(shape, 1, dtype)
+
+
+def full_like(
+    x: Tensor, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
+) -> Tensor:
+    """Return a tensor of the shape of `x`, filled with one number."""
+    return _full(x._shape, fill_value, x._dtype if dtype is None else as_dtype(dtype), x._device)
+
+
+def zeros_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return zeros in the shape of `x`."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return ones in the shape of `x`."""
+    return full_like(x, 1, dtype)
+
+
+def _infer_range(*, start: Dim, end: Dim, step: Dim, dtype: DType) -> Inferred:
+    if any(isinstance(bound, FreeDim) for bound in (start, end, step)):
+        return (None,), dtype
+    if step == 0:
+        raise ValueError("step must not be 0")
+    return (max(0, math.ceil((end - start) / step)),), dtype
+
+
+def _range(device: Device, out: Array, *, start: float, step: float, **attrs: Any) -> None:
+    device.write(out, (start + step * np.arange(out.size)).astype(out.dtype))
+
+
+ARANGE = Op("arange", _infer_range, _range)
+
+
+def arange(
+    start: Any = 0,
+    end: Any = None,
+    step: Any = 1,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Return the numbers from `start` up to, but without, `end`; from 0 if only one is given."""
+    given = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (x if isinstance(x, FreeDim) else np.asarray(x).item() for x in given)
+    default = _default_dtype if float in map(type, (start, end, step)) else INT64
+    chosen = default if dtype is None else as_dtype(dtype)
+    return apply(ARANGE, start=start, end=end, step=step, dtype=chosen)
+
+
+def linspace(
+    start: float, stop: float, num: int, dtype: DTypeLike | None = None, name: str | None = None
+) -> Tensor:
+    """Return `num` evenly spaced numbers from `start` to `stop`, both included."""
+    return to_tensor(np.linspace(start, stop, num), _default_dtype if dtype is None else dtype)
+
+
+def eye(
+    num_rows: int,
+    num_columns: int | None = None,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Return a matrix with ones on its diagonal."""
+    return to_tensor(np.eye(num_rows, num_columns), _default_dtype if dtype is None else dtype)
+
+
+def copy_forward(device: Device, out: Array, x: Array, **attrs: Any) -> None:
+    """Fill `out` with `x`, converted and broadcast."""
+    out[...] = x
+
+
+def _infer_cast(x: Spec, *, dtype: DType) -> Inferred:
+    return x.shape, dtype
+
+
+CAST = Op("cast", _infer_cast, copy_forward, each(lambda g, out, x, dtype: cast(g, x._dtype)))
+
+
+def _copy_as(x: Tensor, dtype: DType) -> Tensor:
+    return apply(CAST, x, dtype=dtype)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """Return `x` in another dtype, or `x` itself if it has that dtype."""
+    chosen = as_dtype(dtype)
+    return x if x._dtype == chosen else _copy_as(x, chosen)
+
+
+def clone(x: Tensor, name: str | None = None) -> Tensor:
+    """Return a C-contiguous copy through which gradients flow."""
+    return _copy_as(x, x._dtype)

@@ -1,0 +1,168 @@
+"""Indexing as in NumPy, and the ops that look rows up by integer tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred, Op, widened
+from dualopt.eager.ops.creation import ARANGE, cast
+from dualopt.eager.ops.layout import move_axis, reshape_to, transpose
+from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.ops.slicing import SLICE, WHOLE
+from dualopt.eager.shapes import FreeDim, Shape, Spec, as_axis, as_int
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import BOOL, INT64, INTEGERS
+from dualopt.kernels.launch import Array
+
+
+def flat_rows(device: Device, shape: Shape, indices: tuple[Array, ...]) -> Array:
+    """Return the positions that indices name in the leading axes of `shape`, flattened."""
+    rows = None
+    for size, index in zip(shape, indices, strict=False):
+        wrapped = index
+        if index.size:
+            lowest, highest = int(index.min()), int(index.max())
+            if lowest < -size or highest >= size:
+                bad = lowest if lowest < -size else highest
+                raise IndexError(f"index {bad} is out of range for an axis of size {size}")
+            wrapped = index % size if lowest < 0 else index
+        rows = wrapped if rows is None else rows * size + wrapped
+    return device.xp.asarray(rows).reshape(-1)
+
+
+def as_rows(array: Array, leading: int) -> Array:
+    """Return an array as a matrix, with a row for each position in its leading axes."""
+    return array.reshape(math.prod(array.shape[:leading]), math.prod(array.shape[leading:]))
+
+
+def _infer_take(x: Spec, *indices: Spec) -> Inferred:
+    return (*shapes.broadcast(*(i.shape for i in indices)), *x.shape[len(indices) :]), x.dtype
+
+
+def _take(device: Device, out: Array, x: Array, *indices: Array) -> None:
+    rows = flat_rows(device, x.shape, indices)
+    out[...] = as_rows(x, len(indices))[rows].reshape(out.shape)
+
+
+@widened
+def _untake(device: Device, out: Array, g: Array, *indices: Array, to: Shape) -> None:
+    out[...] = 0
+    target, rows = as_rows(out, len(indices)), flat_rows(device, to, indices)
+    device.add_rows(target, rows, g.reshape(rows.size, target.shape[1]))
+
+
+UNTAKE = Op("untake", lambda g, *indices, to: (to, g.dtype), _untake)
+TAKE = Op(
+    "take",
+    _infer_take,
+    _take,
+    lambda k, g, out, x, *indices: apply(UNTAKE, g, *indices, to=x._shape),
+)
+
+
+def as_index(index: Any, beside: Tensor) -> Tensor:
+    """Return integers that the user gave as an int64 tensor."""
+    tensor = as_tensor(index, beside)
+    if tensor._dtype not in INTEGERS and tensor.size != 0:
+        raise TypeError(f"an index must hold integers, got {tensor.dtype.name}")
+    return cast(tensor, INT64)
+
+
+def _items(x: Tensor, key: Any) -> list[Any]:
+    """Return a key's items, with arrays as index tensors and masks as the positions they mark."""
+    items: list[Any] = []
+    masked: dict[int, int] = {}
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, bool | np.bool_):
+            raise TypeError("a bool is not an index; use None to add an axis")
+        if not isinstance(item, Tensor | list | tuple | np.ndarray | range):
+            items.append(item)
+        elif (tensor := as_tensor(item, x))._dtype != BOOL:
+            items.append(as_index(tensor, x))
+        else:
+            masked.update(enumerate(tensor._shape, len(items)))
+            items.extend(as_tensor(found, x) for found in np.nonzero(tensor.numpy()))
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {x._shape}")
+    axis = 0
+    for at, item in enumerate(items):
+        if at in masked and shapes.differ(masked[at], x._shape[axis]):
+            raise IndexError(f"a mask of size {masked[at]} does not fit axis {axis} of {x._shape}")
+        axis += spare if item is ... else item is not None
+    return items
+
+
+def _bounds(item: slice) -> tuple[Any, ...]:
+    bounds = (item.start, item.stop, item.step)
+    return tuple(None if bound is None else as_int(bound, "a slice's bound") for bound in bounds)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    """Index as NumPy does. Integers and slices give a view; tensors, lists and masks a copy."""
+    items = _items(x, key)
+    looks_up = any(isinstance(item, Tensor) for item in items)
+    if looks_up:  # an integer beside an index array counts as one
+        plain = (int, np.integer)
+        items = [as_index(item, x) if isinstance(item, plain) else item for item in items]
+    positions = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
+    adjacent = looks_up and positions[-1] - positions[0] == len(positions) - 1
+
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    dots = next((at for at, item in enumerate(items) if item is ...), len(items))
+    items[dots : dots + 1] = [slice(None)] * spare
+    cuts = tuple(
+        _bounds(i)
+        if isinstance(i, slice)
+        else WHOLE
+        if isinstance(i, Tensor)
+        else as_int(i, "an index")
+        for i in items
+        if i is not None
+    )
+    view = apply(SLICE, x, key=cuts)
+    kept = [item for item in items if item is None or isinstance(item, slice | Tensor)]
+    if any(item is None for item in kept):
+        sizes = iter(view._shape)
+        view = reshape_to(view, tuple(1 if item is None else next(sizes) for item in kept))
+    if not looks_up:
+        return view
+
+    axes = [at for at, item in enumerate(kept) if isinstance(item, Tensor)]
+    others = [at for at in range(view.ndim) if at not in axes]
+    taken = apply(TAKE, transpose(view, axes + others), *(kept[at] for at in axes))
+    made, before = taken.ndim - len(others), axes[0] if adjacent else 0
+    order = [*range(made, made + before), *range(made), *range(made + before, taken.ndim)]
+    return transpose(taken, order) if before else taken
+
+
+def gather(x: Tensor, index: Any, axis: int | None = None, name: str | None = None) -> Tensor:
+    """Return the slices of `x` along an axis, the first by default, that a list of indices names."""
+    indices = as_index(index, x)
+    if indices.ndim == 2 and indices._shape[1] == 1:
+        indices = reshape_to(indices, indices._shape[:1])
+    return getitem(x, (slice(None),) * as_axis(axis or 0, x.ndim) + (indices,))
+
+
+def positions_along(size: int | FreeDim, beside: Tensor) -> Tensor:
+    """Return 0, 1, ... up to `size`, on the device of `beside`."""
+    return apply(ARANGE, on=beside._device, start=0, end=size, step=1, dtype=INT64)
+
+
+def take_along_axis(arr: Tensor, indices: Any, axis: int) -> Tensor:
+    """Return, for each position in `indices`, the element of `arr` that it names along `axis`."""
+    index, axis = as_index(indices, arr), as_axis(axis, arr.ndim)
+    if index.ndim != arr.ndim:
+        raise ValueError(f"indices must have {arr.ndim} axes, as arr has, got shape {index._shape}")
+
+    def own(at: int) -> Tensor:
+        column = reshape_to(
+            positions_along(arr._shape[at], arr), (arr._shape[at],) + (1,) * (arr.ndim - 1)
+        )
+        return move_axis(column, 0, at)
+
+    return apply(TAKE, arr, *(index if at == axis else own(at) for at in range(arr.ndim)))

@@ -1,0 +1,186 @@
+"""Ops that rearrange elements, as views wherever the layout allows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred, Op, each, like_input, widened
+from dualopt.eager.ops.creation import copy_forward
+from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis, as_shape, differ, is_known
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.launch import Array
+
+
+def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:
+    inferred = [at for at, dim in enumerate(to) if type(dim) is int and dim == -1]
+    if len(inferred) > 1:
+        raise ValueError(f"only one size can be -1, got {list(to)}")
+    rest = [dim for at, dim in enumerate(to) if at not in inferred]
+    have = list(x.shape)
+    for dim in [dim for dim in rest if not is_known(dim) and dim in have]:
+        have.remove(dim)  # a free size on both sides cancels out
+        rest.remove(dim)
+    missing = None
+    if is_known(*have, *rest):
+        total, given = math.prod(have), math.prod(rest)
+        if (given == 0 or total % given) if inferred else total != given:
+            raise ValueError(f"shape {x.shape} cannot become {list(to)}")
+        missing = total // max(given, 1)
+    return tuple(missing if at in inferred else dim for at, dim in enumerate(to)), x.dtype
+
+
+def _reshape_view(device: Device, shape: Shape, x: Array, *, to: Shape) -> Array | None:
+    keeps_axes = [dim for dim in x.shape if dim != 1] == [dim for dim in shape if dim != 1]
+    return x.reshape(shape) if x.flags.c_contiguous or keeps_axes else None
+
+
+def _reshape(device: Device, out: Array, x: Array, *, to: Shape) -> None:
+    out.reshape(x.shape)[...] = x
+
+
+RESHAPE = Op(
+    "reshape",
+    _infer_reshape,
+    _reshape,
+    each(lambda g, out, x, to: reshape_to(g, x._shape)),
+    _reshape_view,
+)
+
+
+def reshape_to(x: Tensor, shape: Shape) -> Tensor:
+    """Reshape, where a size of 0 means 0."""
+    return apply(RESHAPE, x, to=shape)
+
+
+def reshape(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
+    """Return `x` in another shape. One size may be -1, to be worked out; 0 keeps that axis's size."""
+    dims = as_shape(shape, lowest=-1)
+    keeps = [at < x.ndim and dim == 0 and x.size != 0 for at, dim in enumerate(dims)]
+    return reshape_to(x, tuple(x._shape[at] if keeps[at] else dim for at, dim in enumerate(dims)))
+
+
+def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1, name: str | None = None) -> Tensor:
+    """Return `x` with the axes from `start_axis` to `stop_axis`, both included, made one."""
+    shape = x._shape or (1,)
+    start, stop = as_axis(start_axis, len(shape)), as_axis(stop_axis, len(shape)) + 1
+    if start >= stop:
+        raise ValueError(f"start_axis {start_axis} comes after stop_axis {stop_axis}")
+    return reshape_to(x, (*shape[:start], shapes.count(shape[start:stop]), *shape[stop:]))
+
+
+def squeeze(x: Tensor, axis: Axes = None, name: str | None = None) -> Tensor:
+    """Return `x` without its axes of size 1, or without those of them that `axis` lists."""
+    axes = as_axes(axis, x.ndim)
+    return reshape_to(x, tuple(d for at, d in enumerate(x._shape) if not (at in axes and d == 1)))
+
+
+def unsqueeze(x: Tensor, axis: int | Sequence[int], name: str | None = None) -> Tensor:
+    """Return `x` with a new axis of size 1 at each given position, inserted in turn."""
+    shape = x.shape
+    for position in axis if isinstance(axis, Sequence) else [axis]:
+        shape.insert(as_axis(position, len(shape) + 1), 1)
+    return reshape_to(x, tuple(shape))
+
+
+def _inverse(perm: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+TRANSPOSE = Op(
+    "transpose",
+    lambda x, perm: (tuple([x.shape[axis] for axis in perm]), x.dtype),
+    gradient=each(lambda g, out, x, perm: apply(TRANSPOSE, g, perm=_inverse(perm))),
+    view=lambda device, shape, x, perm: x.transpose(perm),
+)
+
+
+def transpose(x: Tensor, perm: Sequence[int], name: str | None = None) -> Tensor:
+    """Return a view of `x` whose axis `i` is axis `perm[i]` of `x`."""
+    axes = tuple(as_axis(axis, x.ndim) for axis in perm)
+    if sorted(axes) != list(range(x.ndim)):
+        raise ValueError(f"perm must list each of the {x.ndim} axes once, got {list(perm)}")
+    return apply(TRANSPOSE, x, perm=axes)
+
+
+def reverse_axes(x: Tensor) -> Tensor:
+    """A view with the axes in reverse order."""
+    return apply(TRANSPOSE, x, perm=tuple(range(x.ndim))[::-1])
+
+
+def t(input: Tensor, name: str | None = None) -> Tensor:
+    """Return a matrix transposed, and a vector as it is."""
+    if input.ndim > 2:
+        raise ValueError(f"t() takes at most 2 axes, got shape {input.shape}. Use transpose().")
+    return reverse_axes(input)
+
+
+def swap_last_axes(x: Tensor) -> Tensor:
+    """A view with the last two axes swapped."""
+    ndim = len(x._shape)
+    return x if ndim < 2 else apply(TRANSPOSE, x, perm=(*range(ndim - 2), ndim - 1, ndim - 2))
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    """Return a view of `x` with one axis moved to another position."""
+    perm = list(range(x.ndim))
+    perm.insert(as_axis(destination, x.ndim), perm.pop(as_axis(source, x.ndim)))
+    return x if perm == sorted(perm) else apply(TRANSPOSE, x, perm=tuple(perm))
+
+
+def _infer_expand(x: Spec, *, to: Shape) -> Inferred:
+    pairs = zip(shapes.padded(x.shape, len(to)), to, strict=False)
+    if len(x.shape) > len(to) or any(have != 1 and differ(have, want) for have, want in pairs):
+        raise ValueError(f"shape {x.shape} does not broadcast to {to}")
+    return to, x.dtype
+
+
+EXPAND = Op(
+    "expand",
+    _infer_expand,
+    gradient=each(lambda g, out, x, to: sum_to(g, x._shape)),
+    view=lambda device, shape, x, to: device.xp.broadcast_to(x, shape),
+)
+
+
+def expand(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
+    """Return a read-only view of `x`, broadcast to `shape`. A size of -1 keeps that axis's size."""
+    dims = as_shape(shape, lowest=-1)
+    pairs = zip(shapes.padded(x._shape, len(dims)), dims, strict=False)
+    return apply(EXPAND, x, to=tuple(have if is_known(d) and d == -1 else d for have, d in pairs))
+
+
+@widened
+def _sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> None:
+    kept = shapes.padded(to, x.ndim)
+    axes = tuple([axis for axis, dim in enumerate(kept) if dim != x.shape[axis]])
+    x.sum(axis=axes, keepdims=True, out=out.reshape(kept))
+
+
+SUM_TO = Op(
+    "sum_to",
+    lambda x, to: (to, x.dtype),
+    _sum_to,
+    view=lambda device, shape, x, to: x if x.shape == shape else None,
+)
+
+
+def sum_to(gradient: Tensor, shape: Shape) -> Tensor:
+    """Undo broadcasting: sum a gradient over the axes that `shape` was stretched along."""
+    return gradient if gradient._shape == shape else apply(SUM_TO, gradient, to=shape)
+
+
+CONTIGUOUS = Op(
+    "contiguous",
+    like_input,
+    copy_forward,
+    each(lambda g, out, x: g),
+    lambda device, shape, x: x if device.is_dense(x) else None,
+)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """Return `x` on writable, C-contiguous memory: its own if that is so, and else a copy."""
+    return apply(CONTIGUOUS, x)

@@ -1,0 +1,79 @@
+"""From what users pass to an op, tensors and Python numbers, to tensors of one dtype."""
+
+import numbers
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dualopt.eager.ops.creation import cast, float_dtype, full, to_tensor
+from dualopt.eager.shapes import FreeDim
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
+
+Operand: TypeAlias = Any
+"""A tensor, a Python number, or anything that `to_tensor` takes."""
+
+_NUMBERS = (float, int, numbers.Real, np.bool_, FreeDim)
+
+
+def as_tensor(x: Operand, beside: Tensor | None = None) -> Tensor:
+    """Return a tensor as it is, and other data as a tensor on the device of `beside`."""
+    if isinstance(x, Tensor):
+        return x
+    return to_tensor(x, place=None if beside is None or beside._device is None else beside.place)
+
+
+def as_float(x: Operand) -> Tensor:
+    """Return floats as they are, and integers in the default dtype."""
+    tensor = as_tensor(x)
+    return tensor if tensor._dtype in FLOATS else cast(tensor, float_dtype(None))
+
+
+def _promote(a: DType, b: DType) -> DType:
+    if a == b or (a in FLOATS and b not in FLOATS):
+        return a
+    if b in FLOATS and a not in FLOATS:
+        return b
+    if a in FLOATS:
+        return FLOAT32 if {a, b} == HALVES else max(a, b, key=lambda dtype: dtype.itemsize)
+    return np.promote_types(a, b)
+
+
+def _is_fraction(number: Any) -> bool:
+    if isinstance(number, FreeDim):
+        parts = () if number.op == "axis" else number.args
+        return number.op == "truediv" or any(map(_is_fraction, parts))
+    return not isinstance(number, numbers.Integral | np.bool_)
+
+
+def _scalar(number: Any, dtype: DType) -> Tensor:
+    if isinstance(number, FreeDim):
+        return full((), number, dtype)
+    if dtype in FLOATS and abs(number) > 65504:  # NumPy warns where it rounds to infinity
+        with np.errstate(over="ignore"):
+            return Scalar(dtype.type(number))
+    return Scalar(dtype.type(number))
+
+
+def promoted(*operands: Operand, floats: bool = False, precise: bool = True) -> list[Tensor]:
+    """Return the operands in one dtype. A number adapts to the tensors, but keeps its kind.
+
+    Args:
+        floats: Whether integers become floats.
+        precise: Whether a number beside half precision stays float32, in which the op computes.
+    """
+    given = [x for x in operands if isinstance(x, Tensor)]
+    if len(given) < len(operands):
+        beside = given[0] if given else None
+        operands = tuple(x if isinstance(x, _NUMBERS) else as_tensor(x, beside) for x in operands)
+        given = [x for x in operands if isinstance(x, Tensor)]
+    dtype = reduce(_promote, [x._dtype for x in given] or [BOOL])
+    if dtype not in FLOATS:
+        plain = [x for x in operands if not isinstance(x, Tensor)]
+        if floats or any(map(_is_fraction, plain)):
+            dtype = float_dtype(None)
+        elif dtype == BOOL and not all(isinstance(x, bool | np.bool_) for x in plain):
+            dtype = INT64
+    of_numbers = compute_dtype(dtype) if precise and given else dtype
+    return [cast(x, dtype) if isinstance(x, Tensor) else _scalar(x, of_numbers) for x in operands]

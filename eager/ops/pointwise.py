@@ -1,0 +1,142 @@
+"""Functions of one tensor, element by element: calls of the array library, or generated kernels."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Forward, Gradient, Op, each, like_input
+from dualopt.eager.ops.arithmetic import LOG, library, where
+from dualopt.eager.ops.operands import Operand, as_float, as_tensor
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels import elementary, trace
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import BOOL
+from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import Formula, run_pointwise
+from dualopt.kernels.trace import Value
+
+Function = Callable[..., Tensor]
+
+
+def _unary(op: Op, doc: str, convert: Callable[[Operand], Tensor] = as_float) -> Function:
+    def function(x: Operand, name: str | None = None) -> Tensor:
+        return apply(op, convert(x))
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc
+    return function
+
+
+def _library_op(name: str, gradient: Gradient, function: str | None = None) -> Op:
+    return Op(name, like_input, library(function or name), each(gradient))
+
+
+def _test(name: str, doc: str) -> Function:
+    return _unary(Op(name, lambda x: (x.shape, BOOL), library(name)), doc, as_tensor)
+
+
+def _flat(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    return where(False, g, 0)
+
+
+neg = _unary(_library_op("neg", lambda g, out, x: -g, "negative"), "Return `-x`.", as_tensor)
+abs = _unary(_library_op("abs", lambda g, out, x: g * sign(x)), "Return `|x|`.", as_tensor)
+sign = _unary(_library_op("sign", _flat), "Return -1, 0 or 1.", as_tensor)
+floor = _unary(_library_op("floor", _flat), "Round down.")
+ceil = _unary(_library_op("ceil", _flat), "Round up.")
+round = _unary(_library_op("round", _flat, "rint"), "Round to the nearest integer, ties to even.")
+sqrt = _unary(_library_op("sqrt", lambda g, out, x: g / (out + out)), "Return the square root.")
+exp = _unary(_library_op("exp", lambda g, out, x: g * out), "Return e to the power `x`.")
+expm1 = _unary(_library_op("expm1", lambda g, out, x: g * (out + 1)), "Return `exp(x) - 1`.")
+log = _unary(LOG, "Return the natural logarithm.")
+log1p = _unary(_library_op("log1p", lambda g, out, x: g / (x + 1)), "Return `log(1 + x)`.")
+sin = _unary(_library_op("sin", lambda g, out, x: g * cos(x)), "Return the sine.")
+cos = _unary(_library_op("cos", lambda g, out, x: -g * sin(x)), "Return the cosine.")
+tanh = _unary(
+    _library_op("tanh", lambda g, out, x: g * (1 - out * out)), "Return the hyperbolic tangent."
+)
+isnan = _test("isnan", "Return whether each element is NaN.")
+isinf = _test("isinf", "Return whether each element is infinite.")
+isfinite = _test("isfinite", "Return whether each element is neither infinite nor NaN.")
+logical_not = _test("logical_not", "Return whether each element is zero.")
+
+
+def square(x: Operand, name: str | None = None) -> Tensor:
+    """Return `x * x`."""
+    tensor = as_tensor(x)
+    return tensor * tensor
+
+
+def reciprocal(x: Operand, name: str | None = None) -> Tensor:
+    """Return `1 / x`."""
+    return 1 / as_float(x)
+
+
+def rsqrt(x: Operand, name: str | None = None) -> Tensor:
+    """Return `1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def generated(formula: Formula) -> Forward:
+    """Return the forward function that runs a traced formula as one kernel."""
+
+    def forward(device: Device, out: Array, *inputs: Array) -> None:
+        run_pointwise(device, formula, out, *inputs)
+
+    return forward
+
+
+def _generated_op(name: str, formula: Formula, backward: Formula) -> Op:
+    """Return the op of `formula(x)`, whose gradient is `backward(g, x)`."""
+    gradient = Op(f"{name}_grad", like_input, generated(backward))
+    return Op(name, like_input, generated(formula), each(lambda g, out, x: apply(gradient, g, x)))
+
+
+def _logistic_slope(x: Value) -> Value:
+    return elementary.sigmoid(x) * elementary.sigmoid(-x)
+
+
+def _gelu_tanh_argument(x: Value) -> Value:
+    """Return the `u` for which `sigmoid(u)` is the tanh form's `(1 + tanh(...)) / 2`."""
+    return math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
+
+
+def _gelu_tanh_backward(g: Value, x: Value) -> Value:
+    u = _gelu_tanh_argument(x)
+    slope = math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x**2)
+    return g * (elementary.sigmoid(u) + x * _logistic_slope(u) * slope)
+
+
+_RELU = _generated_op(
+    "relu", lambda x: trace.where(x <= 0, 0, x), lambda g, x: trace.where(x <= 0, 0, g)
+)
+_SIGMOID = _generated_op("sigmoid", elementary.sigmoid, lambda g, x: g * _logistic_slope(x))
+_SILU = _generated_op(
+    "silu",
+    lambda x: x * elementary.sigmoid(x),
+    lambda g, x: g * (elementary.sigmoid(x) + x * _logistic_slope(x)),
+)
+_ERF = _generated_op(
+    "erf", elementary.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * elementary.exp(-(x * x))
+)
+_GELU = _generated_op(
+    "gelu",
+    lambda x: x * elementary.normal_cdf(x),
+    lambda g, x: g * (elementary.normal_cdf(x) + x * elementary.normal_pdf(x)),
+)
+_GELU_TANH = _generated_op(
+    "gelu_tanh", lambda x: x * elementary.sigmoid(_gelu_tanh_argument(x)), _gelu_tanh_backward
+)
+
+relu = _unary(_RELU, "Return `x` where it is positive, and 0 elsewhere. NaN stays NaN.")
+sigmoid = _unary(_SIGMOID, "Return `1 / (1 + exp(-x))`.")
+silu = _unary(_SILU, "Return `x * sigmoid(x)`.")
+erf = _unary(_ERF, "Return the error function.")
+
+
+def gelu(x: Operand, approximate: Any = False, name: str | None = None) -> Tensor:
+    """Return `x` times the standard normal distribution function at `x`, or its tanh form."""
+    if approximate not in (False, True, "none", "tanh"):
+        raise ValueError(f"approximate must be a bool, 'none' or 'tanh', got {approximate!r}")
+    return apply(_GELU_TANH if approximate in (True, "tanh") else _GELU, as_float(x))

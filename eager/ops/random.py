@@ -1,0 +1,151 @@
+"""Random ops. An element depends only on its op's key and its own position."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Op, as_given
+from dualopt.eager.ops.creation import cast, float_dtype
+from dualopt.eager.shapes import as_int, as_shape
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels import trace
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
+from dualopt.kernels.elementary import normal_quantile
+from dualopt.kernels.launch import Array
+from dualopt.kernels.noise import unit_interval
+from dualopt.kernels.pointwise import Formula, run_pointwise
+from dualopt.kernels.trace import Value
+
+
+def _random_op(name: str, formula: Formula) -> Op:
+    """Return the op that gives each element `formula(u, *numbers)`, for a uniform `u`."""
+
+    def keyed(key: Value, *numbers: Value) -> Value:
+        return formula(unit_interval(key, trace.index()), *numbers)
+
+    def forward(
+        device: Device, out: Array, *, key: int, numbers: tuple[float, ...], **attrs: Any
+    ) -> None:
+        run_pointwise(device, keyed, out, numbers=(key, *numbers))
+
+    return Op(name, as_given, forward, random=True)
+
+
+def _normal(u: Value, mean: Value, std: Value, below: Value, within: Value) -> Value:
+    return mean + std * normal_quantile(below + within * u)
+
+
+UNIFORM = _random_op("uniform", lambda u, low, span, last: trace.minimum(low + span * u, last))
+NORMAL = _random_op("normal", _normal)
+RANDINT = _random_op("randint", lambda u, low, span: low + (u * span).astype(INT64))
+
+
+def _just_below(high: float, dtype: DType) -> float:
+    """Return the largest value of `dtype` below `high`, so that rounding never reaches it."""
+    rounded = np.array(high).astype(dtype)
+    if float(rounded) >= high:
+        rounded = np.nextafter(rounded, np.array(-np.inf).astype(dtype))
+    return float(rounded)
+
+
+def _uniform(
+    shape: Any, dtype: DType, low: float, high: float, device: Device | None = None
+) -> Tensor:
+    if not -math.inf < low <= high < math.inf:
+        raise ValueError(f"uniform needs finite bounds with min <= max, got {low} and {high}")
+    numbers = (low, high - low, max(low, _just_below(high, dtype)))
+    return apply(UNIFORM, on=device, shape=as_shape(shape), dtype=dtype, numbers=numbers)
+
+
+def uniform(
+    shape: Any,
+    dtype: DTypeLike | None = None,
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+    name: str | None = None,
+) -> Tensor:
+    """Return values drawn evenly from `[min, max)`."""
+    if seed != 0:
+        raise ValueError("uniform has no seed of its own: call dualopt.seed() before it")
+    return _uniform(shape, float_dtype(dtype), float(min), float(max))
+
+
+def rand(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return values drawn evenly from `[0, 1)`."""
+    return uniform(shape, dtype, 0.0, 1.0)
+
+
+def truncated_normal(
+    shape: Any,
+    dtype: DTypeLike | None,
+    mean: float,
+    std: float,
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> Tensor:
+    """Return values from a normal distribution, restricted to `[low, high]`."""
+    if not 0 <= std < math.inf:
+        raise ValueError(f"std must be at least 0, got {std}")
+    scale = math.copysign(std, mean - low - (high - mean) if high < math.inf else 1)
+    # Work in the lower tail, mirrored if need be: only there are probabilities precise.
+    ends = sorted((bound - mean) / (scale or 1) for bound in (low, high))
+    below, upto = (0.5 * math.erfc(-end / math.sqrt(2)) for end in ends)
+    if not (low < high and below < upto):
+        raise ValueError(f"[{low}, {high}] holds no values of N({mean}, {std}²)")
+    numbers = (float(mean), scale, below, upto - below)
+    return apply(NORMAL, shape=as_shape(shape), dtype=float_dtype(dtype), numbers=numbers)
+
+
+def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), name: str | None = None) -> Tensor:
+    """Return values from a normal distribution, in the default dtype."""
+    return truncated_normal(shape, None, float(mean), float(std))
+
+
+def randn(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return values from the standard normal distribution."""
+    return truncated_normal(shape, dtype, 0.0, 1.0)
+
+
+def randint(
+    low: int = 0,
+    high: int | None = None,
+    shape: Any = (1,),
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Return integers drawn evenly from `[low, high)`, or from `[0, low)` if `high` is None."""
+    low, high = (
+        (0, as_int(low, "low")) if high is None else (as_int(low, "low"), as_int(high, "high"))
+    )
+    chosen = INT64 if dtype is None else as_dtype(dtype)
+    if chosen not in INTEGERS:
+        raise TypeError(f"randint's dtype must be an integer type, got {chosen.name}")
+    limits = np.iinfo(chosen)
+    if not (limits.min <= low < high <= limits.max + 1 and high - low <= 2**52):
+        raise ValueError(f"[{low}, {high}) must hold 1 to 2**52 values that fit {chosen.name}")
+    return apply(RANDINT, shape=as_shape(shape), dtype=chosen, numbers=(low, float(high - low)))
+
+
+def _order(device: Device, out: Array, keys: Array) -> None:
+    out[...] = device.xp.argsort(keys, kind="stable")
+
+
+ARGSORT = Op("argsort", lambda keys: (keys.shape, INT64), _order)
+
+
+def randperm(n: int, dtype: DTypeLike = "int64", name: str | None = None) -> Tensor:
+    """Return 0 to `n - 1` in a random order."""
+    return cast(apply(ARGSORT, rand([n], FLOAT64)), dtype)
+
+
+def bernoulli(x: Tensor, p: float | None = None, name: str | None = None) -> Tensor:
+    """Return 1 with the probability in `x`, or `p` if given, and else 0, in the dtype of `x`."""
+    if p is not None and not 0 <= p <= 1:
+        raise ValueError(f"p must be in [0, 1], got {p}")
+    return cast(
+        _uniform(x._shape, FLOAT64, 0.0, 1.0, x._device) < (x if p is None else p), x._dtype
+    )

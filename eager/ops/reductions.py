@@ -1,0 +1,222 @@
+"""Ops that reduce axes, and the softmax, which normalises along one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Forward, Inferred, Op, each, like_input, widened
+from dualopt.eager.ops.arithmetic import equal, where
+from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
+from dualopt.eager.ops.operands import as_float
+from dualopt.eager.ops.pointwise import exp, isfinite, log, sqrt
+from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, DTypeLike
+from dualopt.kernels.launch import Array
+
+_Axes = tuple[int, ...]
+
+
+def _reduced(shape: Shape, axes: _Axes, keepdim: bool) -> Shape:
+    return tuple(
+        [1 if at in axes else d for at, d in enumerate(shape) if keepdim or at not in axes]
+    )
+
+
+def _infer(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
+    return _reduced(x.shape, axes, keepdim), x.dtype
+
+
+def _infer_extreme(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
+    if 0 in [x.shape[axis] for axis in axes]:
+        raise ValueError(f"an empty axis has no extreme, got shape {x.shape}")
+    return _infer(x, axes=axes, keepdim=keepdim)
+
+
+def _method(name: str) -> Forward:
+    @widened
+    def forward(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
+        getattr(x, name)(axis=axes, keepdims=keepdim, out=out)
+
+    return forward
+
+
+def _with_axes(reduced: Tensor, x: Tensor, axes: _Axes) -> Tensor:
+    return reshape_to(reduced, _reduced(x._shape, axes, keepdim=True))
+
+
+def _spread(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, keepdim: bool) -> Tensor:
+    return apply(EXPAND, _with_axes(g, x, axes), to=x._shape)
+
+
+def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, keepdim: bool) -> Tensor:
+    hits = equal(x, _with_axes(out, x, axes))
+    return where(hits, _with_axes(g, x, axes) / sum(hits, axes, keepdim=True), 0)
+
+
+@widened
+def _mean(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
+    x.sum(axis=axes, keepdims=keepdim, out=out)
+    out /= out.dtype.type(math.prod([x.shape[axis] for axis in axes]))
+
+
+def _count(x: Tensor, axes: _Axes) -> Any:
+    return shapes.count([x._shape[axis] for axis in axes])
+
+
+SUM = Op("sum", _infer, _method("sum"), each(_spread))
+MEAN = Op(
+    "mean",
+    _infer,
+    _mean,
+    each(lambda g, out, x, **attrs: _spread(g / _count(x, attrs["axes"]), out, x, **attrs)),
+)
+
+
+def _reduce(op: Op, x: Tensor, axis: Axes, keepdim: bool) -> Tensor:
+    return apply(op, x, axes=as_axes(axis, len(x._shape)), keepdim=bool(keepdim))
+
+
+def sum(
+    x: Tensor,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    keepdim: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Return the sum over the given axes, or over all. Booleans and integers add up in int64."""
+    if dtype is None:
+        dtype = x._dtype if x._dtype in FLOATS else INT64
+    return _reduce(SUM, cast(x, dtype), axis, keepdim)
+
+
+def mean(x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None) -> Tensor:
+    """Return the mean over the given axes, or over all."""
+    return _reduce(MEAN, as_float(x), axis, keepdim)
+
+
+def _reduction(op: Op, doc: str, dtype: DTypeLike | None = None) -> Callable[..., Tensor]:
+    def function(
+        x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None
+    ) -> Tensor:
+        return _reduce(op, x if dtype is None else cast(x, dtype), axis, keepdim)
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc
+    return function
+
+
+max = _reduction(
+    Op("max", _infer_extreme, _method("max"), each(_share_among_ties)),
+    "Return the largest element over the given axes. Ties share the gradient.",
+)
+min = _reduction(
+    Op("min", _infer_extreme, _method("min"), each(_share_among_ties)),
+    "Return the smallest element over the given axes. Ties share the gradient.",
+)
+all = _reduction(Op("all", _infer, _method("all")), "Return whether all are non-zero.", BOOL)
+any = _reduction(Op("any", _infer, _method("any")), "Return whether any is non-zero.", BOOL)
+
+
+def _position(which: str) -> Callable[..., Tensor]:
+    @widened
+    def forward(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
+        getattr(x, which)(axis=axes[0], keepdims=keepdim, out=out)
+
+    op = Op(which, lambda x, **attrs: (_infer_extreme(x, **attrs)[0], INT64), forward)
+
+    def function(
+        x: Tensor,
+        axis: int | None = None,
+        keepdim: bool = False,
+        dtype: DTypeLike = "int64",
+        name: str | None = None,
+    ) -> Tensor:
+        if axis is not None and x.ndim:
+            return cast(_reduce(op, x, as_axis(axis, x.ndim), keepdim), dtype)
+        found = cast(_reduce(op, flatten(x), 0, keepdim=False), dtype)
+        return reshape_to(found, (1,) * x.ndim) if keepdim else found
+
+    function.__name__ = function.__qualname__ = which
+    function.__doc__ = f"Return the first position of the {which[3:]} along an axis, or of all."
+    return function
+
+
+argmax, argmin = _position("argmax"), _position("argmin")
+
+
+def var(
+    x: Tensor,
+    axis: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Return the variance, dividing by one less than the count if `unbiased`."""
+    centered = x - mean(x, axis, keepdim=True)
+    count = _count(x, as_axes(axis, x.ndim))
+    return sum(centered * centered, axis, keepdim=keepdim) / (count - int(unbiased))
+
+
+def std(
+    x: Tensor,
+    axis: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Return the square root of `var`."""
+    return sqrt(var(x, axis, unbiased, keepdim))
+
+
+def logsumexp(
+    x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None
+) -> Tensor:
+    """Return `log(sum(exp(x)))` without overflow."""
+    largest = max(x.detach(), axis, keepdim=True)
+    shift = where(isfinite(largest), largest, 0)
+    total = log(sum(exp(x - shift), axis, keepdim=True)) + shift
+    return reshape_to(total, _reduced(x._shape, as_axes(axis, x.ndim), keepdim))
+
+
+@widened
+def _softmax(device: Device, out: Array, x: Array, *, axes: _Axes, logarithm: bool) -> None:
+    if out.size:
+        xp = device.xp
+        xp.subtract(x, x.max(axis=axes, keepdims=True), out=out)
+        if logarithm:
+            out -= xp.log(xp.exp(out).sum(axis=axes, keepdims=True))
+        else:
+            out /= xp.exp(out, out=out).sum(axis=axes, keepdims=True)
+
+
+def _softmax_gradient(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, logarithm: bool) -> Tensor:
+    if logarithm:
+        return g - exp(out) * apply(SUM, g, axes=axes, keepdim=True)
+    return out * (g - apply(SUM, g * out, axes=axes, keepdim=True))
+
+
+SOFTMAX = Op("softmax", like_input, _softmax, each(_softmax_gradient))
+
+
+def _normalized(x: Tensor, axis: int, dtype: DTypeLike | None, *, logarithm: bool) -> Tensor:
+    x = as_float(x if dtype is None else cast(x, dtype))
+    return apply(SOFTMAX, x, axes=as_axes(axis, x.ndim), logarithm=logarithm)
+
+
+def softmax(
+    x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
+) -> Tensor:
+    """Return `exp(x) / sum(exp(x))` along an axis, after a cast to `dtype` if one is given."""
+    return _normalized(x, axis, dtype, logarithm=False)
+
+
+def log_softmax(
+    x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
+) -> Tensor:
+    """Return the logarithm of `softmax`, without its underflow."""
+    return _normalized(x, axis, dtype, logarithm=True)

@@ -1,0 +1,118 @@
+"""Ops that cut tensors along their axes, and join them.
+
+A *key* has one item for each axis: an integer, or a slice as `(start, stop, step)`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.ops.layout import unsqueeze
+from dualopt.eager.ops.operands import Operand, promoted
+from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.launch import Array
+
+Key: TypeAlias = tuple[Any, ...]
+
+WHOLE = (None, None, None)
+
+
+def _index(key: Key) -> tuple[Any, ...]:
+    return (*(slice(*item) if isinstance(item, tuple) else item for item in key), ...)
+
+
+def _infer_slice(x: Spec, *, key: Key) -> Inferred:
+    shape: list[Dim] = []
+    for axis, (size, item) in enumerate(zip(x.shape, key, strict=True)):
+        if not isinstance(item, tuple):
+            if is_known(size, item) and not -size <= item < size:
+                raise IndexError(f"index {item} is out of range for axis {axis} of size {size}")
+        elif all(bound is None for bound in item):
+            shape.append(size)
+        elif is_known(size, *(bound for bound in item if bound is not None)):
+            shape.append(len(range(*slice(*item).indices(size))))
+        else:
+            shape.append(None)
+    return tuple(shape), x.dtype
+
+
+def _unslice(device: Device, out: Array, g: Array, *, key: Key, to: Shape) -> None:
+    out[...] = 0
+    out[_index(key)] = g
+
+
+UNSLICE = Op("unslice", lambda g, key, to: (to, g.dtype), _unslice)
+SLICE = Op(
+    "slice",
+    _infer_slice,
+    gradient=each(lambda g, out, x, key: apply(UNSLICE, g, key=key, to=x._shape)),
+    view=lambda device, shape, x, key: x[_index(key)],
+)
+
+
+def _along(x: Tensor, axis: int, item: Any) -> Tensor:
+    return apply(SLICE, x, key=tuple(item if at == axis else WHOLE for at in range(x.ndim)))
+
+
+def _infer_concat(*parts: Spec, axis: int) -> Inferred:
+    first = parts[0].shape
+    for part in parts:
+        others = [at for at in range(len(first)) if at != axis]
+        if len(part.shape) != len(first) or any(differ(part.shape[at], first[at]) for at in others):
+            raise ValueError(f"shapes {first} and {part.shape} differ outside axis {axis}")
+    sizes = [part.shape[axis] for part in parts]
+    length = sum(sizes) if is_known(*sizes) else None
+    return (*first[:axis], length, *first[axis + 1 :]), parts[0].dtype
+
+
+def _concat(device: Device, out: Array, *parts: Array, axis: int) -> None:
+    start = 0
+    for part in parts:
+        out[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)] = part
+        start += part.shape[axis]
+
+
+def _concat_gradient(k: int, g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Tensor:
+    start = sum(part._shape[axis] for part in parts[:k])
+    return _along(g, axis, (start, start + parts[k]._shape[axis], None))
+
+
+CONCAT = Op("concat", _infer_concat, _concat, _concat_gradient)
+
+
+def _parts(x: Sequence[Operand]) -> list[Tensor]:
+    if isinstance(x, Tensor) or len(x) == 0:
+        raise ValueError("concat and stack take a list of at least one tensor")
+    return promoted(*x)
+
+
+def concat(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tensor:
+    """Join tensors along one of their axes."""
+    parts = _parts(x)
+    return apply(CONCAT, *parts, axis=as_axis(axis, parts[0].ndim))
+
+
+def stack(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    return concat([unsqueeze(part, axis) for part in _parts(x)], axis)
+
+
+def split(
+    x: Tensor, num_or_sections: int | Sequence[int], axis: int = 0, name: str | None = None
+) -> list[Tensor]:
+    """Cut `x` into views: a number of equal ones, or ones of given sizes, of which one may be -1."""
+    axis = as_axis(axis, x.ndim)
+    total = x._shape[axis]
+    if isinstance(num_or_sections, Sequence):
+        given = [as_int(size, "a section's size") for size in num_or_sections]
+        sizes = [total - sum(given) - 1 if size == -1 else size for size in given]
+    else:
+        pieces = as_int(num_or_sections, "the number of sections")
+        sizes = [total // pieces for _ in range(pieces)]
+    if differ(sum(sizes), total) or any(is_known(size) and size < 0 for size in sizes):
+        raise ValueError(f"an axis of size {total} cannot be split into {num_or_sections}")
+    starts = [sum(sizes[:k]) for k in range(len(sizes) + 1)]
+    return [_along(x, axis, (starts[k], starts[k + 1], None)) for k in range(len(sizes))]

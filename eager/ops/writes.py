@@ -1,0 +1,108 @@
+"""Ops that change a tensor in place. Autodiff does not follow them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode, is_grad_enabled, no_grad
+from dualopt.eager.op import Op
+from dualopt.eager.ops.creation import cast, clone, to_tensor
+from dualopt.eager.ops.indexing import getitem, positions_along
+from dualopt.eager.ops.layout import EXPAND, reshape_to
+from dualopt.eager.ops.operands import Operand, as_tensor
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOATS
+from dualopt.kernels.launch import Array
+
+
+def _write(device: Device, out: None, target: Array, value: Array, *positions: Array) -> None:
+    if not device.is_writable(target):
+        raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
+    if positions:
+        changed = device.copy(target)
+        changed.reshape(-1)[positions[0]] = value
+        value = changed
+    target[...] = value
+
+
+WRITE = Op("write", forward=_write, writes=lambda target, *rest: [target])
+
+
+def _source(x: Tensor, value: Operand) -> Tensor:
+    """Return what is to be written into `x` as a tensor, if no gradient would be lost by it."""
+    source = (
+        value if isinstance(value, Tensor) else to_tensor(value, x._dtype, x._device and x.place)
+    )
+    if is_grad_enabled() and not (x.is_leaf and source.stop_gradient):
+        raise RuntimeError(
+            "gradients do not flow through a write in place. Compute a new tensor, as with "
+            "where() or concat(), or write under no_grad()."
+        )
+    return source
+
+
+def _broadcast_for(source: Tensor, target: Tensor) -> Tensor:
+    return apply(EXPAND, cast(source, target._dtype), to=target._shape)
+
+
+def assign(x: Operand, output: Tensor | None = None) -> Tensor:
+    """Return a copy of `x`, or write `x` into `output`. In a program it writes on each run."""
+    if output is None:
+        return clone(as_tensor(x))
+    with no_grad():
+        apply_write(WRITE, (output, _broadcast_for(_source(output, x), output)))
+    return output
+
+
+def setitem(x: Tensor, key: Any, value: Operand) -> None:
+    """Write `value` into the elements that `x[key]` names."""
+    source = _source(x, value)
+    with no_grad():
+        part = getitem(x, key)
+        if part._memory is x._memory:
+            assign(source, part)
+        else:
+            positions = getitem(reshape_to(positions_along(x.size, x), x._shape), key)
+            apply_write(WRITE, (x, _broadcast_for(source, part), positions))
+
+
+def check_value(x: Tensor, value: Any) -> None:
+    """Raise unless `set_value` can put `value` into `x`."""
+    given = value if isinstance(value, Tensor) else np.asarray(value)
+    if tuple(given.shape) != x._shape:
+        raise ValueError(f"the value has shape {tuple(given.shape)}, but the tensor has {x._shape}")
+    if given.dtype not in FLOATS and given.dtype.kind not in "biu":
+        raise TypeError(f"the value must hold real numbers, got {given.dtype}")
+    if given.dtype in FLOATS and x._dtype not in FLOATS:
+        raise TypeError(f"the value has dtype {given.dtype}, but the tensor has {x._dtype}")
+    if not x._device.is_writable(x._data):
+        raise ValueError("the tensor's memory is read-only")
+
+
+def set_value(x: Tensor, value: Any) -> None:
+    """Replace the elements with those of an array or tensor of the same shape, at once.
+
+    It is never recorded: use `assign` for a write that a program does on each run.
+    """
+    check_value(x, value)
+    with in_mode(EAGER):
+        elsewhere = isinstance(value, Tensor) and value._device is not x._device
+        assign(value.numpy() if elsewhere else value, x)
+
+
+def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the method that writes a function's result back into its first argument."""
+
+    def method(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for operand in (x.detach(), *args, *kwargs.values()):
+            if isinstance(operand, Tensor):
+                _source(x, operand)
+        result = function(x.detach(), *args, **kwargs)
+        if result._dtype in FLOATS and x._dtype not in FLOATS:
+            raise TypeError(f"a {result.dtype} result cannot be written into {x.dtype} in place")
+        return assign(result, x)
+
+    method.__doc__ = f"Do `{function.__name__}` in place."
+    return method

@@ -1,0 +1,163 @@
+"""Shapes, whose dimensions may be free while a program is recorded, and their arithmetic."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from dualopt.kernels.dtypes import DType
+
+Dim: TypeAlias = Any
+"""An int or a `FreeDim`. An op's inference may also give None, for a size that it cannot know."""
+
+Shape: TypeAlias = tuple[Dim, ...]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Spec(NamedTuple):
+    """What inference needs to know of a tensor. An array serves as one too."""
+
+    shape: Shape
+    dtype: DType
+
+
+def _lifted(op: str, *, reflected: bool = False) -> Callable[[FreeDim, Any], Any]:
+    def method(self: FreeDim, other: Any) -> Any:
+        if not isinstance(other, FreeDim | numbers.Real):
+            return NotImplemented
+        return FreeDim(op, other, self) if reflected else FreeDim(op, self, other)
+
+    return method
+
+
+class FreeDim:
+    """A size that is known only when a program runs: an axis of a variable, or arithmetic on such.
+
+    It can stand in shapes and in arithmetic with tensors. It equals None and -1, as which it is
+    declared.
+    """
+
+    __slots__ = ("args", "op")
+
+    def __init__(self, op: str, *args: Any) -> None:
+        self.op, self.args = op, args
+
+    __add__, __radd__ = _lifted("add"), _lifted("add", reflected=True)
+    __sub__, __rsub__ = _lifted("sub"), _lifted("sub", reflected=True)
+    __mul__, __rmul__ = _lifted("mul"), _lifted("mul", reflected=True)
+    __truediv__, __rtruediv__ = _lifted("truediv"), _lifted("truediv", reflected=True)
+    __floordiv__, __mod__, __pow__ = _lifted("floordiv"), _lifted("mod"), _lifted("pow")
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is None or (isinstance(other, int) and other == -1)
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return "None"
+
+    def __index__(self, *other: object) -> NoReturn:
+        raise TypeError(
+            "this size is declared None, and is known only when the program runs. It can stand in "
+            "a shape or in arithmetic with tensors; to loop or branch on it, declare a fixed size."
+        )
+
+    __bool__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __index__
+
+
+def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:
+    """Return an attribute with its free sizes worked out from the shapes of their variables."""
+    if isinstance(item, FreeDim):
+        if item.op == "axis":
+            return shape_of(item.args[0])[item.args[1]]
+        return getattr(operator, item.op)(*resolved(item.args, shape_of))
+    return tuple(resolved(part, shape_of) for part in item) if type(item) is tuple else item
+
+
+def size_sources(item: Any) -> Iterator[Any]:
+    """Yield the variables on whose shapes an attribute depends."""
+    if isinstance(item, FreeDim):
+        yield from item.args[:1] if item.op == "axis" else size_sources(item.args)
+    elif type(item) is tuple:
+        for part in item:
+            yield from size_sources(part)
+
+
+def is_known(*dims: Dim) -> bool:
+    """Return whether all of these sizes are numbers."""
+    return all(type(dim) is int for dim in dims)
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Return whether two sizes are known to be different."""
+    return type(a) is int and type(b) is int and a != b
+
+
+def count(shape: Sequence[Dim]) -> Dim:
+    """Return the number of elements of a shape."""
+    return shape[0] if len(shape) == 1 else math.prod(shape)
+
+
+def as_int(value: Any, what: str) -> Dim:
+    """Return an integer, or a free size, that the user gave as `what`."""
+    if isinstance(value, FreeDim):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, got {value!r}") from None
+
+
+def as_shape(shape: Any, *, lowest: int = 0) -> Shape:
+    """Return a shape that the user gave as a list or as one size."""
+    sizes = shape if hasattr(shape, "__iter__") else [shape]
+    dims = tuple(as_int(size, "each size in a shape") for size in sizes)
+    if any(type(dim) is int and dim < lowest for dim in dims):
+        raise ValueError(f"sizes in a shape must be at least {lowest}, got {list(dims)}")
+    return dims
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    """Return an axis counted from the front."""
+    axis = as_int(axis, "an axis")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis must be in [{-ndim}, {ndim}), got {axis}")
+    return axis % ndim
+
+
+def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    """Return distinct axes in rising order. None and an empty list mean all of them."""
+    listed = [] if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    if not listed or (ndim == 0 and list(listed) in ([0], [-1])):
+        return tuple(range(ndim))
+    found = sorted(as_axis(axis, ndim) for axis in listed)
+    if len(set(found)) < len(found):
+        raise ValueError(f"axes must be distinct, got {list(listed)}")
+    return tuple(found)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """Return the shape to which all of these broadcast."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if not shape or shape == result:
+            continue
+        rank = max(len(result), len(shape))
+        merged = []
+        for a, b in zip(padded(result, rank), padded(shape, rank), strict=True):
+            if a is b or b == 1 or a == 1:
+                merged.append(b if a == 1 else a)
+            elif differ(a, b):
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+            else:
+                merged.append(a if type(a) is int else b if type(b) is int else None)
+        result = tuple(merged)
+    return result
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    """Return a shape with ones in front, up to `rank`."""
+    return (1,) * (rank - len(shape)) + shape

@@ -1,0 +1,167 @@
+"""The program: a flat list of recorded ops, with the feeds and tensors that they read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from dualopt.eager.op import Op
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.shapes import size_sources
+from dualopt.eager.tensor import Memory, Scalar, Tensor
+from dualopt.graph.variable import Variable
+from dualopt.kernels.dtypes import DType
+
+
+class Line(NamedTuple):
+    """A place in the user's source."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Instruction:
+    """One recorded op. `result` is None for an op that only writes."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]
+    attrs: dict[str, Any]
+    result: Variable | None
+    line: Line
+    time: int
+    dtypes: tuple[DType, ...]
+    """The inputs' dtypes when recorded: `Layer.to` can change a parameter's later."""
+
+    @property
+    def needs(self) -> list[Tensor]:
+        """The inputs, and the variables whose sizes the attributes use."""
+        return [*self.inputs, *size_sources(tuple(self.attrs.values()))]
+
+
+@dataclass
+class Backward:
+    """What the reverse walks and the writes that were recorded so far have left behind."""
+
+    gradients: dict[Tensor, Tensor] = field(default_factory=dict)
+    reached: dict[Tensor, list[Tensor]] = field(default_factory=dict)
+    """For each loss, the leaves that its walk gave gradients."""
+    spans: list[range] = field(default_factory=list)
+    """The times at which each walk's ops were recorded."""
+    written: dict[Memory, int] = field(default_factory=dict)
+
+
+class Initialization(NamedTuple):
+    """How a startup program gives a parameter its first values again."""
+
+    parameter: weakref.ref[Tensor]
+    initialize: Callable[[Tensor], None]
+
+
+class Program:
+    """A list of ops that `program_guard` records and an `Executor` runs. Print it to read it.
+
+    >>> main = static.Program()
+    >>> with static.program_guard(main):
+    ...     y = (static.data("x", [None, 3]) * 2).sum(axis=1)
+    >>> print(main)
+    program(x: float32[None, 3]):
+      %0: float32[None, 3] = multiply(x, 2.0)
+      %1: float32[None] = sum(%0, axes=(1,), keepdim=False)
+    """
+
+    def __init__(self) -> None:
+        self._instructions: list[Instruction] = []
+        self._feeds: dict[str, Variable] = {}
+        self._variables: set[Tensor] = set()
+        self._backward = Backward()
+        self._initializations: list[Initialization] = []
+
+    def __len__(self) -> int:
+        return len(self._instructions)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _version(self) -> tuple[int, int]:
+        """A program only ever grows, so its lengths tell its states apart."""
+        return len(self._instructions), len(self._feeds)
+
+    def _captured(self) -> list[Tensor]:
+        """Return the tensors with values of their own that the ops read."""
+        inputs = (tensor for instruction in self._instructions for tensor in instruction.inputs)
+        return [t for t in dict.fromkeys(inputs) if not isinstance(t, Variable | Scalar)]
+
+    def all_parameters(self) -> list[Parameter]:
+        """Return the parameters that the program reads, in the order of their creation."""
+        found = [tensor for tensor in self._captured() if isinstance(tensor, Parameter)]
+        return sorted(found, key=lambda parameter: parameter._born)
+
+    def clone(self, for_test: bool = False) -> Program:
+        """Return a program with the same ops, variables and parameters, that grows by itself.
+
+        With `for_test`, the backward ops and the optimizers' updates are left out.
+        """
+        twin = Program()
+        twin._feeds = dict(self._feeds)
+        twin._variables = set(self._feeds.values())
+        twin._initializations = list(self._initializations)
+        if not for_test:
+            parts = vars(self._backward).items()
+            twin._backward = replace(self._backward, **{name: part.copy() for name, part in parts})
+        for instruction in self._instructions:
+            if not for_test or twin._evaluates(instruction, self._backward.spans):
+                twin._append(instruction)
+        return twin
+
+    def _evaluates(self, instruction: Instruction, backward: list[range]) -> bool:
+        if instruction.op.trains or any(instruction.time in span for span in backward):
+            return False
+        return all(t in self._variables for t in instruction.needs if isinstance(t, Variable))
+
+    def _append(self, instruction: Instruction) -> None:
+        self._instructions.append(instruction)
+        if instruction.result is not None:
+            self._variables.add(instruction.result)
+
+    def __str__(self) -> str:
+        captured = self._captured()
+        names = {
+            t: _quoted(t.name) if isinstance(t, Parameter) else f"${k}"
+            for k, t in enumerate(captured)
+        }
+        names.update({feed: _quoted(name) for name, feed in self._feeds.items()})
+        feeds = ", ".join(f"{names[feed]}: {_type(feed)}" for feed in self._feeds.values())
+        lines = [f"program({feeds}):"]
+        for tensor in captured:
+            kind = "parameter" if isinstance(tensor, Parameter) else "tensor"
+            lines.append(f"  {kind} {names[tensor]}: {_type(tensor)}")
+        living = (entry.parameter() for entry in self._initializations)
+        lines.extend(f"  initialize({_quoted(p.name)})" for p in living if p is not None)
+        for step in self._instructions:
+            args = [
+                names.get(t) or (t.name if isinstance(t, Variable) else repr(t))
+                for t in step.inputs
+            ]
+            args.extend(f"{key}={value}" for key, value in step.attrs.items())
+            target = "" if step.result is None else f"{step.result.name}: {_type(step.result)} = "
+            lines.append(f"  {target}{step.op.name}({', '.join(args)})")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self)} ops, fed by {list(self._feeds)}>"
+
+
+def _type(tensor: Tensor) -> str:
+    return f"{tensor.dtype.name}{tensor.shape}"
+
+
+def _quoted(name: str) -> str:
+    """Return a user's name as it is if it is plain, and else in quotes."""
+    return name if name.replace(".", "_").isidentifier() else repr(name)

@@ -1,0 +1,59 @@
+"""The variable: a tensor of a program, which has a shape and a dtype but no values yet."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from dualopt.eager.shapes import FreeDim, Shape
+from dualopt.eager.tensor import Memory, Tensor
+from dualopt.kernels.dtypes import DType
+
+
+class Variable(Tensor):
+    """What an op gives while a program is recorded. Fetch it from a run to see its values."""
+
+    __slots__ = ("_source", "name")
+
+    def __init__(self, name: str, shape: Shape, dtype: DType, memory: Memory | None = None) -> None:
+        self.name = name
+        self._source = self  # the variable that holds the values; another one only if detached
+        self._shape = tuple(
+            FreeDim("axis", self, axis) if dim is None else dim for axis, dim in enumerate(shape)
+        )
+        self._dtype = dtype
+        self._device = None  # type: ignore[assignment]
+        self._memory = memory or Memory()
+        self._origin = self._grad = None
+        self._cleared = False
+        self.stop_gradient = True
+
+    @property
+    def _data(self) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            f"{self!r} belongs to a program, and has values only while that runs. So `if`, "
+            "numpy(), item(), float(), a mask index and ops outside its program_guard cannot use "
+            "it. Choose between values with where(), and read them through Executor.run's "
+            "fetch_list."
+        )
+
+    @property
+    def place(self) -> NoReturn:
+        """A variable lies wherever the executor that runs it does."""
+        raise RuntimeError(f"{self!r} has no place of its own: the Executor's place decides")
+
+    def detach(self) -> Variable:
+        """Return the same values, with no gradient flowing through."""
+        twin = Variable(self.name, self._shape, self._dtype, self._memory)
+        twin._source = self._source
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Variable({self.name!r}, shape={self.shape}, dtype={self._dtype.name})"
+
+
+def source_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that stands for this one's values in a program."""
+    return tensor._source if isinstance(tensor, Variable) else tensor
