@@ -1,0 +1,170 @@
+"""The engine of an optimizer: it keeps a plan that fits the parameters, and runs it."""
+
+import threading
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from dualopt.eager.op import Op
+from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import HALVES
+from dualopt.kernels.launch import Array
+from dualopt.optimizer.declarations import RATE
+from dualopt.optimizer.groups import Groups, Member
+from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.plan import UpdatePlan, device_of
+from dualopt.optimizer.rows import Row, group_numbers, make_row
+from dualopt.optimizer.state import State, StateStore
+from dualopt.optimizer.tracing import Definition, Signature, Traced, trace
+
+Rate = float | Tensor | LRScheduler
+
+
+class Engine:
+    """What a step needs when it runs, be it at once or in a program."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        groups: Groups,
+        rate: Rate,
+        multipliers: Callable[[Tensor], Mapping[str, float]],
+    ) -> None:
+        self.definition, self.groups, self.rate = definition, groups, rate
+        self.store = StateStore()
+        self.stepping = threading.RLock()
+        self._multipliers = multipliers
+        self._traced: dict[Signature, Traced] = {}
+        self._plan: UpdatePlan | None = None
+        self._planned_at = (0, 0)
+        self._numbers_at: int | None = None
+        self._warned = False
+
+    def row(self, member: Member) -> Row:
+        """Return a parameter as a step would see it now."""
+        group = self.groups.groups[member.group]
+        return make_row(self.definition, member, group, self._multipliers(member.parameter))
+
+    def traced(self, signature: Signature) -> Traced:
+        """Return the kernels of a signature, tracing the rule on first use."""
+        if signature not in self._traced:
+            self._traced[signature] = trace(self.definition, signature)
+        return self._traced[signature]
+
+    def current_rate(self) -> float | Tensor:
+        """Return the rate of the next step."""
+        if isinstance(self.rate, LRScheduler):
+            return RATE.checked("the scheduler's learning rate", self.rate())
+        return self.rate
+
+    def replace_state(self, states: Mapping[Tensor, State]) -> None:
+        """Give parameters other state."""
+        with self.stepping:
+            self._plan = None
+            for parameter, state in states.items():
+                self.store.put(parameter, state)
+
+    def _number(self, row: Row, name: str) -> float:
+        numbers = group_numbers(self.definition, self.groups.groups[row.member.group])
+        value = float(numbers[self.definition.numbers.index(name)]) * row.multipliers.get(name, 1.0)
+        return float(self.current_rate()) * value if name == "lr" else value
+
+    def _warn_of_lost_updates(self, rows: Sequence[Row]) -> None:
+        bare = [row for row in rows if row.signature.dtype in HALVES and not row.signature.master]
+        if bare and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self.definition.name} updates {bare[0].signature.dtype} parameters without "
+                "masters, so small updates are rounded away. Pass multi_precision=True.",
+                stacklevel=8,
+            )
+
+    def _replan(self, updating: Collection[Tensor]) -> UpdatePlan:
+        """Plan for these parameters, and for the others that have state and could be next."""
+        rows = [
+            self.row(member)
+            for p, member in self.groups.members.items()
+            if p in updating or (self.store.of(p) and not p.stop_gradient)
+        ]
+        device = device_of(rows)
+        fields = [self.traced(row.signature).fields for row in rows]
+        self._warn_of_lost_updates(rows)
+        self._plan = self._numbers_at = None
+        states = [
+            self.store.complete(row.member.parameter, wanted, partial(self._number, row))
+            for row, wanted in zip(rows, fields, strict=True)
+        ]
+        self._planned_at = (Revision.number, self.groups.layout_changes)
+        groups = len(self.groups.groups)
+        self._plan = UpdatePlan(self.definition, device, rows, states, self.traced, groups)
+        return self._plan
+
+    def prepare(self, parameters: Sequence[Tensor]) -> tuple[UpdatePlan, list[int]]:
+        """Return a plan with the next step's numbers, and these parameters' positions in it."""
+        plan = self._plan
+        if plan is None or self._planned_at != (Revision.number, self.groups.layout_changes):
+            plan = self._replan(set(parameters))
+        try:
+            positions = list(map(plan.position.__getitem__, parameters))
+        except KeyError:  # a parameter's first gradient
+            plan = self._replan(set(parameters))
+            positions = [plan.position[parameter] for parameter in parameters]
+        if self._numbers_at != self.groups.changes:
+            numbers = (group_numbers(self.definition, group) for group in self.groups.groups)
+            plan.set_numbers(1, [number for of_group in numbers for number in of_group])
+            self._numbers_at = self.groups.changes
+        plan.set_numbers(0, [self.current_rate()])
+        return plan, positions
+
+    def update(self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]) -> None:
+        """Update those of the parameters that are this optimizer's and not frozen."""
+        members = self.groups.members
+        if parameters is not self.groups.parameters or True in [
+            p.stop_gradient for p in parameters
+        ]:
+            kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
+            parameters, gradients = [parameters[at] for at in kept], [gradients[at] for at in kept]
+        if not parameters:
+            return
+        with self.stepping:
+            plan, positions = self.prepare(parameters)
+            dtypes = [gradient.dtype for gradient in gradients]
+            if device is not plan.device or dtypes != list(map(plan.dtypes.__getitem__, positions)):
+                raise ValueError(
+                    "the gradients no longer have their parameters' dtypes and device. After "
+                    "converting a model, compute its gradients, or record its program, again."
+                )
+            plan.run(plan.addresses(positions, gradients))
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """The attribute of a `fused_update` op, whose inputs are these parameters' gradients."""
+
+    engine: Engine
+    parameters: Sequence[Tensor]
+
+    def written(self) -> Sequence[Tensor]:
+        """Return the parameters that the op may change."""
+        groups = self.engine.groups
+        if self.parameters is groups.parameters:
+            return self.parameters
+        return [parameter for parameter in self.parameters if parameter in groups.members]
+
+    def __str__(self) -> str:
+        names = ", ".join(repr(getattr(p, "name", "tensor")) for p in self.parameters)
+        return f"{self.engine.definition.name}({names})"
+
+
+def _fused_update(device: Device, out: None, *gradients: Array, update: Update) -> None:
+    update.engine.update(device, update.parameters, list(gradients))
+
+
+FUSED_UPDATE = Op(
+    "fused_update",
+    forward=_fused_update,
+    writes=lambda *gradients, update: update.written(),
+    trains=True,
+)

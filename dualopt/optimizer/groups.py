@@ -1,0 +1,174 @@
+"""Parameter groups: which parameters an optimizer has, under which keys, with which options."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from dualopt.eager.tensor import Revision, Tensor
+from dualopt.graph.variable import Variable
+from dualopt.kernels.dtypes import FLOATS
+from dualopt.nn.clip import GradientClip
+from dualopt.optimizer.declarations import RATE, Choice, Number
+from dualopt.regularizer import L2Decay, Regularizer
+
+Declared = Mapping[str, Number | Choice]
+
+SHARED_OPTIONS: Declared = {"multi_precision": Choice(False)}
+"""What every optimizer and group takes, beside the rate, the clip and the decay."""
+
+
+def as_regularizer(value: Any, what: str = "weight_decay") -> Regularizer | None:
+    """Return a decay that the user gave as a number, a regularizer or None."""
+    if value is None or isinstance(value, Regularizer):
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return L2Decay(float(value))
+    raise TypeError(f"{what} must be a number, an L1Decay, an L2Decay or None, got {value!r}")
+
+
+def checked_option(declared: Declared, name: str, value: Any) -> Any:
+    """Return the value of an option of an optimizer or a group, if it is valid."""
+    if name in declared:
+        return declared[name].checked(name, value)
+    if name == "learning_rate":
+        return RATE.checked("a group's learning_rate, which multiplies the optimizer's,", value)
+    if name == "weight_decay":
+        return as_regularizer(value)
+    if name == "grad_clip":
+        if value is None or isinstance(value, GradientClip):
+            return value
+        raise TypeError(f"grad_clip must be one of nn's ClipGradBy... classes, got {value!r}")
+    known = sorted({"params", "learning_rate", "weight_decay", "grad_clip", *declared})
+    hint = " A group's 'learning_rate' multiplies the optimizer's." if name == "lr" else ""
+    raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
+
+
+class ParamGroup(MutableMapping[str, Any]):
+    """A group's parameters and options. Setting a number, decay or clip acts from the next step."""
+
+    def __init__(self, owner: "Groups", parameters: list[Tensor], own: Mapping[str, Any]) -> None:
+        self._owner = owner
+        self._parameters = tuple(parameters)
+        self._own = {name: checked_option(owner.declared, name, v) for name, v in own.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "params":
+            return self._parameters
+        return self._own[name] if name in self._own else self._owner.defaults[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == "params" or isinstance(self._owner.declared.get(name), Choice):
+            raise ValueError(f"a group's {name!r} is fixed when the group is added")
+        checked = checked_option(self._owner.declared, name, value)
+        regrouped = name == "grad_clip" and not self.has_own_clip
+        if regrouped or (
+            name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
+        ):
+            self._owner.layout_changes += 1
+        self._own[name] = checked
+        self._owner.changes += 1
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("a group's options can be set, but not removed")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["params", *self._owner.defaults])
+
+    def __len__(self) -> int:
+        return 1 + len(self._owner.defaults)
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": f"<{len(self._parameters)} parameters>"})
+
+    @property
+    def has_own_clip(self) -> bool:
+        """Whether the group is outside the optimizer's global norm."""
+        return "grad_clip" in self._own
+
+
+class Member(NamedTuple):
+    """One of an optimizer's parameters."""
+
+    parameter: Tensor
+    key: str
+    """Its name in a state dict: the name that the user gave, or else its position."""
+    group: int
+
+
+def _listed(given: Any, what: str) -> list[Any]:
+    if isinstance(given, Tensor | Mapping | set | frozenset | str) or not isinstance(
+        given, Iterable
+    ):
+        raise TypeError(
+            f"{what} must be a list of parameters, of (name, parameter) pairs or of groups, "
+            f"got {type(given).__name__}"
+        )
+    return list(given)
+
+
+def _named(item: Any) -> tuple[str | None, Tensor]:
+    is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+    name, tensor = item if is_pair else (getattr(item, "_given_name", None), item)
+    if not isinstance(tensor, Tensor) or isinstance(tensor, Variable):
+        raise TypeError(f"an optimizer updates parameters, got {type(tensor).__name__}")
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"an optimizer updates floats, got a {tensor.dtype.name} tensor")
+    if not tensor.is_leaf:
+        raise ValueError("an optimizer cannot update a tensor that was computed from others")
+    return name, tensor
+
+
+class Groups:
+    """An optimizer's groups, and its members in order."""
+
+    def __init__(self, declared: Declared, options: Mapping[str, Any]) -> None:
+        self.declared = {**declared, **SHARED_OPTIONS}
+        defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
+        defaults |= {name: kind.default for name, kind in self.declared.items()}  # type: ignore[misc]
+        if unknown := sorted(set(options) - set(defaults)):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {sorted(defaults)}")
+        self.defaults = {
+            name: checked_option(self.declared, name, value)
+            for name, value in {**defaults, **options}.items()
+        }
+        self.groups: list[ParamGroup] = []
+        self.members: dict[Tensor, Member] = {}
+        self.parameters: list[Tensor] = []
+        self.changes = 0
+        self.layout_changes = 0
+        """Counts the changes that need other kernels or rows, not just other numbers."""
+
+    def add_all(self, parameters: Any) -> None:
+        """Add what the user passed as `parameters`: one list of parameters, or a list of groups."""
+        items = _listed(parameters, "parameters")
+        if not items:
+            raise ValueError("parameters is empty. If it is a generator, it may be used up.")
+        for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
+            self.add(group)
+
+    def add(self, group: Mapping[str, Any]) -> None:
+        """Add a group, whole or not at all."""
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise ValueError("a group must be a dict with its parameters under 'params'")
+        given = group["params"]
+        keys = {member.key for member in self.members.values()}
+        new: dict[Tensor, Member] = {}
+        for name, tensor in map(
+            _named, [given] if isinstance(given, Tensor) else _listed(given, "params")
+        ):
+            if tensor in self.members:
+                raise ValueError(f"parameter {self.members[tensor].key!r} is in two groups")
+            if tensor not in new:  # tied weights are listed twice, and updated once
+                key = str(len(self.members) + len(new)) if name is None else name
+                if key in keys:
+                    raise ValueError(
+                        f"two parameters have the name {key!r}, which keys their state"
+                    )
+                keys.add(key)
+                new[tensor] = Member(tensor, key, len(self.groups))
+        own = {name: value for name, value in group.items() if name != "params"}
+        self.groups.append(ParamGroup(self, list(new), own))
+        self.members.update(new)
+        self.parameters = list(self.members)
+        self.layout_changes += 1
+        Revision.number += 1  # a recorded update may now write more parameters

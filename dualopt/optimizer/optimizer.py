@@ -1,0 +1,250 @@
+"""The base of every optimizer: all that is written once, around a subclass's rule."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from dualopt.eager import autodiff
+from dualopt.eager.dispatch import apply_write
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.backward import parameter_gradients
+from dualopt.graph.program import Program
+from dualopt.nn.clip import GradientClip
+from dualopt.optimizer import report, snapshot
+from dualopt.optimizer.declarations import RATE, Accumulator, Choice, Number
+from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Rate, Update
+from dualopt.optimizer.groups import SHARED_OPTIONS, Groups, ParamGroup
+from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.rules import Fields, Updated, Value
+from dualopt.optimizer.tracing import RESERVED, Definition
+from dualopt.regularizer import Regularizer
+
+Parameters: TypeAlias = Iterable[Any] | None
+Decay: TypeAlias = float | Regularizer | None
+Clip: TypeAlias = GradientClip | None
+
+
+class Optimizer:
+    """An optimizer is its hyperparameters, its accumulators and one pure function, `rule`.
+
+    A step clips each gradient, adds the decay, applies the rule and stores the result, in one
+    fused kernel. It leaves `p.grad` as it was, and skips parameters that are frozen or have none.
+
+    Args:
+        learning_rate: A number, a one-element tensor that is read at each step, or a scheduler.
+        parameters: Parameters, `(name, parameter)` pairs, or groups: dicts with "params" and any
+            options, of which "learning_rate" multiplies the optimizer's. With None, `minimize`
+            takes every trainable parameter that its loss depends on.
+        weight_decay: A number or `L2Decay` adds `wd * p` to the gradient; `L1Decay` adds
+            `wd * sign(p)`. A parameter's own regularizer wins.
+        grad_clip: One of `nn.ClipGradByValue`, `ClipGradByNorm` and `ClipGradByGlobalNorm`.
+        name: What reports and programs call this optimizer.
+        options: The subclass's hyperparameters, and `multi_precision=True` to keep a float32
+            master of each half-precision parameter.
+
+    >>> class SignDescent(optimizer.Optimizer):
+    ...     def rule(self, p, g, state, hyper):
+    ...         return p - hyper.lr * optimizer.rules.sign(g), {}
+    >>> w = dualopt.Parameter([1.0, -1.0])
+    >>> _ = SignDescent(0.25, [w]).minimize((w * w).sum())
+    >>> w.tolist()
+    [0.75, -0.75]
+    """
+
+    hyperparameters: ClassVar[Mapping[str, Number | Choice]] = {}
+    accumulators: ClassVar[Mapping[str, Accumulator]] = {}
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        parameters: Parameters = None,
+        weight_decay: Decay | Tensor = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._check_declarations()
+        if weight_decay is not None:
+            options["weight_decay"] = weight_decay
+        self._groups = Groups(self.hyperparameters, {**options, "grad_clip": grad_clip})
+        self._adopts = parameters is None
+        if parameters is not None:
+            self._groups.add_all(parameters)
+        title = type(self).__name__ if name is None else str(name)
+        definition = Definition(title, self.rule, self.hyperparameters, self.accumulators)
+        self._engine = Engine(
+            definition, self._groups, _checked_rate(learning_rate), self.multipliers
+        )
+
+    def _check_declarations(self) -> None:
+        taken = {"lr", "step", "params", "learning_rate", "grad_clip", *SHARED_OPTIONS}
+        for name, kind in self.hyperparameters.items():
+            if not isinstance(kind, Number | Choice) or name in taken or not name.isidentifier():
+                raise TypeError(
+                    f"hyperparameter {name!r} must be a Number or a Choice, named by an identifier "
+                    f"other than {sorted(taken)}"
+                )
+        numbers = [
+            "lr",
+            *(n for n, kind in self.hyperparameters.items() if isinstance(kind, Number)),
+        ]
+        for name, declared in self.accumulators.items():
+            if (
+                not isinstance(declared, Accumulator)
+                or not isinstance(name, str)
+                or name in RESERVED
+            ):
+                raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
+            if isinstance(declared.initial, str) and declared.initial not in numbers:
+                raise TypeError(
+                    f"accumulator {name!r} must start from a number or one of {numbers}"
+                )
+            rows = self.hyperparameters.get(declared.history or "")
+            if declared.history and (
+                declared.scalar or not isinstance(rows, Choice) or not rows.at_least
+            ):
+                raise TypeError(
+                    f"the history of accumulator {name!r} must name a Choice with at_least=1, "
+                    "and cannot be scalar"
+                )
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        """Return an element's new value, and a dict of its accumulators that change.
+
+        It is called once, on traced values, to build the kernel. `state` has the accumulators.
+        `hyper` has the hyperparameters, `lr`, and `step`, which counts this parameter's updates
+        from 1.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define rule(self, p, g, state, hyper)"
+        )
+
+    def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
+        """Return by what "lr" or any `Number` is multiplied for one parameter. Override it at will."""
+        return {}
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient, or record that update in the program."""
+        if not self._groups.groups:
+            raise RuntimeError(
+                "this optimizer has no parameters: pass parameters=model.parameters(), or call "
+                "minimize(loss), which takes those that the loss depends on"
+            )
+        parameters = self._groups.parameters
+        found = autodiff.gradients(parameters)
+        gradients = [gradient for gradient in found if gradient is not None]
+        if len(gradients) < len(found):
+            parameters = [
+                p for p, gradient in zip(parameters, found, strict=True) if gradient is not None
+            ]
+        self._apply(parameters, gradients)
+
+    def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        if gradients:
+            apply_write(FUSED_UPDATE, gradients, update=Update(self._engine, parameters))
+
+    def minimize(
+        self,
+        loss: Tensor,
+        startup_program: Program | None = None,
+        parameters: Iterable[Tensor | str] | None = None,
+        no_grad_set: Iterable[Tensor | str] | None = None,
+    ) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:
+        """Run the reverse walk from `loss`, unless it has run from there already, and step.
+
+        Args:
+            startup_program: Needs no ops from an optimizer: a startup program resets the state of
+                the parameters that it initializes.
+            parameters: Update only these, given as parameters or names.
+            no_grad_set: Do not update these.
+
+        Returns:
+            An empty list, where Paddle has its ops, and the `(parameter, gradient)` pairs.
+        """
+        listed, left_out = (None if x is None else list(x) for x in (parameters, no_grad_set))
+        pairs = dict(parameter_gradients(loss, listed, left_out))
+        members = self._groups.members
+        if strangers := [p for p in pairs if p not in members]:
+            if self._adopts:
+                self._groups.add({"params": strangers})
+            elif listed is not None:
+                raise ValueError("minimize was given a parameter that this optimizer does not have")
+        if listed is None:  # as in step(), a gradient from an earlier backward() counts too
+            pairs.update(parameter_gradients(loss, members, left_out))
+        # Others' gradients go along, so that a recorded update serves a group that is added later.
+        self._apply(list(pairs), list(pairs.values()))
+        return [], [(p, pairs[p]) for p in members if p in pairs]
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Take the gradients away. `set_to_zero` decides whether `p.grad` reads as zeros or None.
+
+        Either way, a parameter that gets no new gradient is skipped by the next step.
+        """
+        autodiff.clear_gradients(self._groups.parameters, set_to_zero)
+
+    @property
+    def param_groups(self) -> tuple[ParamGroup, ...]:
+        """The groups, as dicts. Setting a number in one acts from the next step, in both modes."""
+        return tuple(self._groups.groups)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add parameters with options of their own. They follow the rate, and start at step 1."""
+        with self._engine.stepping:
+            self._groups.add(param_group)
+
+    def get_lr(self) -> float:
+        """Return the rate of the next step, before any group's or parameter's multiplier."""
+        return float(self._engine.current_rate())
+
+    def set_lr(self, value: float | Tensor) -> None:
+        """Set the rate, for programs that are already recorded too."""
+        if isinstance(self._engine.rate, LRScheduler):
+            raise RuntimeError("a scheduler sets this optimizer's rate; use set_lr_scheduler")
+        self._engine.rate = RATE.checked("learning_rate", value)
+
+    def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
+        """Take the rate from a scheduler from now on."""
+        if not isinstance(scheduler, LRScheduler):
+            raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
+        self._engine.rate = scheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of each parameter and of the scheduler. The tensors are not copies."""
+        return snapshot.take(self._engine, type(self).__name__)
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], *, strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Load a copy of what `state_dict` returned. All is checked before anything changes.
+
+        Args:
+            strict: If False, load what fits instead of raising.
+
+        Returns:
+            The keys that were not loaded, and the saved keys that were not used.
+        """
+        return snapshot.restore(self._engine, type(self).__name__, state_dict, strict=strict)
+
+    def explain(self) -> str:
+        """Return a report of a step's launches, the bytes moved per element, and the state's size."""
+        return report.explain(self._engine)
+
+    def kernel_sources(self, target: str = "llvm") -> dict[str, str]:
+        """Return `{name: text}` for each kernel of a step."""
+        return report.kernel_sources(self._engine, target)
+
+
+def _checked_rate(rate: Any) -> Rate:
+    return rate if isinstance(rate, LRScheduler) else RATE.checked("learning_rate", rate)
+
+
+def refuse(option: str, value: Any, reason: str) -> None:
+    """Raise if one of Paddle's options, which we do not have, is turned on."""
+    if value:
+        raise ValueError(f"{option}={value!r} is not supported: {reason}")
+
+
+def callback(option: str, value: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    """Return an option that must be a function or None."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{option} must be a function or None, got {value!r}")
+    return value

@@ -1,0 +1,160 @@
+"""The plan of a step: the traced kernels bound to parameters, state and run-time numbers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.launch import Array, Column, Launch, Live, Words
+from dualopt.optimizer.rows import Row
+from dualopt.optimizer.state import State
+from dualopt.optimizer.tracing import GLOBAL_NORM, Definition, Signature, Traced, state_slot
+
+
+def by_signature(rows: Sequence[Row]) -> dict[Signature, list[int]]:
+    """Return the positions of the rows that share each launch."""
+    shared = defaultdict(list)
+    for at, row in enumerate(rows):
+        shared[row.signature].append(at)
+    return dict(shared)
+
+
+def device_of(rows: Sequence[Row]) -> Device:
+    """Return the device of these parameters, if they can all be updated in one step."""
+    first = rows[0].member
+    device = first.parameter._device
+    for member in (row.member for row in rows):
+        if member.parameter._device is not device:
+            raise ValueError(
+                f"parameter {first.key!r} is on {device.place.name}, but {member.key!r} is on "
+                f"{member.parameter.place.name}. Use one optimizer for each device."
+            )
+        if not device.is_writable(member.parameter._data):
+            raise ValueError(f"parameter {member.key!r} lies in read-only memory")
+    arrays = [row.member.parameter._data for row in rows]
+    starts = zip(device.addresses(arrays), arrays, rows, strict=True)
+    spans = sorted((at, at + a.nbytes, row.member.key) for at, a, row in starts if at and a.size)
+    for (_, end, key), (start, _, other) in pairwise(spans):
+        if start < end:
+            raise ValueError(
+                f"parameters {key!r} and {other!r} share memory. To tie weights, use one Parameter "
+                "in both places."
+            )
+    return device
+
+
+class UpdatePlan:
+    """One step's launches. It keeps parameters and state alive, and never a gradient."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        device: Device,
+        rows: Sequence[Row],
+        states: Sequence[State],
+        traced: Callable[[Signature], Traced],
+        groups: int,
+    ) -> None:
+        self.device = device
+        self.position = {row.member.parameter: at for at, row in enumerate(rows)}
+        self.dtypes = [row.signature.dtype for row in rows]
+        self._in_order = list(range(len(rows)))
+        self._state = [{name: tensor._data for name, tensor in s.items()} for s in states]
+
+        # A kernel walks memory in order, so a strided parameter is updated in a dense twin.
+        arrays = [row.member.parameter._data for row in rows]
+        self._dense = [a if a.flags.c_contiguous else device.copy(a) for a in arrays]
+        self._twins = [(a, d) for a, d in zip(arrays, self._dense, strict=True) if a is not d]
+
+        names = definition.numbers
+        self._numbers = device.mirror(np.zeros(1 + groups * len(names)))
+        self._tensors: list[tuple[int, Tensor]] = []
+        multipliers = [[row.multipliers.get(name, 1.0) for name in names] for row in rows]
+        self._multipliers = device.upload(np.array(multipliers))
+        self._norms = device.zeros((3, len(rows)), FLOAT64)
+
+        columns, global_norm = self._norm_columns(rows)
+        rate, stride = device.address(self._numbers.array), 8 * len(names)
+        columns["rate"] = np.full(len(rows), rate)
+        columns["group"] = rate + 8 + stride * np.array([row.member.group for row in rows])
+        columns["multipliers"] = device.address(self._multipliers) + stride * np.arange(len(rows))
+        columns["parameter"] = np.array(device.addresses(self._dense))
+        sizes = np.array([array.size for array in arrays], np.int64)
+
+        measures, updates = [], []
+        for signature, chosen in by_signature(rows).items():
+            kernels = traced(signature)
+            own: dict[str, Column] = {name: column[chosen] for name, column in columns.items()}
+            own["gradient"] = Live(chosen)
+            for field in kernels.fields:
+                own[state_slot(field)] = device.addresses([self._state[at][field] for at in chosen])
+            if kernels.measure is not None:
+                measures += kernels.measure.bind(device, sizes[chosen], own)
+            updates += kernels.update.bind(device, sizes[chosen], own)
+        self._runner = device.runner([*measures, *global_norm, *updates])
+
+    def _norm_columns(self, rows: Sequence[Row]) -> tuple[dict[str, Words], list[Launch]]:
+        """Lay out the sums of squares so that each global clip's stand together, in order."""
+        scopes: dict[int | None, list[int]] = defaultdict(list)
+        for at, row in enumerate(rows):
+            scopes[row.clip_scope].append(at)
+        plain, shrunk, norm = self.device.address(self._norms) + 8 * len(rows) * np.arange(3)
+        own, first, taken = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64), 0
+        for members in scopes.values():
+            own[members], first[members] = 8 * (taken + np.arange(len(members))), 8 * taken
+            taken += len(members)
+        columns = {
+            "squares": plain + own,
+            "shrunk squares": shrunk + own,
+            "global norm": norm + first,
+        }
+        clips = [members for scope, members in scopes.items() if scope is not None]
+        heads = {name: column[[m[0] for m in clips]] for name, column in columns.items()}
+        launch = Launch(GLOBAL_NORM, np.array([len(members) for members in clips]), heads)
+        return columns, [launch] if clips else []
+
+    def set_numbers(self, first: int, values: Sequence[float | Tensor]) -> None:
+        """Set run-time numbers: the rate is number 0, and each group's follow."""
+        given: Mapping[int, float | Tensor] = dict(enumerate(values, first))
+        self._tensors = [pair for pair in self._tensors if pair[0] not in given]
+        for at, value in given.items():
+            if isinstance(value, Tensor):
+                self._tensors.append((at, value))
+            else:
+                self._numbers.host[at] = value
+
+    def addresses(self, positions: list[int], gradients: list[Array]) -> list[int]:
+        """Return the address of each row's gradient, or 0. Strided ones are replaced by copies."""
+        found = self.device.addresses(gradients)
+        if 0 in found:
+            for at in [at for at, address in enumerate(found) if not address]:
+                gradients[at] = self.device.copy(gradients[at])
+                found[at] = self.device.address(gradients[at]) or 1  # empty, but not missing
+        if positions == self._in_order:
+            return found
+        spread = [0] * len(self._in_order)
+        for position, address in zip(positions, found, strict=True):
+            spread[position] = address
+        return spread
+
+    def run(self, gradient_addresses: list[int]) -> None:
+        """Do one step."""
+        numbers = self._numbers
+        for at, tensor in self._tensors:
+            if tensor._device is not self.device:
+                numbers.host[at] = tensor.item()
+        numbers.push()
+        for at, tensor in self._tensors:
+            if tensor._device is self.device:
+                numbers.array[at : at + 1] = tensor._data.reshape(1)
+        for strided, dense in self._twins:
+            dense[...] = strided
+        try:
+            self._runner.run(gradient_addresses)
+        finally:
+            for strided, dense in self._twins:
+                strided[...] = dense

@@ -1,0 +1,93 @@
+"""What an optimizer would launch, as a report and as source text. Neither allocates any state."""
+
+import math
+from collections.abc import Callable
+
+from dualopt.kernels.cpu import render as llvm
+from dualopt.kernels.cpu.target import host
+from dualopt.kernels.ir import Kernel
+from dualopt.optimizer.engine import Engine
+from dualopt.optimizer.plan import by_signature
+from dualopt.optimizer.rows import Row
+from dualopt.optimizer.tracing import GLOBAL_NORM, Signature, Traced
+
+_RENDERERS: dict[str, Callable[[Kernel], str]] = {
+    "llvm": lambda kernel: llvm.render(kernel, host())
+}
+
+
+def _rows(engine: Engine) -> list[Row]:
+    return [engine.row(m) for p, m in engine.groups.members.items() if not p.stop_gradient]
+
+
+def _kernels(traced: Traced) -> list[Kernel]:
+    return [*(traced.measure.kernels if traced.measure else ()), *traced.update.kernels]
+
+
+def _label(signature: Signature) -> str:
+    parts = [signature.dtype.name, *(["masters"] if signature.master else [])]
+    parts += [kind.__name__ for kind in (signature.clip, signature.decay) if kind is not None]
+    parts += [
+        name if value is True else f"{name}={value}"
+        for name, value in signature.choices
+        if value is not False
+    ]
+    return ", ".join(parts)
+
+
+def kernels(engine: Engine) -> dict[str, Kernel]:
+    """Return each distinct kernel of a step, under a name for people."""
+    rows = _rows(engine)
+    found: dict[Kernel, str] = {}
+    for signature in by_signature(rows):
+        for kernel in _kernels(engine.traced(signature)):
+            found.setdefault(kernel, f"{kernel.name} [{_label(signature)}]")
+    if any(row.clip_scope is not None for row in rows):
+        found[GLOBAL_NORM] = GLOBAL_NORM.name
+    return {name: kernel for kernel, name in found.items()}
+
+
+def kernel_sources(engine: Engine, target: str) -> dict[str, str]:
+    """Return the text of each kernel of a step."""
+    if target not in _RENDERERS:
+        raise ValueError(f"target must be one of {list(_RENDERERS)}, got {target!r}")
+    return {name: _RENDERERS[target](kernel) for name, kernel in kernels(engine).items()}
+
+
+def _is_pass(kernel: Kernel) -> bool:
+    return kernel.over_blocks and kernel.name != "fold"
+
+
+def _bytes(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 3)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def explain(engine: Engine) -> str:
+    """Return a report of a step's launches, the bytes that they move, and the state's size."""
+    rows = _rows(engine)
+    lines, state, moved = [], 0, 0
+    for signature, chosen in by_signature(rows).items():
+        traced = engine.traced(signature)
+        shapes = [rows[at].member.parameter._shape for at in chosen]
+        values = sum(map(math.prod, shapes))
+        lines.append(f"  {_label(signature)}: {len(chosen):,} tensors, {values:,} values")
+        for kernel in filter(_is_pass, _kernels(traced)):
+            read, written = (
+                sum(n.dtype.itemsize for n in ns) for ns in (kernel.reads, kernel.writes)
+            )
+            moved += (read + written) * values
+            lines.append(
+                f"    launch {kernel.name}: {read + written} bytes per element "
+                f"({read} read, {written} written)"
+            )
+        small = sum(not _is_pass(kernel) for kernel in _kernels(traced))
+        lines.append(f"    small launches, on a few numbers for each tensor or block: {small}")
+        for name, field in traced.fields.items():
+            size = sum(math.prod(field.shape(shape)) for shape in shapes) * field.dtype.itemsize
+            state += size
+            lines.append(f"    state {name}: {field.dtype.name}, {_bytes(size)}")
+    values = sum(row.member.parameter.size for row in rows)
+    heading = f"{engine.definition.name}: {len(rows):,} tensors, {values:,} values"
+    total = f"  a step moves {_bytes(moved)}; the state takes {_bytes(state)}"
+    return "\n".join([heading, *lines, f"{total} ({state / max(values, 1):.2f} bytes per value)"])

@@ -1,0 +1,63 @@
+"""What an update rule is written with: its arguments' types, and the functions that it may call.
+
+Beside these, traced values have arithmetic, `**`, `abs`, comparisons, and `&`, `|` and `~`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from dualopt.kernels.elementary import exp, log
+from dualopt.kernels.reductions import mean, norm, total
+from dualopt.kernels.trace import (
+    TraceError,
+    Value,
+    clip,
+    isfinite,
+    maximum,
+    minimum,
+    sign,
+    size,
+    sqrt,
+    where,
+)
+
+__all__ = [
+    "Fields",
+    "TraceError",
+    "Updated",
+    "Value",
+    "clip",
+    "exp",
+    "isfinite",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "sign",
+    "size",
+    "sqrt",
+    "total",
+    "where",
+]
+
+Updated: TypeAlias = tuple[Value, Mapping[str, Value]]
+"""What a rule returns: the new parameter, and the accumulators that change."""
+
+
+class Fields:
+    """A rule's `state` or `hyper`: values by attribute, or by `[name]`."""
+
+    def __init__(self, declared_in: str, names: list[str], fetch: Callable[[str], Any]) -> None:
+        vars(self)["_parts"] = declared_in, names, fetch
+
+    def __getattr__(self, name: str) -> Any:
+        declared_in, names, fetch = vars(self)["_parts"]
+        if name not in names:
+            raise AttributeError(f"{name!r} is not declared in `{declared_in}`; there are {names}")
+        return fetch(name)
+
+    __getitem__ = __getattr__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TraceError(f"a rule is a pure function: return {{{name!r}: value}}, do not assign it")

@@ -1,0 +1,59 @@
+"""An optimizer's state dict: taking it, and restoring it whole or not at all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dualopt.optimizer.engine import Engine
+from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.state import check_saved, loaded
+
+_SCHEDULER = "LR_Scheduler"
+
+
+def take(engine: Engine, kind: str) -> dict[str, Any]:
+    """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
+    members = engine.groups.members.items()
+    state = {
+        m.key: {name: t.detach() for name, t in engine.store.of(p).items()} for p, m in members
+    }
+    taken: dict[str, Any] = {"optimizer": kind, "state": state}
+    if isinstance(engine.rate, LRScheduler):
+        taken[_SCHEDULER] = engine.rate.state_dict()
+    return taken
+
+
+def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
+    """Load a state dict, and return the keys that were not loaded and those that were not used."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("state"), Mapping):
+        raise ValueError("this is not an optimizer's state dict: it has no 'state'")
+    if given.get("optimizer") != kind:
+        raise ValueError(f"the state dict is of {given.get('optimizer')!r}, but this is {kind!r}")
+    if not engine.groups.members:
+        raise ValueError("this optimizer has no parameters yet: record minimize() before loading")
+    saved, fitting = given["state"], {}
+    for parameter, member in engine.groups.members.items():
+        if member.key in saved:
+            fields = engine.traced(engine.row(member).signature).fields
+            try:
+                check_saved(member.key, saved[member.key], parameter, fields)
+            except ValueError:
+                if strict:
+                    raise
+            else:
+                fitting[member.key] = parameter, fields
+    missing = [member.key for member in engine.groups.members.values() if member.key not in fitting]
+    unused = [key for key in saved if key not in fitting]
+    scheduler = engine.rate if isinstance(engine.rate, LRScheduler) else None
+    used = {"optimizer", "state", *([] if scheduler is None else [_SCHEDULER])}
+    missing += sorted(used - set(given))
+    unused += [key for key in given if key not in used]
+    if strict and (missing or unused):
+        raise ValueError(
+            f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "
+            "Pass strict=False to load what matches."
+        )
+    states = {p: loaded(saved[key], p, fields) for key, (p, fields) in fitting.items()}
+    if scheduler is not None and _SCHEDULER in given:
+        scheduler.set_state_dict(given[_SCHEDULER])  # the last thing that can fail
+    engine.replace_state(states)
+    return missing, unused
