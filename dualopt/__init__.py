@@ -1,5 +1,6 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
+from dualopt import metric, nn, optimizer, regularizer, static
 from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
@@ -93,6 +94,7 @@ from dualopt.kernels import dtypes as _dtypes
 from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads
 from dualopt.kernels.device import CPUPlace
 from dualopt.kernels.places import get_device, set_device
+from dualopt.nn.parameters import ParamAttr, create_parameter
 
 __version__ = "0.1.0"
 
@@ -109,6 +111,7 @@ float64 = _dtypes.FLOAT64
 
 __all__ = [
     "CPUPlace",
+    "ParamAttr",
     "Parameter",
     "Tensor",
     "abs",
@@ -128,6 +131,7 @@ __all__ = [
     "clone",
     "concat",
     "cos",
+    "create_parameter",
     "disable_static",
     "divide",
     "enable_static",
@@ -176,21 +180,25 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "metric",
     "min",
     "minimum",
     "multiply",
     "neg",
+    "nn",
     "no_grad",
     "normal",
     "not_equal",
     "ones",
     "ones_like",
+    "optimizer",
     "pow",
     "rand",
     "randint",
     "randn",
     "randperm",
     "reciprocal",
+    "regularizer",
     "remainder",
     "reshape",
     "round",
@@ -210,6 +218,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "static",
     "std",
     "subtract",
     "sum",

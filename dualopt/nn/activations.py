@@ -1,0 +1,144 @@
+"""Activations: the functions that are made of other ops, and a layer for each activation."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.operands import as_float
+from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, silu, tanh
+from dualopt.eager.ops.reductions import log_softmax, softmax
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import compute_dtype
+from dualopt.nn.layer import Layer
+
+
+def relu6(x: Tensor, name: str | None = None) -> Tensor:
+    """Return `min(max(x, 0), 6)`."""
+    positive = relu(x)
+    return where(positive >= 6, 6, positive)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01, name: str | None = None) -> Tensor:
+    """Return `x` where it is positive, and `negative_slope * x` elsewhere.
+
+    >>> nn.functional.leaky_relu(dualopt.to_tensor([-2.0, 2.0]), 0.25).tolist()
+    [-0.5, 2.0]
+    """
+    x = as_float(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
+    """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = as_float(x)
+    positive = x > 0
+    # The branch not taken must stay finite, or its gradient of 0 becomes NaN.
+    return where(positive, x, expm1(where(positive, 0, x)) * alpha)
+
+
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20, name: str | None = None) -> Tensor:
+    """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
+    if beta == 0:
+        raise ValueError("beta must not be 0: softplus divides by it")
+    x = as_float(x)
+    wide = cast(x, compute_dtype(x._dtype))
+    z = wide * beta
+    positive = z > 0
+    smooth = where(positive, z, 0) + log1p(exp(where(positive, -z, z)))
+    return cast(where(z > threshold, wide, smooth / beta), x._dtype)
+
+
+class _Activation(Layer):
+    """A function of one tensor, with its options bound."""
+
+    def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
+        super().__init__()
+        self._function, self._options = function, options
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._function(x, **self._options)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+
+
+class ReLU(_Activation):
+    """Return `max(x, 0)`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(relu)
+
+
+class ReLU6(_Activation):
+    """Return `min(max(x, 0), 6)`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(relu6)
+
+
+class LeakyReLU(_Activation):
+    """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01, name: str | None = None) -> None:
+        super().__init__(leaky_relu, negative_slope=negative_slope)
+
+
+class ELU(_Activation):
+    """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, name: str | None = None) -> None:
+        super().__init__(elu, alpha=alpha)
+
+
+class GELU(_Activation):
+    """Return `x` times the normal distribution function, or its tanh form if `approximate`."""
+
+    def __init__(self, approximate: bool | str = False, name: str | None = None) -> None:
+        super().__init__(gelu, approximate=approximate)
+
+
+class Silu(_Activation):
+    """Return `x * sigmoid(x)`."""
+
+    def __init__(self, inplace: bool = False, name: str | None = None) -> None:
+        if inplace:
+            raise ValueError(
+                "inplace must be False: gradients do not flow through a write in place"
+            )
+        super().__init__(silu)
+
+
+class Sigmoid(_Activation):
+    """Return `1 / (1 + exp(-x))`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(sigmoid)
+
+
+class Tanh(_Activation):
+    """Return the hyperbolic tangent."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(tanh)
+
+
+class Softplus(_Activation):
+    """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
+
+    def __init__(self, beta: float = 1, threshold: float = 20, name: str | None = None) -> None:
+        super().__init__(softplus, beta=beta, threshold=threshold)
+
+
+class Softmax(_Activation):
+    """Return `exp(x) / sum(exp(x))` along an axis."""
+
+    def __init__(self, axis: int = -1, name: str | None = None) -> None:
+        super().__init__(softmax, axis=axis)
+
+
+class LogSoftmax(_Activation):
+    """Return `x - log(sum(exp(x)))` along an axis."""
+
+    def __init__(self, axis: int = -1, name: str | None = None) -> None:
+        super().__init__(log_softmax, axis=axis)

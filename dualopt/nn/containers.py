@@ -1,0 +1,100 @@
+"""Layers that hold other layers in order."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from dualopt.eager.shapes import as_int
+from dualopt.nn.layer import Layer
+
+
+class LayerList(Layer):
+    """A list of layers, whose parameters a model finds. Those in a plain list it would not.
+
+    >>> len(nn.LayerList(nn.Linear(2, 2) for _ in range(3)).parameters())
+    6
+    """
+
+    def __init__(self, sublayers: Iterable[Layer] | None = None) -> None:
+        super().__init__()
+        self.extend(() if sublayers is None else sublayers)
+
+    def _hold(self, name: str, layer: Layer) -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"{type(self).__name__} holds instances of Layer, got {layer!r}")
+        self.add_sublayer(name, layer)
+
+    def append(self, sublayer: Layer) -> Self:
+        """Add a layer at the end, named by its position."""
+        position = len(self)
+        while str(position) in self.__dict__:
+            position += 1
+        self._hold(str(position), sublayer)
+        return self
+
+    def extend(self, sublayers: Iterable[Layer]) -> Self:
+        """Add layers at the end."""
+        for layer in list(sublayers):
+            self.append(layer)
+        return self
+
+    def _name_of(self, key: int | str) -> str:
+        names = [name for name, _ in self._members(Layer)]
+        if isinstance(key, str):
+            if key not in names:
+                raise KeyError(f"no layer is named {key!r}; the names are {names}")
+            return key
+        position: int = as_int(key, "a layer's position")
+        if not -len(names) <= position < len(names):
+            raise IndexError(f"position {position} is out of range for {len(names)} layers")
+        return names[position]
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return self._part(self._members(Layer)[key])
+        return getattr(self, self._name_of(key))
+
+    def _part(self, members: list[tuple[str, Layer]]) -> Layer:
+        return LayerList(layer for _, layer in members)
+
+    def __setitem__(self, key: int | str, layer: Layer) -> None:
+        self._hold(self._name_of(key), layer)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter([value for value in self.__dict__.values() if isinstance(value, Layer)])
+
+    def __len__(self) -> int:
+        return len(self._members(Layer))
+
+
+class Sequential(LayerList):
+    """Layers that are called in turn, each on the output of the one before.
+
+    Args:
+        layers: Layers, `(name, layer)` pairs, or one mapping of names to layers.
+
+    >>> nn.Sequential(nn.Linear(4, 2), nn.ReLU())
+    Sequential(
+      (0): Linear(in_features=4, out_features=2, dtype=float32)
+      (1): ReLU()
+    )
+    """
+
+    def __init__(self, *layers: Layer | tuple[str, Layer] | Mapping[str, Layer]) -> None:
+        super().__init__()
+        only = layers[0] if len(layers) == 1 else None
+        items: Iterable[Any] = only.items() if isinstance(only, Mapping) else layers
+        for item in items:
+            if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str):
+                if isinstance(self.__dict__.get(item[0]), Layer):
+                    raise ValueError(f"two layers are named {item[0]!r}; give each its own name")
+                self._hold(*item)
+            else:
+                self.append(item)
+
+    def _part(self, members: list[tuple[str, Layer]]) -> Layer:
+        return Sequential(*members)
+
+    def forward(self, input: Any) -> Any:
+        for layer in self:
+            input = layer(input)
+        return input

@@ -1,0 +1,308 @@
+"""The base of layers: a tree of attributes that are parameters, buffers and other layers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+from dualopt.eager import autodiff
+from dualopt.eager.ops.creation import float_dtype
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import DTypeLike
+from dualopt.kernels.places import PlaceLike, device_at
+from dualopt.nn import weights
+from dualopt.nn.initializer import Initializer
+from dualopt.nn.parameters import AttrLike, new_parameter, numbered
+
+_Member = TypeVar("_Member")
+_Child = TypeVar("_Child", bound="Layer")
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _first_of_each(named: Iterable[tuple[str, _Member]]) -> Iterator[tuple[str, _Member]]:
+    seen = set()
+    for name, member in named:
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield name, member
+
+
+class Layer:
+    """The base of models. Assign parameters and layers to attributes, and define `forward`.
+
+    Any other tensor in an attribute is a buffer: `to` converts it, and the state dict holds it if
+    it came through `register_buffer`.
+
+    Args:
+        name_scope: The start of `full_name()`; by default, the class's name in snake case.
+        dtype: The dtype of the parameters that it creates; by default, the default dtype.
+
+    >>> class Scale(nn.Layer):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.by = self.create_parameter([1], nn.initializer.Constant(2.0))
+    ...     def forward(self, x):
+    ...         return x * self.by
+    >>> Scale()(dualopt.to_tensor([3.0])).tolist(), list(Scale().state_dict())
+    ([6.0], ['by'])
+    """
+
+    def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
+        scope = name_scope or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        self._full_name = numbered(scope)
+        self._dtype = float_dtype(dtype)
+        self._persistable: set[str] = set()
+        self.training = True
+
+    def _check_initialized(self) -> None:
+        if "_full_name" not in self.__dict__:
+            raise RuntimeError(
+                f"{type(self).__name__}.__init__ must call super().__init__() "
+                "before the layer is given parameters or sublayers, or is used"
+            )
+
+    # Members are plain attributes, so reading one in `forward` costs no call.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor | Layer):
+            self._check_initialized()
+        held = self.__dict__.get(name)
+        if isinstance(held, Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{name!r} holds a parameter, and takes only a Parameter or None, got "
+                f"{type(value).__name__}. To change its values, use {name}.set_value(...)."
+            )
+        object.__setattr__(self, name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the layer's output. Calling the layer calls this."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward()")
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.forward(*inputs, **kwargs)
+
+    def full_name(self) -> str:
+        """Return the name, such as `linear_0`, with which generated parameter names begin."""
+        self._check_initialized()
+        return self._full_name
+
+    def create_parameter(
+        self,
+        shape: Any,
+        attr: AttrLike = None,
+        dtype: DTypeLike | None = None,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+        device: PlaceLike | None = None,
+    ) -> Any:
+        """Return a parameter as `dualopt.create_parameter` does, or None if `attr` is False."""
+        if attr is False:
+            return None
+        return new_parameter(
+            self.full_name(),
+            shape,
+            self._dtype if dtype is None else dtype,
+            attr,
+            is_bias=is_bias,
+            default_initializer=default_initializer,
+            place=device,
+        )
+
+    def _add(self, name: str, member: Any, kind: type) -> None:
+        self._check_initialized()
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(
+                f"a member's name must be a non-empty string with no '.', got {name!r}"
+            )
+        if member is not None and not isinstance(member, kind):
+            raise TypeError(
+                f"{name!r} must be a {kind.__name__} or None, got {type(member).__name__}"
+            )
+        held = getattr(self, name, None)
+        if held is not None and not isinstance(held, kind):
+            raise ValueError(f"the layer already has an attribute {name!r}; choose another name")
+        setattr(self, name, member)
+
+    def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
+        """Keep a parameter under a name, and return it."""
+        self._add(name, parameter, Parameter)
+        return parameter
+
+    def add_sublayer(self, name: str, sublayer: _Child) -> _Child:
+        """Keep a layer under a name, and return it."""
+        self._add(name, sublayer, Layer)
+        return sublayer
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistable: bool = True) -> None:
+        """Keep a tensor that is not trained. The state dict holds it if it is `persistable`."""
+        if isinstance(tensor, Parameter):
+            raise TypeError(f"buffer {name!r} is a Parameter; use add_parameter, or detach() it")
+        self._add(name, tensor, Tensor)
+        (self._persistable.add if persistable else self._persistable.discard)(name)
+
+    def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
+        self._check_initialized()
+        return [(name, value) for name, value in self.__dict__.items() if isinstance(value, kind)]
+
+    def _tree(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Layer]]:
+        """Yield this layer and those below, once for each path that does not go round a cycle."""
+        yield prefix, self
+        above = (*above, id(self))
+        for name, child in self._members(Layer):
+            if id(child) not in above:
+                yield from child._tree(_joined(prefix, name), above)
+
+    def named_children(self) -> Iterator[tuple[str, Layer]]:
+        """Yield each layer directly below this one, with its name."""
+        return _first_of_each(self._members(Layer))
+
+    def children(self) -> Iterator[Layer]:
+        """Yield each layer directly below this one."""
+        return (child for _, child in self.named_children())
+
+    def named_sublayers(
+        self, prefix: str = "", include_self: bool = False, *, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Layer]]:
+        """Yield each layer at any depth below this one, with its dotted path."""
+        found = list(self._tree(prefix))[0 if include_self else 1 :]
+        return _first_of_each(found) if remove_duplicate else iter(found)
+
+    def sublayers(self, include_self: bool = False) -> list[Layer]:
+        """Return each layer at any depth below this one."""
+        return [layer for _, layer in self.named_sublayers(include_self=include_self)]
+
+    def _tensors(self, prefix: str, deep: bool) -> Iterator[tuple[str, Tensor, bool]]:
+        """Yield each tensor's path, the tensor, and whether the state dict holds it."""
+        for path, layer in self._tree(prefix) if deep else [(prefix, self)]:
+            for name, tensor in layer._members(Tensor):
+                # An output that `forward` left in an attribute is no part of the model.
+                saved = isinstance(tensor, Parameter) or name in layer._persistable
+                if saved or (tensor.is_leaf and tensor._device is not None):
+                    yield _joined(path, name), tensor, saved
+
+    def named_parameters(
+        self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Yield each parameter with its dotted path. A tied one comes once, under its first."""
+        tensors = self._tensors(prefix, include_sublayers)
+        found = [(name, t) for name, t, _ in tensors if isinstance(t, Parameter)]
+        return _first_of_each(found) if remove_duplicate else iter(found)
+
+    def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
+        """Return each parameter once."""
+        return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
+
+    def named_buffers(
+        self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield each buffer with its dotted path."""
+        tensors = self._tensors(prefix, include_sublayers)
+        found = [(name, t) for name, t, _ in tensors if not isinstance(t, Parameter)]
+        return _first_of_each(found) if remove_duplicate else iter(found)
+
+    def buffers(self, include_sublayers: bool = True) -> list[Tensor]:
+        """Return each buffer once."""
+        return [buffer for _, buffer in self.named_buffers("", include_sublayers)]
+
+    def state_dict(
+        self, *, include_sublayers: bool = True, structured_name_prefix: str = ""
+    ) -> dict[str, Tensor]:
+        """Return the parameters and persistable buffers by path, a tied one under each of its own.
+
+        These are the layer's own tensors, which go on changing: `copy.deepcopy` makes a snapshot.
+        """
+        tensors = self._tensors("", include_sublayers)
+        return {structured_name_prefix + name: tensor for name, tensor, saved in tensors if saved}
+
+    def set_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        use_structured_name: bool = True,
+        *,
+        strict: bool = True,
+    ) -> tuple[list[str], list[str]]:
+        """Copy tensors or arrays into the layer, and return the missing and the unexpected keys.
+
+        Floats are converted to the layer's dtype. If it raises, it has changed nothing.
+
+        Args:
+            use_structured_name: Whether parameters are keyed by path, rather than by `p.name`.
+            strict: Whether a missing or an unexpected key is an error. A wrong shape always is.
+        """
+        targets = self.state_dict()
+        if not use_structured_name:
+            targets = {getattr(tensor, "name", path): tensor for path, tensor in targets.items()}
+        return weights.load(targets, state_dict, strict=strict)
+
+    set_dict = load_dict = set_state_dict
+
+    def train(self) -> Self:
+        """Set `training` on this layer and on all below it."""
+        return self.apply(lambda layer: setattr(layer, "training", True))
+
+    def eval(self) -> Self:
+        """Clear `training` on this layer and on all below it. Gradients are still computed."""
+        return self.apply(lambda layer: setattr(layer, "training", False))
+
+    def apply(self, fn: Callable[[Layer], object]) -> Self:
+        """Call `fn` once on each layer of the tree, children before their parent."""
+        seen = set()
+
+        def visit(layer: Layer) -> None:
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                for child in layer.children():
+                    visit(child)
+                fn(layer)
+
+        visit(self)
+        return self
+
+    def to(
+        self,
+        device: PlaceLike | None = None,
+        dtype: DTypeLike | None = None,
+        blocking: bool | None = None,
+    ) -> Self:
+        """Move parameters, buffers and gradients in place, so that optimizers still hold them.
+
+        Args:
+            dtype: A float type, for the tensors that hold floats.
+            blocking: The copies are complete on return, whichever is given.
+
+        >>> nn.Linear(2, 2).to(dtype="bfloat16").weight.dtype.name
+        'bfloat16'
+        """
+        target = None if device is None else device_at(device)
+        chosen = None if dtype is None else float_dtype(dtype)
+        for tensor in [*self.parameters(), *self.buffers()]:
+            weights.convert(tensor, target, chosen)
+        if chosen is not None:
+            self.apply(lambda layer: setattr(layer, "_dtype", chosen))
+        return self
+
+    def clear_gradients(self, set_to_zero: bool = True) -> None:
+        """Take the parameters' gradients away. `.grad` then reads as zeros, or else as None."""
+        autodiff.clear_gradients(self.parameters(), set_to_zero)
+
+    def extra_repr(self) -> str:
+        """Return the settings that `repr` shows beside the class's name."""
+        return ""
+
+    def _described(self, above: tuple[int, ...]) -> str:
+        if id(self) in above:
+            return f"{type(self).__name__}(...)"
+        settings = self.extra_repr()
+        below = (*above, id(self))
+        lines = [f"({name}): {child._described(below)}" for name, child in self._members(Layer)]
+        if not lines:
+            return f"{type(self).__name__}({settings})"
+        body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+    def __repr__(self) -> str:
+        return self._described(())

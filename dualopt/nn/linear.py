@@ -1,0 +1,80 @@
+"""Layers that are linear in their input: the affine map, flattening and the identity."""
+
+from typing import Any
+
+from dualopt.eager.ops.layout import flatten
+from dualopt.eager.ops.matmul import matmul
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.tensor import Tensor
+from dualopt.nn.layer import Layer
+from dualopt.nn.parameters import AttrLike
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None
+) -> Tensor:
+    """Return `x @ weight + bias`, for a weight of shape `[in_features, out_features]`.
+
+    >>> nn.functional.linear(dualopt.ones([1, 3]), dualopt.ones([3, 2])).tolist()
+    [[3.0, 3.0]]
+    """
+    product = matmul(x, weight)
+    return product if bias is None else product + bias
+
+
+class Linear(Layer):
+    """The map `x @ weight + bias` on the last axis. The weight is `[in_features, out_features]`.
+
+    Args:
+        weight_attr: A `ParamAttr`. By default, the weight is drawn by `XavierUniform`.
+        bias_attr: A `ParamAttr`, or False for no bias. By default, the bias is zeros.
+
+    >>> nn.Linear(3, 2)(dualopt.ones([5, 3])).shape
+    [5, 2]
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: AttrLike = None,
+        bias_attr: AttrLike = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        if weight_attr is False:
+            raise ValueError("weight_attr must not be False: only the bias can be left out")
+        self.weight: Parameter = self.create_parameter([in_features, out_features], weight_attr)
+        self.bias: Parameter | None = self.create_parameter([out_features], bias_attr, is_bias=True)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        inputs, outputs = self.weight.shape
+        return f"in_features={inputs}, out_features={outputs}, dtype={self.weight.dtype.name}"
+
+
+class Flatten(Layer):
+    """Make one axis of those from `start_axis` to `stop_axis`; by default, of all but the first.
+
+    >>> nn.Flatten()(dualopt.ones([5, 8, 8])).shape
+    [5, 64]
+    """
+
+    def __init__(self, start_axis: int = 1, stop_axis: int = -1) -> None:
+        super().__init__()
+        self.start_axis, self.stop_axis = start_axis, stop_axis
+
+    def forward(self, input: Tensor) -> Tensor:
+        return flatten(input, self.start_axis, self.stop_axis)
+
+
+class Identity(Layer):
+    """Return the input. It takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Any) -> Any:
+        return input

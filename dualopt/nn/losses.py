@@ -1,0 +1,234 @@
+"""Cross-entropy and the mean squared error, as functions and as layers."""
+
+import numbers
+from typing import Any
+
+from dualopt.eager.ops.arithmetic import equal, not_equal, where
+from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.indexing import gather
+from dualopt.eager.ops.layout import flatten, move_axis, reshape_to, unsqueeze
+from dualopt.eager.ops.operands import as_float, as_tensor, promoted
+from dualopt.eager.ops.pointwise import isinf, log
+from dualopt.eager.ops.reductions import log_softmax
+from dualopt.eager.shapes import as_axis, as_int, differ, padded
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
+from dualopt.nn.labels import as_labels, negated_pick
+from dualopt.nn.layer import Layer
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def _check_options(ignore_index: int, reduction: str, soft_label: bool, smoothing: float) -> None:
+    _check_reduction(reduction)
+    if as_int(ignore_index, "ignore_index") != -100 and soft_label:
+        raise ValueError(
+            f"ignore_index={ignore_index} needs integer labels. With soft labels, a row of zeros "
+            "adds nothing to the loss."
+        )
+    if not (isinstance(smoothing, numbers.Real) and 0 <= smoothing <= 1):
+        raise ValueError(f"label_smoothing must be in [0, 1], got {smoothing!r}")
+
+
+def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    """Reduce losses. A mean divides by the sum of the weights, and is 0 where that is."""
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if weights is None:
+        return losses.mean()
+    total = weights.sum()
+    return losses.sum() / where(equal(total, 0), 1, total)
+
+
+def _class_weights(weight: Any, logp: Tensor) -> Tensor:
+    tensor, classes = as_tensor(weight, logp), logp._shape[-1]
+    if tensor.ndim != 1 or differ(tensor._shape[0], classes):
+        raise ValueError(f"weight must have shape ({classes},), one a class, got {tensor._shape}")
+    return reshape_to(cast(tensor, logp._dtype), (classes,))
+
+
+def _with_hard_labels(
+    logp: Tensor,
+    label: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> Tensor:
+    if weight is None and not smoothing and reduction == "mean":
+        return negated_pick(logp, label, ignore_index, mean=True)
+    losses = negated_pick(logp, label, ignore_index)
+    label = cast(label, INT64)
+    kept = not_equal(label, ignore_index)
+    if smoothing:
+        spread = reshape_to(logp.mean(-1), label._shape)
+        losses = losses * (1 - smoothing) - where(kept, spread, 0) * smoothing
+    if weight is None:
+        return _reduced(losses, reduction, kept)
+    weights = reshape_to(gather(weight, flatten(where(kept, label, 0))), label._shape)
+    if smoothing:
+        weights = weights * (1 - smoothing) + weight.mean() * smoothing
+    weights = where(kept, weights, 0)
+    return _reduced(losses * weights, reduction, weights)
+
+
+def _with_soft_labels(
+    logp: Tensor, label: Tensor, weight: Tensor | None, reduction: str, smoothing: float
+) -> Tensor:
+    if label.ndim != logp.ndim or any(map(differ, label._shape, logp._shape)):
+        raise ValueError(f"soft labels need the input's shape {logp._shape}, got {label._shape}")
+    # The reshape fails in a run whose free sizes differ, where a product might broadcast.
+    target = reshape_to(cast(label, logp._dtype), logp._shape)
+    if smoothing:
+        target = target * (1 - smoothing) + smoothing / logp._shape[-1]
+    masked = isinf(logp) & equal(target, 0)  # 0 * log(0) counts as 0
+    losses = -(target * where(masked, 0, logp)).sum(-1, keepdim=True)
+    if weight is None:
+        return _reduced(losses, reduction)
+    weights = (target * weight).sum(-1, keepdim=True)
+    return _reduced(losses * weights, reduction, weights)
+
+
+def cross_entropy(
+    input: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: int = -1,
+    use_softmax: bool = True,
+    label_smoothing: float = 0.0,
+    name: str | None = None,
+) -> Tensor:
+    """Return `-sum(target * log(softmax(input)))` over the classes, reduced over the samples.
+
+    Half precision is computed in float32, and rounded once at the end.
+
+    Args:
+        label: Class numbers, in the input's shape with the class axis left out or of size 1.
+        weight: One for each class. A sample's loss is multiplied by `sum(target * weight)`, and
+            the mean divides by the sum of those factors.
+        ignore_index: A label whose samples add nothing, and are left out of the mean's count.
+        reduction: `"mean"`, `"sum"` or `"none"`. The last gives the label's shape; with soft or
+            smoothed labels, the input's shape with a class axis of size 1.
+        soft_label: Whether `label` is the target itself: probabilities in the input's shape.
+        axis: The axis of the classes.
+        use_softmax: False if `input` holds probabilities rather than logits.
+        label_smoothing: An `e` that makes the target `(1 - e) * target + e / classes`. With it,
+            labels are soft if they are floats.
+
+    >>> loss = nn.functional.cross_entropy(dualopt.zeros([3, 2]), dualopt.to_tensor([0, 1, 1]))
+    >>> f"{loss:.4f}"
+    '0.6931'
+    """
+    given = as_float(input)
+    label = as_tensor(label, given)
+    soft = label._dtype in FLOATS if label_smoothing else soft_label
+    _check_options(ignore_index, reduction, soft, label_smoothing)
+    if not given._shape:
+        raise ValueError("cross_entropy needs an input with an axis of classes, got shape ()")
+    axis = as_axis(axis, given.ndim)
+    if label_smoothing and not soft and label.ndim == given.ndim - 1:
+        label = unsqueeze(label, axis)
+    moved, keeps_axis = axis != given.ndim - 1, label.ndim == given.ndim
+    scores = cast(given, compute_dtype(given._dtype))
+    if moved:
+        scores = move_axis(scores, axis, -1)
+        label = move_axis(label, axis, -1) if keeps_axis else label
+    # The `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
+    logp = log_softmax(scores) if use_softmax else log(where(equal(scores, 0), 0, scores))
+    weight = None if weight is None else _class_weights(weight, logp)
+    if soft:
+        loss = _with_soft_labels(logp, label, weight, reduction, label_smoothing)
+    else:
+        hard = as_labels(label)
+        loss = _with_hard_labels(logp, hard, weight, ignore_index, reduction, label_smoothing)
+    if moved and keeps_axis and reduction == "none":
+        loss = move_axis(loss, -1, axis)
+    return cast(loss, given._dtype)
+
+
+def mse_loss(
+    input: Tensor, label: Tensor, reduction: str = "mean", name: str | None = None
+) -> Tensor:
+    """Return `(input - label)²`, reduced by `"mean"`, `"sum"` or `"none"`.
+
+    One operand may broadcast to the other's shape. Half precision is computed in float32.
+
+    >>> nn.functional.mse_loss(dualopt.to_tensor([1.0, 3.0]), dualopt.zeros([2])).item()
+    5.0
+    """
+    _check_reduction(reduction)
+    x = as_float(input)
+    x, y = promoted(x, as_tensor(label, x))
+    rank = max(x.ndim, y.ndim)
+    sizes = zip(padded(x._shape, rank), padded(y._shape, rank), strict=True)
+    if {(True, False), (False, True)} <= {(a == 1, b == 1) for a, b in sizes}:
+        raise ValueError(
+            f"mse_loss: shapes {x._shape} and {y._shape} would compare each input with each "
+            "label. Reshape one to match the other."
+        )
+    wide = compute_dtype(x._dtype)
+    error = cast(x, wide) - cast(y, wide)
+    return cast(_reduced(error * error, reduction), x._dtype)
+
+
+class CrossEntropyLoss(Layer):
+    """`functional.cross_entropy` as a layer, which is called with the input and the label.
+
+    >>> criterion = nn.CrossEntropyLoss(reduction="none")
+    >>> criterion(dualopt.zeros([2, 5]), dualopt.to_tensor([0, 4])).shape
+    [2]
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        soft_label: bool = False,
+        axis: int = -1,
+        use_softmax: bool = True,
+        label_smoothing: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        _check_options(ignore_index, reduction, soft_label, label_smoothing)
+        self.weight, self.ignore_index, self.reduction = weight, ignore_index, reduction
+        self.soft_label, self.axis, self.use_softmax = soft_label, axis, use_softmax
+        self.label_smoothing = label_smoothing
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            label,
+            self.weight,
+            self.ignore_index,
+            self.reduction,
+            self.soft_label,
+            self.axis,
+            self.use_softmax,
+            self.label_smoothing,
+        )
+
+
+class MSELoss(Layer):
+    """`functional.mse_loss` as a layer, which is called with the input and the label.
+
+    >>> nn.MSELoss("sum")(dualopt.ones([3]), dualopt.zeros([3])).item()
+    3.0
+    """
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__()
+        _check_reduction(reduction)
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        return mse_loss(input, label, self.reduction)

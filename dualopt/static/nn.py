@@ -1,0 +1,76 @@
+"""Layers as functions, which make their own parameters each time they are called."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from dualopt.eager.ops.layout import flatten
+from dualopt.eager.shapes import as_int, is_known
+from dualopt.eager.tensor import Tensor
+from dualopt.nn import functional
+from dualopt.nn.parameters import AttrLike, new_parameter, numbered
+
+__all__ = ["fc"]
+
+_ACTIVATIONS = sorted(set(functional.__all__) - {"cross_entropy", "linear", "mse_loss", "one_hot"})
+
+
+def _as_features(x: Tensor, num_flatten_dims: int) -> Tensor:
+    first = x.ndim - 1 if num_flatten_dims == -1 else num_flatten_dims
+    if not 0 < first < x.ndim:
+        raise ValueError(
+            f"num_flatten_dims must be -1 or in [1, {x.ndim}) for shape {x._shape}, "
+            f"got {num_flatten_dims}"
+        )
+    if not is_known(*x._shape[first:]):
+        raise ValueError(f"fc needs fixed sizes from axis {first} on, got shape {x._shape}")
+    return x if first == x.ndim - 1 else flatten(x, first)
+
+
+def fc(
+    x: Tensor | Sequence[Tensor],
+    size: int,
+    num_flatten_dims: int = 1,
+    weight_attr: AttrLike | Sequence[AttrLike] = None,
+    bias_attr: AttrLike = None,
+    activation: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Return `activation(sum(x[i] @ weight[i]) + bias)`, with new weights and a new bias.
+
+    Args:
+        x: One input, or a list of them.
+        size: The number of output features.
+        num_flatten_dims: How many leading axes are kept; the rest become the input features.
+        weight_attr: A `ParamAttr`, or a list with one for each input.
+        bias_attr: A `ParamAttr`, or False for no bias.
+        activation: The name of an activation in `nn.functional`.
+        name: What the generated names of the parameters begin with.
+
+    >>> with static.program_guard(static.Program(), static.Program()):
+    ...     static.nn.fc(static.data("x", [None, 8, 8]), 10, activation="relu").shape
+    [None, 10]
+    """
+    if activation is not None and activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be None or one of {_ACTIVATIONS}, got {activation!r}")
+    given = list(x) if isinstance(x, list | tuple) else [x]
+    tensors = [item for item in given if isinstance(item, Tensor)]
+    if not tensors or len(tensors) < len(given):
+        raise TypeError(f"x must be a tensor or a non-empty list of tensors, got {x!r}")
+    inputs = [_as_features(t, as_int(num_flatten_dims, "num_flatten_dims")) for t in tensors]
+    if isinstance(weight_attr, Sequence) and not isinstance(weight_attr, str):
+        attrs = list(weight_attr)
+    else:
+        attrs = [weight_attr] * len(inputs)
+    if len(attrs) != len(inputs):
+        raise ValueError(f"weight_attr has {len(attrs)} entries for {len(inputs)} inputs")
+
+    owner = name or numbered("fc")
+    products = [
+        features @ new_parameter(owner, [features._shape[-1], size], features._dtype, attr)
+        for features, attr in zip(inputs, attrs, strict=True)
+    ]
+    out: Tensor = reduce(operator.add, products)
+    if bias_attr is not False:
+        out = out + new_parameter(owner, [size], out._dtype, bias_attr, is_bias=True)
+    return out if activation is None else getattr(functional, activation)(out)
