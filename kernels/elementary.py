@@ -1,4 +1,4 @@
-"""Elementary functions built from exactly rounded steps, so that every renderer gives the same bits.
+"""Elementary functions made of exactly rounded steps, so that all renderers give the same bits.
 
 A library's `exp` differs from device to device. These are within a few units in the last place.
 """
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dualopt.kernels.dtypes import FLOAT32, INT32, UINT32, UINT64, DType
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
 from dualopt.kernels.trace import Operand, Value, as_float, clip, sqrt, typed, where
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
@@ -101,6 +101,18 @@ def log(x: Operand) -> Value:
     series = s * _polynomial(s * s, [2 / n for n in odd_terms])
     finite = exponent * _LN2_HIGH + (series + exponent * _LN2_LOW)
     return where(x > 0, where(x < np.inf, finite, x), where(x == 0, -np.inf, np.nan))
+
+
+def power(base: Value, exponent: Operand) -> Value:
+    """Return `base` to any power. A negative base gives NaN unless the exponent is whole."""
+    wide = typed(exponent, FLOAT64)
+    magnitude = where((wide == 0) | (abs(base) == 1), 1.0, exp(exponent * log(abs(base))))
+    signed = where(_is_whole(wide * 0.5), magnitude, -magnitude)
+    return where(base < 0, where(_is_whole(wide), signed, np.nan), magnitude)
+
+
+def _is_whole(x: Value) -> Value:
+    return (abs(x) >= 2.0**52) | ((abs(x) + 2.0**52) - 2.0**52 == abs(x))
 
 
 def sigmoid(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Conversions between float32 and the 16 bits of a float16 or bfloat16, rounding to nearest even."""
+"""Conversions between float32 and the bits of a float16 or bfloat16, rounding to nearest even."""
 
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT32, UINT16, UINT32, DType
 from dualopt.kernels.ir import node

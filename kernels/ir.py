@@ -10,10 +10,10 @@ how often its value changes: once a row, once a block or with every element.
 | `size`, `index` | | the row's size; the element's position in the row |
 | `word` | | the word of the slot `attr`, as an int64 |
 | `load` | offset | from slot `attr`, at offset plus the element, the block or nothing, by level |
-| `add sub mul div rem neg abs sqrt` | | exactly rounded; integers are never divided below zero |
+| `add sub mul div rem neg abs sqrt` | | exactly rounded; negative integers only divide evenly |
 | `lt le eq ne`, `select` | | comparisons (only `ne` holds for NaN) and the choice |
 | `and or xor shl shr` | | on booleans and unsigned integers |
-| `cast`, `bitcast` | value | convert the number; reread the bits |
+| `cast`, `bitcast` | value | convert a number that is in range; reread the bits |
 | `from_half`, `to_half` | value | between float32 and the bits of a float16 |
 | `powi` | base, count | square-and-multiply, from the count's lowest bit |
 | `block_sum block_min block_max` | value | fold a block in halves: `x[i] + x[i + 128]`, ... |
@@ -23,6 +23,7 @@ how often its value changes: once a row, once a block or with every element.
 
 from __future__ import annotations
 
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -154,8 +155,12 @@ class Kernel:
 
     def label(self, slot: Slot) -> str:
         """Return a slot's name in generated source. Users choose names: only letters pass."""
-        letters = "".join(c if c.isascii() and c.isalnum() else "_" for c in slot.name[:32])
-        return "_".join([f"s{self.slots.index(slot)}", *filter(None, letters.split("_"))])
+        return _identifier(f"s{self.slots.index(slot)}", slot.name[:32])
+
+    @property
+    def symbol(self) -> str:
+        """The function's name in generated source. The prefix keeps it apart from libraries'."""
+        return _identifier("kernel", self.name)
 
     def substituted(self, mapping: Mapping[Node, Node]) -> Kernel:
         """Return this kernel with each node of `mapping` replaced."""
@@ -170,6 +175,10 @@ class Kernel:
                 new[old] = rebuilt(old)
         stores = tuple(Store(rebuilt(store.target), new[store.value]) for store in self.stores)
         return replace(self, stores=stores, when=self.when and new[self.when])
+
+
+def _identifier(prefix: str, text: str) -> str:
+    return "_".join([prefix, *re.findall("[A-Za-z0-9]+", text)])
 
 
 def ordered(roots: Iterable[Node]) -> tuple[Node, ...]:

@@ -67,7 +67,7 @@ class Pipeline:
                 continue
             counts = count_blocks(sizes)
             terms = bound[step.blocks.name] = allot(step.blocks, counts)
-            while counts.max() > 1:
+            while counts.max(initial=0) > 1:
                 sums = allot(step.blocks, count_blocks(counts))
                 launches.append(Launch(FOLD, counts, {"terms": terms, "sums": sums}, scratch))
                 terms, counts = sums, count_blocks(counts)

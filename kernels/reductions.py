@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dualopt.kernels.dtypes import FLOAT64
 from dualopt.kernels.ir import Level, Slot, node
-from dualopt.kernels.trace import Operand, Value, isfinite, size, sqrt, typed, where
+from dualopt.kernels.trace import Operand, TraceError, Value, isfinite, size, sqrt, typed, where
 
 _HUGE = 2.0**400
 _SHRINK = 2.0**-600
@@ -18,6 +18,11 @@ _SHRINK = 2.0**-600
 
 def fold(kind: str, x: Value) -> Value:
     """Return the "sum" of a block's floats, or the "min" or "max" of its integers."""
+    if x.dtype.kind not in {"sum": "f", "min": "iu", "max": "iu"}.get(kind, ""):
+        raise TraceError(
+            "a fold is the 'sum' of floats or the 'min' or 'max' of integers, "
+            f"got {kind!r} of {x.dtype.name}"
+        )
     return Value(node(f"block_{kind}", x.dtype, x.node, level=Level.BLOCK))
 
 

@@ -26,6 +26,11 @@ _REFLECTED = {
     "less_equal": "__ge__",
     "greater": "__lt__",
     "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+    "bitwise_and": "__and__",
+    "bitwise_or": "__or__",
+    "bitwise_xor": "__xor__",
 }
 
 
@@ -42,6 +47,7 @@ class Value:
     """
 
     __slots__ = ("node",)
+    __hash__ = None  # type: ignore[assignment]  # `==` builds a node, so it cannot back a set
 
     def __init__(self, traced: Node) -> None:
         self.node = traced
@@ -52,11 +58,13 @@ class Value:
         return self.node.dtype
 
     def astype(self, dtype: DType) -> Value:
-        """Convert the number."""
+        """Convert the number. To an integer, floats truncate and saturate, and NaN gives 0."""
         return Value(_cast(self.node, dtype))
 
     def view(self, dtype: DType) -> Value:
         """Read the same bits as another type of the same width."""
+        if dtype.itemsize != self.dtype.itemsize or BOOL in (dtype, self.dtype):
+            raise TraceError(f"the bits of a {self.dtype.name} cannot be read as a {dtype.name}")
         return Value(node("bitcast", dtype, self.node))
 
     def __repr__(self) -> str:
@@ -101,6 +109,9 @@ class Value:
     def __neg__(self) -> Value:
         return Value(node("neg", self.dtype, self.node)) if self.dtype.kind == "f" else 0 - self
 
+    def __pos__(self) -> Value:
+        return self
+
     def __abs__(self) -> Value:
         if self.dtype.kind == "f":
             return Value(node("abs", self.dtype, self.node))
@@ -133,11 +144,13 @@ class Value:
     def __xor__(self, other: Operand) -> Value:
         return _bitwise("xor", self, other)
 
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
     def __lshift__(self, other: int) -> Value:
-        return _bitwise("shl", self, other)
+        return _shift("shl", self, other)
 
     def __rshift__(self, other: int) -> Value:
-        return _bitwise("shr", self, other)
+        return _shift("shr", self, other)
 
     def __invert__(self) -> Value:
         return Value(_condition(self)) ^ True
@@ -191,12 +204,24 @@ def _common_dtype(a: Operand, b: Operand) -> DType:
 def _cast(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        return _saturated(Value(x), dtype).node
     if x.op == "const":
-        return constant(x.number.item(), dtype)
+        with np.errstate(over="ignore"):
+            return constant(x.number.astype(dtype), dtype)
     if x.op == "select" and all(branch.level < x.level for branch in x.args[1:]):
         # Converting the two choices once is cheaper than converting each element's pick.
         return node("select", dtype, x.args[0], *(_cast(branch, dtype) for branch in x.args[1:]))
     return node("cast", dtype, x)
+
+
+def _saturated(x: Value, dtype: DType) -> Value:
+    # Out of range, the bare conversion is undefined in LLVM and differs between processors.
+    limits = np.iinfo(dtype)
+    inside = (x > float(limits.min)) & (x < float(limits.max + 1))
+    truncated = Value(node("cast", dtype, where(inside, x, 0).node))
+    below = where(x <= float(limits.min), limits.min, truncated)
+    return where(x >= float(limits.max + 1), limits.max, below)
 
 
 def typed(x: Operand, dtype: DType) -> Value:
@@ -238,8 +263,9 @@ def _counting(op: str, a: Value, b: Operand) -> Value:
     if a.dtype.kind not in "iu" or not isinstance(b, int) or b < 1:
         raise TraceError("`//` and `%` take a traced integer and a positive Python integer")
     truncated = _binary("rem", a.dtype, a, b)
-    remainder = where(truncated < 0, truncated + b, truncated)
-    return remainder if op == "rem" else _binary("div", a.dtype, a - remainder, b)
+    if op == "rem":
+        return where(truncated < 0, truncated + b, truncated)
+    return _binary("div", a.dtype, a - truncated, b) - (truncated < 0)
 
 
 def _bitwise(op: str, a: Operand, b: Operand) -> Value:
@@ -251,12 +277,23 @@ def _bitwise(op: str, a: Operand, b: Operand) -> Value:
     return _binary(op, dtype, a, b)
 
 
+def _shift(op: str, x: Value, count: int) -> Value:
+    # Processors disagree on what a shift by the whole width or more gives.
+    width = 8 * x.dtype.itemsize
+    if x.dtype.kind != "u" or not isinstance(count, int) or not 0 <= count < width:
+        raise TraceError(
+            "`<<` and `>>` take a traced unsigned integer and a Python integer below its width, "
+            f"got {x.dtype.name} and {count!r}"
+        )
+    return _binary(op, x.dtype, x, count)
+
+
 def _power(base: Value, exponent: Operand) -> Value:
     base = as_float(base)
     if isinstance(exponent, Value):
         if exponent.dtype == INT64 and base.node.level == exponent.node.level == Level.ROW:
-            power = Value(node("powi", FLOAT64, _cast(base.node, FLOAT64), abs(exponent).node))
-            return where(exponent < 0, 1 / power, power)
+            raised = Value(node("powi", FLOAT64, _cast(base.node, FLOAT64), abs(exponent).node))
+            return where(exponent < 0, 1 / raised, raised)
     elif exponent < 0:
         return 1 / _power(base, -exponent)
     elif exponent == 0.5:
@@ -266,9 +303,9 @@ def _power(base: Value, exponent: Operand) -> Value:
     elif float(exponent).is_integer():
         half = _power(base, int(exponent) // 2)
         return half * half * base if exponent % 2 else half * half
-    from dualopt.kernels.elementary import exp, log  # noqa: PLC0415 - they are built on Value
+    from dualopt.kernels.elementary import power  # noqa: PLC0415 - it is built on Value
 
-    return where(as_float(exponent) == 0, 1.0, exp(exponent * log(base)))
+    return power(base, exponent)
 
 
 def _condition(x: Value | bool) -> Node:
@@ -344,9 +381,18 @@ def word(slot: Slot) -> Value:
 
 def load(slot: Slot, level: Level, offset: Operand = 0) -> Value:
     """Read the item of a slot's array that belongs to this row, block or element."""
-    return Value(node("load", slot.dtype, typed(offset, INT64).node, attr=slot, level=level))
+    start = typed(offset, INT64)
+    if start.node.level > Level.ROW:
+        raise TraceError(f"an offset must be the same for the whole tensor, got {start!r}")
+    return Value(node("load", slot.dtype, start.node, attr=slot, level=level))
 
 
 def store(target: Value, value: Operand) -> Store:
     """Write `value` to the place that `target` was loaded from."""
-    return Store(target.node, typed(value, target.dtype).node)
+    written = typed(value, target.dtype)
+    if written.node.level > target.node.level:
+        raise TraceError(
+            f"{target.node.attr.name!r} holds one number per {target.node.level.name.lower()}, "
+            f"got {written!r}. Reduce it first, with total, mean or norm."
+        )
+    return Store(target.node, written.node)

@@ -18,7 +18,8 @@ _CACHE_LINE = 64
 # `array.ctypes.data` takes a microsecond, as long as the update of 3,000 values. This reads the
 # two fields from NumPy's C struct, as the macros PyArray_DATA and PyArray_FLAGS do.
 _ADDRESS_READER = """
-%Fields = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, ndim, shape, strides, base, dtype, flags
+; data, ndim, shape, strides, base, dtype, flags
+%Fields = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
 define void @read_addresses(ptr %list, i64 %count, i64 %header, ptr %item_of, ptr %out) nounwind {
 entry:

@@ -32,10 +32,10 @@ class _Function:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.lanes = kernel, target.lanes
-        self.module = ir.Module(kernel.name)
+        self.module = ir.Module(kernel.symbol)
         self.module.triple = target.triple
         signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64])
-        function = ir.Function(self.module, signature, kernel.name)
+        function = ir.Function(self.module, signature, kernel.symbol)
         function.attributes.add("nounwind")
         row, first, end = function.args
         row.name, first.name, end.name = "row", "first_block", "end_block"

@@ -98,7 +98,7 @@ def _pause() -> int | None:
 @cache
 def compiled(kernel: Kernel, target: Target) -> int:
     """Return the address of a kernel's machine code, compiling it on first use."""
-    return compile_function(render(kernel, target), kernel.name, target)
+    return compile_function(render(kernel, target), kernel.symbol, target)
 
 
 def _pieces(table: Table, number: int, target: Target) -> tuple[Words, Words]:
