@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dualopt.eager.dispatch import Mode, Origin, mode, no_grad
-from dualopt.eager.ops.creation import clone, ones_like, to_tensor
+from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor, tick
@@ -36,6 +36,7 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
     No leaf is touched until all gradients are known.
     """
     current, began = mode.get(), tick()
+    current.check_loss(loss)
     if loss.stop_gradient:
         raise RuntimeError(
             "this loss depends on nothing that needs a gradient: all its inputs have "
@@ -88,7 +89,7 @@ def _fitting(tensor: Tensor, gradient: Any) -> Tensor:
     """Return a gradient that the user gave for `tensor`, if it fits."""
     if not isinstance(gradient, Tensor):
         dtype = None if hasattr(gradient, "dtype") else tensor._dtype
-        gradient = to_tensor(gradient, dtype, tensor._device and tensor.place)
+        gradient = to_tensor(gradient, dtype, place_of(tensor))
     given, wanted = gradient._shape, tensor._shape
     if given != wanted and (len(given) != len(wanted) or any(map(differ, given, wanted))):
         raise ValueError(f"the gradient has shape {given}, but its tensor has {wanted}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -58,6 +58,9 @@ class Mode(Protocol):
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         """Return what `.grad` reads as for a tensor with no gradient."""
 
+    def check_loss(self, loss: Tensor) -> None:
+        """Raise unless the reverse walk can start from `loss` in this mode."""
+
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
     ) -> None:
@@ -79,7 +82,7 @@ def common_device(name: str, inputs: Sequence[Tensor]) -> Device:
             if found is not None:
                 raise ValueError(
                     f"{name} got tensors on {found.place.name} and on {device.place.name}. "
-                    "Move one with its to() method."
+                    "Copy one over with to_tensor(x, place=...)."
                 )
             found = device
     return found or device_at(None)
@@ -140,6 +143,9 @@ class _Eager:
             tensor._cleared = Tensor(device.zeros(tensor._shape, tensor._dtype), device)
         return None if isinstance(tensor._cleared, bool) else tensor._cleared
 
+    def check_loss(self, loss: Tensor) -> None:
+        _ = loss._data  # a variable has none, and says so
+
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
     ) -> None:
@@ -198,21 +204,40 @@ def is_grad_enabled() -> bool:
     return _tracking.get()
 
 
-class set_grad_enabled(ContextDecorator):  # noqa: N801 - used like a function
-    """Turn the noting of ops for autodiff on or off, as a context manager or a decorator."""
+class _Tracking(ContextDecorator):
+    """Turns the noting of ops on or off for a body, or for each call of a function."""
 
-    def __init__(self, mode: bool) -> None:
-        self._enabled = bool(mode)
-        self._tokens: list[Token[bool]] = []
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._earlier: list[bool] = []
 
-    def _recreate_cm(self) -> Self:
-        return type(self)(self._enabled)  # calls of a decorated function may overlap in threads
+    def _recreate_cm(self) -> _Tracking:
+        return _Tracking(self._enabled)  # calls of a decorated function may overlap in threads
 
     def __enter__(self) -> None:
-        self._tokens.append(_tracking.set(self._enabled))
+        self._earlier.append(_tracking.get())
+        _tracking.set(self._enabled)
 
     def __exit__(self, *error: object) -> None:
-        _tracking.reset(self._tokens.pop())
+        _tracking.set(self._earlier.pop())
+
+
+class set_grad_enabled:  # noqa: N801 - used like a function
+    """Turn the noting of ops for autodiff on or off: from now on, for a body, or as a decorator."""
+
+    def __init__(self, mode: bool) -> None:
+        self._enabled, self._earlier = bool(mode), _tracking.get()
+        _tracking.set(self._enabled)
+
+    def __enter__(self) -> None:
+        _tracking.set(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _tracking.set(self._earlier)
+
+    def __call__(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        _tracking.set(self._earlier)  # as a decorator, it holds only during calls
+        return _Tracking(self._enabled)(func)
 
 
 def no_grad(func: Callable[..., Any] | None = None) -> Any:
@@ -223,5 +248,5 @@ def no_grad(func: Callable[..., Any] | None = None) -> Any:
     ...     (w * 2).stop_gradient
     True
     """
-    guard = set_grad_enabled(False)
+    guard = _Tracking(False)
     return guard if func is None else guard(func)

@@ -1,6 +1,7 @@
 """The operators and methods of `Tensor` that are made of ops."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from dualopt.eager import autodiff
@@ -16,6 +17,7 @@ from dualopt.eager.ops import (
     writes,
 )
 from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BOOL
 
@@ -54,12 +56,16 @@ def _reflected(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _equality(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda x, y: NotImplemented if y is None or isinstance(y, str) else function(x, y)
+    def operator(x: Tensor, y: Any) -> Any:
+        comparable = isinstance(y, Real | FreeDim | list | tuple) or hasattr(type(y), "__array__")
+        return function(x, y) if comparable else NotImplemented
+
+    return operator
 
 
 def attach() -> None:
     """Put the methods in place."""
-    binary = {
+    binary: dict[str, Callable[..., Tensor]] = {
         "add": arithmetic.add,
         "sub": arithmetic.subtract,
         "mul": arithmetic.multiply,

@@ -49,7 +49,12 @@ class FreeDim:
     __sub__, __rsub__ = _lifted("sub"), _lifted("sub", reflected=True)
     __mul__, __rmul__ = _lifted("mul"), _lifted("mul", reflected=True)
     __truediv__, __rtruediv__ = _lifted("truediv"), _lifted("truediv", reflected=True)
-    __floordiv__, __mod__, __pow__ = _lifted("floordiv"), _lifted("mod"), _lifted("pow")
+    __floordiv__, __rfloordiv__ = _lifted("floordiv"), _lifted("floordiv", reflected=True)
+    __mod__, __rmod__ = _lifted("mod"), _lifted("mod", reflected=True)
+    __pow__ = _lifted("pow")
+
+    def __neg__(self) -> FreeDim:
+        return FreeDim("neg", self)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is None or (isinstance(other, int) and other == -1)
@@ -73,7 +78,8 @@ def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:
     if isinstance(item, FreeDim):
         if item.op == "axis":
             return shape_of(item.args[0])[item.args[1]]
-        return getattr(operator, item.op)(*resolved(item.args, shape_of))
+        args = resolved(item.args, shape_of)
+        return sum(args) if item.op == "sum" else getattr(operator, item.op)(*args)
     return tuple(resolved(part, shape_of) for part in item) if type(item) is tuple else item
 
 
@@ -96,9 +102,19 @@ def differ(a: Dim, b: Dim) -> bool:
     return type(a) is int and type(b) is int and a != b
 
 
+def is_wildcard(dim: Dim) -> bool:
+    """Return whether a size is the user's -1. A free size equals -1 too, but is not that."""
+    return type(dim) is int and dim == -1
+
+
 def count(shape: Sequence[Dim]) -> Dim:
     """Return the number of elements of a shape."""
     return shape[0] if len(shape) == 1 else math.prod(shape)
+
+
+def total(sizes: Sequence[Dim]) -> Dim:
+    """Return the sum of sizes. Free ones give one flat term, which resolves without recursion."""
+    return sum(sizes) if is_known(*sizes) else FreeDim("sum", *sizes)
 
 
 def as_int(value: Any, what: str) -> Dim:
@@ -122,10 +138,9 @@ def as_shape(shape: Any, *, lowest: int = 0) -> Shape:
 
 def as_axis(axis: int, ndim: int) -> int:
     """Return an axis counted from the front."""
-    axis = as_int(axis, "an axis")
-    if not -ndim <= axis < ndim:
+    if not -ndim <= as_int(axis, "an axis") < ndim:
         raise ValueError(f"axis must be in [{-ndim}, {ndim}), got {axis}")
-    return axis % ndim
+    return operator.index(axis) % ndim
 
 
 def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:

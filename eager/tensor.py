@@ -167,12 +167,13 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
+        data = self._data
         if self._dtype == BFLOAT16 and self._device.xp is np:
             raise BufferError(
                 "NumPy cannot export bfloat16 through DLPack. Use astype('float32') first, "
                 "or numpy() for a copy."
             )
-        return self._data.__dlpack__(**options)
+        return data.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._data.__dlpack_device__()

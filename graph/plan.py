@@ -115,7 +115,10 @@ class Plan:
         """Run once, and return what `deliver` makes of each fetched buffer."""
         with self._running, np.errstate(all="ignore"):
             for name, array in feeds.items():
-                self._device.write(self._inputs[name], array)
+                if isinstance(array, np.ndarray):
+                    self._device.write(self._inputs[name], array)
+                else:  # it is on the device already
+                    self._inputs[name][...] = array
             if self._draws:
                 self._keys[:] = generator.current().keys(len(self._draws))
             mark_written(self._written)

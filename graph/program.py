@@ -81,6 +81,7 @@ class Program:
         self._variables: set[Tensor] = set()
         self._backward = Backward()
         self._initializations: list[Initialization] = []
+        self._left_out = 0  # ops that cloning dropped, whose numbers new variables must not take
 
     def __len__(self) -> int:
         return len(self._instructions)
@@ -118,6 +119,7 @@ class Program:
         for instruction in self._instructions:
             if not for_test or twin._evaluates(instruction, self._backward.spans):
                 twin._append(instruction)
+        twin._left_out = self._left_out + len(self) - len(twin)
         return twin
 
     def _evaluates(self, instruction: Instruction, backward: list[range]) -> bool:

@@ -17,10 +17,12 @@ from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
 
+_OUR_FRAMES = {"dualopt", "contextlib"}  # the second wraps what `no_grad` decorates
+
 
 def _users_line() -> Line:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "dualopt":
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
@@ -56,7 +58,7 @@ class Recorder:
         except ValueError as error:
             raise ValueError(f"{op.name}: {error}") from None
         memory = inputs[0]._memory if op.view else None
-        result = Variable(f"%{len(self.main)}", shape, dtype, memory)
+        result = Variable(f"%{len(self.main) + self.main._left_out}", shape, dtype, memory)
         self._append(op, inputs, attrs, result)
         return result
 
@@ -81,6 +83,13 @@ class Recorder:
 
     def cleared_gradient(self, tensor: Tensor) -> None:
         return None
+
+    def check_loss(self, loss: Tensor) -> None:
+        if source_of(loss) not in self.main._variables and not loss.is_leaf:
+            raise ValueError(
+                "the loss was not recorded into this program, so its gradient cannot be. "
+                "Compute it under the same program_guard as its backward pass."
+            )
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

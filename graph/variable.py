@@ -28,7 +28,7 @@ class Variable(Tensor):
         self.stop_gradient = True
 
     @property
-    def _data(self) -> NoReturn:  # type: ignore[override]
+    def _data(self) -> NoReturn:
         raise RuntimeError(
             f"{self!r} belongs to a program, and has values only while that runs. So `if`, "
             "numpy(), item(), float(), a mask index and ops outside its program_guard cannot use "

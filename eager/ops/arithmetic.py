@@ -8,11 +8,11 @@ import numpy as np
 from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
-from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.creation import CAST, cast
 from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Spec
-from dualopt.eager.tensor import Tensor
+from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES
 from dualopt.kernels.launch import Array
@@ -64,12 +64,20 @@ def _share(g: Tensor, wins: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return where(wins, g, where(equal(x, y), g * 0.5, 0))
 
 
+def _placed(operand: Tensor, beside: Tensor) -> Tensor:
+    """Put a number on a tensor's device: an op on numbers alone would run on the current one."""
+    if isinstance(operand, Scalar):
+        return apply(CAST, operand, on=beside._device, dtype=operand._dtype)
+    return operand
+
+
 def _by_base(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    y = _placed(y, g)
     return where(equal(y, 0), 0, g * y * x ** (y - 1))
 
 
 def _by_exponent(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return where(equal(out, 0), 0, g * out * apply(LOG, x))
+    return where(equal(out, 0), 0, g * out * apply(LOG, _placed(x, g)))
 
 
 _same: Gradient = lambda g, *rest: g  # noqa: E731
@@ -93,7 +101,7 @@ REMAINDER = Op(
     "remainder",
     _infer,
     library("remainder"),
-    _broadcasting(_same, lambda g, out, x, y: -g * floor_divide(x, y)),
+    _broadcasting(_same, lambda g, out, x, y: -g * apply(FLOOR_DIVIDE, x, y)),
 )
 POW = Op("pow", _infer, library("power"), _broadcasting(_by_base, _by_exponent))
 LOG = Op("log", like_input, library("log"), lambda k, g, out, x: g / x)

@@ -1,6 +1,7 @@
 """Ops that make tensors: from Python data, from a constant or a range, as a copy or a cast."""
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, as_given, each
 from dualopt.eager.shapes import Dim, FreeDim, Spec, as_shape
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device, HostArray
+from dualopt.kernels.device import Device, HostArray, Place
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, DTypeLike, as_dtype
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
@@ -47,6 +48,11 @@ def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
         )
     with np.errstate(over="ignore"):
         return array.astype(as_dtype(dtype), copy=False)
+
+
+def place_of(tensor: Tensor) -> Place | None:
+    """Return where to put data that goes with a tensor. A variable leaves that open."""
+    return None if tensor._device is None else tensor.place
 
 
 def to_tensor(
@@ -92,10 +98,17 @@ def _fill(device: Device, out: Array, *, value: float, **attrs: Any) -> None:
 FULL = Op("full", as_given, _fill)
 
 
+def _as_number(value: Any, what: str) -> Any:
+    if isinstance(value, FreeDim):
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or not isinstance(array.item(), numbers.Real):
+        raise TypeError(f"{what} must be one real number, got {value!r}")
+    return array.item()
+
+
 def _full(shape: Any, value: Any, dtype: DType, device: Device | None = None) -> Tensor:
-    number = value if isinstance(value, FreeDim) else np.asarray(value).item()
-    if isinstance(number, str):
-        raise TypeError(f"fill_value must be a number, got {value!r}")
+    number = _as_number(value, "fill_value")
     return apply(FULL, on=device, shape=as_shape(shape), dtype=dtype, value=number)
 
 
@@ -103,7 +116,7 @@ def full(
     shape: Any, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
     """Return a tensor filled with one number."""
-    default = BOOL if isinstance(fill_value, bool) else _default_dtype
+    default = BOOL if isinstance(fill_value, bool | np.bool_) else _default_dtype
     return _full(shape, fill_value, default if dtype is None else as_dtype(dtype))
 
 
@@ -158,7 +171,7 @@ def arange(
 ) -> Tensor:
     """Return the numbers from `start` up to, but without, `end`; from 0 if only one is given."""
     given = (0, start, step) if end is None else (start, end, step)
-    start, end, step = (x if isinstance(x, FreeDim) else np.asarray(x).item() for x in given)
+    start, end, step = (_as_number(x, "each of start, end and step") for x in given)
     default = _default_dtype if float in map(type, (start, end, step)) else INT64
     chosen = default if dtype is None else as_dtype(dtype)
     return apply(ARANGE, start=start, end=end, step=step, dtype=chosen)

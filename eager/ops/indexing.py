@@ -83,6 +83,8 @@ def _items(x: Tensor, key: Any) -> list[Any]:
             items.append(item)
         elif (tensor := as_tensor(item, x))._dtype != BOOL:
             items.append(as_index(tensor, x))
+        elif not tensor._shape:
+            raise TypeError("a 0-d bool tensor is not an index; use None to add an axis")
         else:
             masked.update(enumerate(tensor._shape, len(items)))
             items.extend(as_tensor(found, x) for found in np.nonzero(tensor.numpy()))
@@ -107,7 +109,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     items = _items(x, key)
     looks_up = any(isinstance(item, Tensor) for item in items)
     if looks_up:  # an integer beside an index array counts as one
-        plain = (int, np.integer)
+        plain = (int, np.integer, FreeDim)
         items = [as_index(item, x) if isinstance(item, plain) else item for item in items]
     positions = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
     adjacent = looks_up and positions[-1] - positions[0] == len(positions) - 1
@@ -125,7 +127,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         if i is not None
     )
     view = apply(SLICE, x, key=cuts)
-    kept = [item for item in items if item is None or isinstance(item, slice | Tensor)]
+    kept: list[Any] = [item for item in items if item is None or isinstance(item, slice | Tensor)]
     if any(item is None for item in kept):
         sizes = iter(view._shape)
         view = reshape_to(view, tuple(1 if item is None else next(sizes) for item in kept))
@@ -141,7 +143,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 def gather(x: Tensor, index: Any, axis: int | None = None, name: str | None = None) -> Tensor:
-    """Return the slices of `x` along an axis, the first by default, that a list of indices names."""
+    """Return the slices of `x` that a list of indices names, along the first axis by default."""
     indices = as_index(index, x)
     if indices.ndim == 2 and indices._shape[1] == 1:
         indices = reshape_to(indices, indices._shape[:1])

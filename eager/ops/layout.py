@@ -8,21 +8,32 @@ from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, like_input, widened
 from dualopt.eager.ops.creation import copy_forward
-from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis, as_shape, differ, is_known
+from dualopt.eager.shapes import (
+    Axes,
+    Shape,
+    Spec,
+    as_axes,
+    as_axis,
+    as_shape,
+    differ,
+    is_known,
+    is_wildcard,
+)
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 
 
 def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:
-    inferred = [at for at, dim in enumerate(to) if type(dim) is int and dim == -1]
+    inferred = [at for at, dim in enumerate(to) if is_wildcard(dim)]
     if len(inferred) > 1:
         raise ValueError(f"only one size can be -1, got {list(to)}")
     rest = [dim for at, dim in enumerate(to) if at not in inferred]
     have = list(x.shape)
-    for dim in [dim for dim in rest if not is_known(dim) and dim in have]:
-        have.remove(dim)  # a free size on both sides cancels out
-        rest.remove(dim)
+    for dim in list(rest):
+        if not is_known(dim) and dim in have:  # a free size on both sides cancels out
+            have.remove(dim)
+            rest.remove(dim)
     missing = None
     if is_known(*have, *rest):
         total, given = math.prod(have), math.prod(rest)
@@ -56,7 +67,7 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
-    """Return `x` in another shape. One size may be -1, to be worked out; 0 keeps that axis's size."""
+    """Return `x` in another shape. A size of -1 is worked out, and 0 keeps that axis's size."""
     dims = as_shape(shape, lowest=-1)
     keeps = [at < x.ndim and dim == 0 and x.size != 0 for at, dim in enumerate(dims)]
     return reshape_to(x, tuple(x._shape[at] if keeps[at] else dim for at, dim in enumerate(dims)))
@@ -89,7 +100,7 @@ def _inverse(perm: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
-TRANSPOSE = Op(
+TRANSPOSE: Op = Op(
     "transpose",
     lambda x, perm: (tuple([x.shape[axis] for axis in perm]), x.dtype),
     gradient=each(lambda g, out, x, perm: apply(TRANSPOSE, g, perm=_inverse(perm))),
@@ -149,7 +160,7 @@ def expand(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
     """Return a read-only view of `x`, broadcast to `shape`. A size of -1 keeps that axis's size."""
     dims = as_shape(shape, lowest=-1)
     pairs = zip(shapes.padded(x._shape, len(dims)), dims, strict=False)
-    return apply(EXPAND, x, to=tuple(have if is_known(d) and d == -1 else d for have, d in pairs))
+    return apply(EXPAND, x, to=tuple(have if is_wildcard(d) else d for have, d in pairs))
 
 
 @widened

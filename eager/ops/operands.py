@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dualopt.eager.ops.creation import cast, float_dtype, full, to_tensor
+from dualopt.eager.ops.creation import cast, float_dtype, full, place_of, to_tensor
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
@@ -21,7 +21,9 @@ def as_tensor(x: Operand, beside: Tensor | None = None) -> Tensor:
     """Return a tensor as it is, and other data as a tensor on the device of `beside`."""
     if isinstance(x, Tensor):
         return x
-    return to_tensor(x, place=None if beside is None or beside._device is None else beside.place)
+    if isinstance(x, FreeDim):
+        return full((), x, float_dtype(None) if _is_fraction(x) else INT64)
+    return to_tensor(x, place=None if beside is None else place_of(beside))
 
 
 def as_float(x: Operand) -> Tensor:

@@ -6,12 +6,13 @@ from typing import Any
 
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Op, each, like_input
-from dualopt.eager.ops.arithmetic import LOG, library, where
+from dualopt.eager.ops.arithmetic import LOG, library
+from dualopt.eager.ops.creation import clone, zeros_like
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels import elementary, trace
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL
+from dualopt.kernels.dtypes import BOOL, FLOATS
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, run_pointwise
 from dualopt.kernels.trace import Value
@@ -37,22 +38,34 @@ def _test(name: str, doc: str) -> Function:
 
 
 def _flat(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
-    return where(False, g, 0)
+    return zeros_like(g)
+
+
+def _rounding(name: str, doc: str, ufunc: str | None = None) -> Function:
+    op = _library_op(name, _flat, ufunc)
+
+    def function(x: Operand, name: str | None = None) -> Tensor:
+        tensor = as_tensor(x)
+        return apply(op, tensor) if tensor._dtype in FLOATS else clone(tensor)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{doc} Integers stay as they are."
+    return function
 
 
 neg = _unary(_library_op("neg", lambda g, out, x: -g, "negative"), "Return `-x`.", as_tensor)
 abs = _unary(_library_op("abs", lambda g, out, x: g * sign(x)), "Return `|x|`.", as_tensor)
-sign = _unary(_library_op("sign", _flat), "Return -1, 0 or 1.", as_tensor)
-floor = _unary(_library_op("floor", _flat), "Round down.")
-ceil = _unary(_library_op("ceil", _flat), "Round up.")
-round = _unary(_library_op("round", _flat, "rint"), "Round to the nearest integer, ties to even.")
+sign: Function = _unary(_library_op("sign", _flat), "Return -1, 0 or 1.", as_tensor)
+floor = _rounding("floor", "Round down.")
+ceil = _rounding("ceil", "Round up.")
+round = _rounding("round", "Round to the nearest integer, ties to even.", "rint")
 sqrt = _unary(_library_op("sqrt", lambda g, out, x: g / (out + out)), "Return the square root.")
 exp = _unary(_library_op("exp", lambda g, out, x: g * out), "Return e to the power `x`.")
 expm1 = _unary(_library_op("expm1", lambda g, out, x: g * (out + 1)), "Return `exp(x) - 1`.")
 log = _unary(LOG, "Return the natural logarithm.")
 log1p = _unary(_library_op("log1p", lambda g, out, x: g / (x + 1)), "Return `log(1 + x)`.")
 sin = _unary(_library_op("sin", lambda g, out, x: g * cos(x)), "Return the sine.")
-cos = _unary(_library_op("cos", lambda g, out, x: -g * sin(x)), "Return the cosine.")
+cos: Function = _unary(_library_op("cos", lambda g, out, x: -g * sin(x)), "Return the cosine.")
 tanh = _unary(
     _library_op("tanh", lambda g, out, x: g * (1 - out * out)), "Return the hyperbolic tangent."
 )

@@ -38,7 +38,11 @@ def _normal(u: Value, mean: Value, std: Value, below: Value, within: Value) -> V
     return mean + std * normal_quantile(below + within * u)
 
 
-UNIFORM = _random_op("uniform", lambda u, low, span, last: trace.minimum(low + span * u, last))
+def _even(u: Value, low: Value, span: Value, first: Value, last: Value) -> Value:
+    return trace.minimum(trace.maximum(low + span * u, first), last)
+
+
+UNIFORM = _random_op("uniform", _even)
 NORMAL = _random_op("normal", _normal)
 RANDINT = _random_op("randint", lambda u, low, span: low + (u * span).astype(INT64))
 
@@ -51,12 +55,24 @@ def _just_below(high: float, dtype: DType) -> float:
     return float(rounded)
 
 
+def _at_least(low: float, dtype: DType) -> float:
+    """Return the smallest value of `dtype` from `low` up, so that rounding never falls below."""
+    rounded = np.array(low).astype(dtype)
+    if float(rounded) < low:
+        rounded = np.nextafter(rounded, np.array(np.inf).astype(dtype))
+    return float(rounded)
+
+
 def _uniform(
     shape: Any, dtype: DType, low: float, high: float, device: Device | None = None
 ) -> Tensor:
     if not -math.inf < low <= high < math.inf:
         raise ValueError(f"uniform needs finite bounds with min <= max, got {low} and {high}")
-    numbers = (low, high - low, max(low, _just_below(high, dtype)))
+    with np.errstate(over="ignore"):
+        first, last = _at_least(low, dtype), _just_below(high, dtype)
+    if first > last:  # the dtype has no value in the range
+        first = last = low
+    numbers = (low, high - low, first, last)
     return apply(UNIFORM, on=device, shape=as_shape(shape), dtype=dtype, numbers=numbers)
 
 
@@ -90,8 +106,8 @@ def truncated_normal(
     """Return values from a normal distribution, restricted to `[low, high]`."""
     if not 0 <= std < math.inf:
         raise ValueError(f"std must be at least 0, got {std}")
-    scale = math.copysign(std, mean - low - (high - mean) if high < math.inf else 1)
     # Work in the lower tail, mirrored if need be: only there are probabilities precise.
+    scale = float(-std if high - mean > mean - low else std)
     ends = sorted((bound - mean) / (scale or 1) for bound in (low, high))
     below, upto = (0.5 * math.erfc(-end / math.sqrt(2)) for end in ends)
     if not (low < high and below < upto):

@@ -7,7 +7,7 @@ from typing import Any
 from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Inferred, Op, each, like_input, widened
-from dualopt.eager.ops.arithmetic import equal, where
+from dualopt.eager.ops.arithmetic import divide, equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
@@ -159,7 +159,7 @@ def var(
     """Return the variance, dividing by one less than the count if `unbiased`."""
     centered = x - mean(x, axis, keepdim=True)
     count = _count(x, as_axes(axis, x.ndim))
-    return sum(centered * centered, axis, keepdim=keepdim) / (count - int(unbiased))
+    return divide(sum(centered * centered, axis, keepdim=keepdim), count - int(unbiased))
 
 
 def std(

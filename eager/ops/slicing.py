@@ -4,13 +4,15 @@ A *key* has one item for each axis: an integer, or a slice as `(start, stop, ste
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
+from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.layout import unsqueeze
-from dualopt.eager.ops.operands import Operand, promoted
-from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known
+from dualopt.eager.ops.operands import Operand, as_tensor, promoted
+from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known, is_wildcard
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
@@ -53,8 +55,8 @@ SLICE = Op(
 )
 
 
-def _along(x: Tensor, axis: int, item: Any) -> Tensor:
-    return apply(SLICE, x, key=tuple(item if at == axis else WHOLE for at in range(x.ndim)))
+def _along(x: Tensor, axis: int, start: Dim, stop: Dim) -> Key:
+    return tuple((start, stop, None) if at == axis else WHOLE for at in range(x.ndim))
 
 
 def _infer_concat(*parts: Spec, axis: int) -> Inferred:
@@ -76,8 +78,8 @@ def _concat(device: Device, out: Array, *parts: Array, axis: int) -> None:
 
 
 def _concat_gradient(k: int, g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Tensor:
-    start = sum(part._shape[axis] for part in parts[:k])
-    return _along(g, axis, (start, start + parts[k]._shape[axis], None))
+    start = shapes.total([part._shape[axis] for part in parts[:k]])
+    return apply(SLICE, g, key=_along(g, axis, start, start + parts[k]._shape[axis]))
 
 
 CONCAT = Op("concat", _infer_concat, _concat, _concat_gradient)
@@ -85,8 +87,9 @@ CONCAT = Op("concat", _infer_concat, _concat, _concat_gradient)
 
 def _parts(x: Sequence[Operand]) -> list[Tensor]:
     if isinstance(x, Tensor) or len(x) == 0:
-        raise ValueError("concat and stack take a list of at least one tensor")
-    return promoted(*x)
+        raise ValueError(f"concat and stack take a list of at least one tensor, got {x!r}")
+    beside = next((part for part in x if isinstance(part, Tensor)), None)
+    return promoted(*(as_tensor(part, beside) for part in x))
 
 
 def concat(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tensor:
@@ -100,19 +103,37 @@ def stack(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tenso
     return concat([unsqueeze(part, axis) for part in _parts(x)], axis)
 
 
+def _infer_section(x: Spec, *, key: Key, axis: int, sizes: Shape) -> Inferred:
+    if differ(sum(sizes), x.shape[axis]) or any(is_known(size) and size < 0 for size in sizes):
+        raise ValueError(f"an axis of size {x.shape[axis]} cannot be cut into sizes {list(sizes)}")
+    return _infer_slice(x, key=key)
+
+
+# A slice that knows its siblings' sizes, so that a free axis is checked when a program runs.
+SECTION = Op(
+    "split",
+    _infer_section,
+    gradient=each(lambda g, out, x, key, **attrs: apply(UNSLICE, g, key=key, to=x._shape)),
+    view=lambda device, shape, x, key, **attrs: x[_index(key)],
+)
+
+
 def split(
     x: Tensor, num_or_sections: int | Sequence[int], axis: int = 0, name: str | None = None
 ) -> list[Tensor]:
-    """Cut `x` into views: a number of equal ones, or ones of given sizes, of which one may be -1."""
+    """Cut `x` into views: a number of equal ones, or ones of given sizes. One size may be -1."""
     axis = as_axis(axis, x.ndim)
     total = x._shape[axis]
     if isinstance(num_or_sections, Sequence):
         given = [as_int(size, "a section's size") for size in num_or_sections]
-        sizes = [total - sum(given) - 1 if size == -1 else size for size in given]
+        rest = total - sum(size for size in given if not is_wildcard(size))
+        sizes = tuple(rest if is_wildcard(size) else size for size in given)
     else:
         pieces = as_int(num_or_sections, "the number of sections")
-        sizes = [total // pieces for _ in range(pieces)]
-    if differ(sum(sizes), total) or any(is_known(size) and size < 0 for size in sizes):
-        raise ValueError(f"an axis of size {total} cannot be split into {num_or_sections}")
-    starts = [sum(sizes[:k]) for k in range(len(sizes) + 1)]
-    return [_along(x, axis, (starts[k], starts[k + 1], None)) for k in range(len(sizes))]
+        sizes = tuple(total // pieces for _ in range(pieces))
+    if not sizes:
+        raise ValueError(f"split needs at least one section, got {num_or_sections!r}")
+    return [
+        apply(SECTION, x, key=_along(x, axis, start, stop), axis=axis, sizes=sizes)
+        for start, stop in pairwise(shapes.total(sizes[:k]) for k in range(len(sizes) + 1))
+    ]

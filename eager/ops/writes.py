@@ -7,7 +7,7 @@ import numpy as np
 
 from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode, is_grad_enabled, no_grad
 from dualopt.eager.op import Op
-from dualopt.eager.ops.creation import cast, clone, to_tensor
+from dualopt.eager.ops.creation import cast, clone, place_of, to_tensor
 from dualopt.eager.ops.indexing import getitem, positions_along
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import Operand, as_tensor
@@ -32,9 +32,7 @@ WRITE = Op("write", forward=_write, writes=lambda target, *rest: [target])
 
 def _source(x: Tensor, value: Operand) -> Tensor:
     """Return what is to be written into `x` as a tensor, if no gradient would be lost by it."""
-    source = (
-        value if isinstance(value, Tensor) else to_tensor(value, x._dtype, x._device and x.place)
-    )
+    source = value if isinstance(value, Tensor) else to_tensor(value, x._dtype, place_of(x))
     if is_grad_enabled() and not (x.is_leaf and source.stop_gradient):
         raise RuntimeError(
             "gradients do not flow through a write in place. Compute a new tensor, as with "
@@ -44,6 +42,8 @@ def _source(x: Tensor, value: Operand) -> Tensor:
 
 
 def _broadcast_for(source: Tensor, target: Tensor) -> Tensor:
+    while source.ndim > target.ndim and source._shape[0] == 1:
+        source = reshape_to(source, source._shape[1:])
     return apply(EXPAND, cast(source, target._dtype), to=target._shape)
 
 
@@ -51,8 +51,9 @@ def assign(x: Operand, output: Tensor | None = None) -> Tensor:
     """Return a copy of `x`, or write `x` into `output`. In a program it writes on each run."""
     if output is None:
         return clone(as_tensor(x))
+    source = _source(output, x)
     with no_grad():
-        apply_write(WRITE, (output, _broadcast_for(_source(output, x), output)))
+        apply_write(WRITE, (output, _broadcast_for(source, output)))
     return output
 
 
@@ -70,6 +71,7 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
 
 def check_value(x: Tensor, value: Any) -> None:
     """Raise unless `set_value` can put `value` into `x`."""
+    data = x._data  # a variable has none, and says so
     given = value if isinstance(value, Tensor) else np.asarray(value)
     if tuple(given.shape) != x._shape:
         raise ValueError(f"the value has shape {tuple(given.shape)}, but the tensor has {x._shape}")
@@ -77,8 +79,8 @@ def check_value(x: Tensor, value: Any) -> None:
         raise TypeError(f"the value must hold real numbers, got {given.dtype}")
     if given.dtype in FLOATS and x._dtype not in FLOATS:
         raise TypeError(f"the value has dtype {given.dtype}, but the tensor has {x._dtype}")
-    if not x._device.is_writable(x._data):
-        raise ValueError("the tensor's memory is read-only")
+    if not x._device.is_writable(data):
+        raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
 
 
 def set_value(x: Tensor, value: Any) -> None:
@@ -87,7 +89,7 @@ def set_value(x: Tensor, value: Any) -> None:
     It is never recorded: use `assign` for a write that a program does on each run.
     """
     check_value(x, value)
-    with in_mode(EAGER):
+    with in_mode(EAGER), no_grad():
         elsewhere = isinstance(value, Tensor) and value._device is not x._device
         assign(value.numpy() if elsewhere else value, x)
 
