@@ -1,0 +1,267 @@
+"""The table of op cases: what to call, on which inputs, and the formula that it must equal."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import dualopt as do
+from dualopt.eager.ops import pointwise, reductions
+from dualopt.kernels.dtypes import as_dtype
+
+FLOATS = ["float64", "float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`op` takes tensors and `formula` arrays. An input is a shape of floats, or an array."""
+
+    name: str
+    op: Callable
+    formula: Callable
+    inputs: tuple
+    positive: bool = False
+    free: bool = True
+    """Whether a program may declare all the inputs' sizes None."""
+    writes: bool = False
+    """Whether the op changes a tensor in place, so that no gradient flows."""
+
+    def arrays(self, dtype):
+        rng = np.random.default_rng(7)
+
+        def drawn(shape):
+            signs = 1 if self.positive else rng.choice([-1, 1], shape)
+            return np.asarray(signs * rng.uniform(0.25, 2, shape)).astype(as_dtype(dtype))
+
+        return [drawn(x) if isinstance(x, tuple) else x for x in self.inputs]
+
+    def __str__(self):
+        return f"{self.name}{[getattr(x, 'shape', x) for x in self.inputs]}".replace(" ", "")
+
+
+CASES = []
+
+
+def case(name, op, formula, *inputs, **options):
+    CASES.append(Case(name, op, formula, inputs, **options))
+
+
+def alike(name, function, *inputs, **options):
+    """Add an expression that tensors and arrays both understand."""
+    case(name, function, function, *inputs, **options)
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def _softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def _gelu_tanh(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+_erf = np.vectorize(math.erf, otypes=[float])
+
+_OF_POSITIVES = {"sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "log": np.log, "log1p": np.log1p}
+_UNARY = {
+    **{n: getattr(np, n) for n in ["abs", "sign", "floor", "ceil", "round", "square", "exp"]},
+    **{n: getattr(np, n) for n in ["expm1", "sin", "cos", "tanh", "reciprocal", "logical_not"]},
+    **_OF_POSITIVES,
+    "neg": np.negative,
+    "sigmoid": _sigmoid,
+    "erf": _erf,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+}
+for name, formula in _UNARY.items():
+    for shape in [(3, 5), (), (0, 2)]:
+        case(name, getattr(pointwise, name), formula, shape, positive=name in _OF_POSITIVES)
+for name in ["floor", "ceil", "round"]:
+    case(f"{name}:integers", getattr(do, name), np.copy, np.int64([2**40 + 1]))
+case("gelu:tanh", partial(pointwise.gelu, approximate=True), _gelu_tanh, (3, 5))
+case("sigmoid:strided", lambda x: x.T[::2].sigmoid(), lambda x: _sigmoid(x.T[::2]), (3, 5))
+for name in ["isnan", "isinf", "isfinite"]:
+    case(name, getattr(do, name), getattr(np, name), np.float32([0, np.nan, np.inf, -np.inf]))
+
+_BINARY = {
+    **{n: getattr(np, n) for n in ["add", "subtract", "multiply", "divide", "floor_divide"]},
+    **{n: getattr(np, n) for n in ["remainder", "maximum", "minimum", "pow", "equal", "not_equal"]},
+    **{n: getattr(np, n) for n in ["less_equal", "greater_equal"]},
+    "less_than": np.less,
+    "greater_than": np.greater,
+}
+for name, formula in _BINARY.items():
+    for shapes in [((3, 4), (3, 4)), ((2, 1, 4), (3, 1)), ((), (3,)), ((), ()), ((0, 3), (3,))]:
+        case(name, getattr(do, name), formula, *shapes, positive=name == "pow")
+for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge"]:
+    function = getattr(operator, name)
+    alike(f"__{name}__", lambda x, f=function: f(x, 0.75), (2, 3), positive=name == "pow")
+    alike(f"__r{name}__", lambda x, f=function: f(1.5, x), (2, 3))
+for name in ["eq", "ne"]:
+    alike(f"__{name}__", getattr(operator, name), np.int64([1, 2, 3]), np.int64([[2], [3]]))
+alike("__pow__:2", lambda x: x**2, (2, 3))
+alike("__pow__:3", lambda x: x**3, (2, 3))
+alike("__neg__", operator.neg, (2, 3))
+alike("__abs__", abs, (2, 3))
+
+_TRUTHS = np.array([True, False]), np.array([[True], [False]])
+for name in ["and", "or", "xor"]:
+    case(f"logical_{name}", *(getattr(m, f"logical_{name}") for m in (do, np)), *_TRUTHS)
+    alike(f"__{name}__", getattr(operator, f"__{name}__"), *_TRUTHS)
+alike("__invert__", operator.invert, _TRUTHS[0])
+case("where", do.where, np.where, _TRUTHS[1], (2, 3), (3,))
+case("where:number", lambda x: do.where(x > 0, x, 0.5), lambda x: np.where(x > 0, x, 0.5), (6,))
+alike("clip", lambda x: x.clip(-1, 0.5), (3, 4))
+alike("clip:above", lambda x: x.clip(max=0.5), (3, 4))
+case("scale", lambda x: x.scale(3.0, 1.0), lambda x: x * 3 + 1, (4,))
+case("scale:before", lambda x: x.scale(3.0, 1.0, False), lambda x: (x + 1) * 3, (4,))
+
+_REDUCTIONS = {
+    **{n: getattr(np, n) for n in ["sum", "mean", "max", "min"]},
+    "var": partial(np.var, ddof=1),
+    "std": partial(np.std, ddof=1),
+    "logsumexp": lambda x, **how: np.log(np.sum(np.exp(x), **how)),
+    "all": np.all,
+    "any": np.any,
+    "argmax": np.argmax,
+    "argmin": np.argmin,
+}
+for name, formula in _REDUCTIONS.items():
+    source = np.arange(24).reshape(2, 3, 4) % 5 > 2 if name in ("all", "any") else (2, 3, 4)
+    several = 0 if name.startswith("arg") else (0, -1)
+    for axis, keep in [(None, False), (None, True), (1, True), (several, False)]:
+        op = partial(getattr(do, name), axis=axis, keepdim=keep)
+        case(f"{name}:{axis},{keep}", op, partial(formula, axis=axis, keepdims=keep), source)
+    case(name, partial(getattr(do, name), axis=1), partial(formula, axis=1), (0, 3))
+    if name not in ("var", "std"):
+        case(name, getattr(do, name), formula, ())
+alike("sum", lambda x: x.sum(0), (0, 3))
+alike("sum:transposed", lambda x: x.T.sum(0), (9, 17))
+alike("sum:bool", lambda x: x.sum(), _TRUTHS[0])
+case("var:biased", lambda x: x.var(unbiased=False), np.var, (5,))
+for axis, shape in [(-1, (3, 4)), (0, (3, 4)), (-1, (0, 4)), (-1, ())]:
+    exact = partial(_softmax, axis=axis)
+    case(f"softmax:{axis}", partial(reductions.softmax, axis=axis), exact, shape)
+    logarithm = partial(reductions.log_softmax, axis=axis)
+    case(f"log_softmax:{axis}", logarithm, lambda x, f=exact: np.log(f(x)), shape)
+
+for shapes in [
+    ((3, 4), (4, 2)),
+    ((4,), (4,)),
+    ((4,), (2, 4, 3)),
+    ((2, 3, 4), (4,)),
+    ((2, 3, 4), (4, 2)),
+    ((2, 1, 3, 2), (3, 2, 2)),
+    ((0, 4), (4, 2)),
+    ((2, 3, 0), (0, 2)),
+]:
+    case("matmul", do.matmul, np.matmul, *shapes)
+case("matmul:flags", lambda x, y: x.matmul(y, True, True), lambda x, y: x.T @ y.T, (4, 3), (2, 4))
+alike("__matmul__:itself", lambda x: x @ x.T, (5, 7))
+
+alike("reshape", lambda x: x.reshape([-1, 2]), (3, 4))
+alike("reshape:copying", lambda x: x.T.reshape([2, 6]), (3, 4))
+alike("reshape:by_size", lambda x: x.reshape([x.shape[0], -1]), (2, 3, 2))
+alike("reshape:square", lambda x: (x * x[:, None]).reshape([x.shape[0], x.shape[0]]), (3,))
+alike("reshape", lambda x: x.reshape([1, 1]), ())
+alike("reshape", lambda x: x.reshape([-1, 2]), (0, 4))
+case("reshape:keeping", lambda x: x.reshape([0, -1]), lambda x: x.reshape(2, 6), (2, 3, 2))
+case("flatten", lambda x: x.flatten(1), lambda x: x.reshape(2, 6), (2, 3, 2))
+alike("flatten", lambda x: x.flatten(), ())
+alike("squeeze", lambda x: x.squeeze(), (1, 3, 1), free=False)
+alike("squeeze:one", lambda x: x.squeeze(-1), (1, 3, 1), free=False)
+case("unsqueeze", lambda x: x.unsqueeze([0, -1]), lambda x: x[None, ..., None], (2, 3))
+alike("transpose", lambda x: x.transpose([1, -1, 0]), (2, 3, 4))
+alike("T", lambda x: x.T, (2, 3, 4))
+alike("mT", lambda x: x.mT, (2, 3, 4))
+case("t", do.t, np.transpose, (2, 3))
+case("expand", lambda x: x.expand([2, -1, 4]), lambda x: np.broadcast_to(x, (2, 3, 4)), (3, 1))
+case("contiguous", lambda x: x.T.contiguous(), np.transpose, (2, 3))
+case("clone", do.clone, np.copy, (2, 3))
+case("assign", do.assign, np.copy, (2, 3))
+case("to_tensor", do.to_tensor, np.copy, np.int32([1, 2]))
+case("cast", lambda x: x.cast("float64").cast(x.dtype), np.copy, (2, 3))
+alike("astype", lambda x: x.astype("int32"), (2, 3))
+case("concat", lambda *x: do.concat(x, 1), lambda *x: np.concat(x, 1), (2, 3), (2, 0), (2, 1))
+case("stack", lambda *x: do.stack(x, -1), lambda *x: np.stack(x, -1), (2, 3), (2, 3))
+case("stack", lambda *x: do.stack(x), lambda *x: np.stack(x), (), ())
+case("split", lambda x: operator.mul(*x.split(2)), lambda x: x[:2] * x[2:], (4, 3))
+case("split:sizes", lambda x: x.split([1, -1, 2], 1)[1], lambda x: x[:, 1:-2], (2, 6))
+case("split:by_size", lambda x, y: x.split([y.size, -1])[1], lambda x, y: x[2:], (5,), (2,))
+
+_ROWS = np.int64([2, 0, 2, -1])
+alike("__getitem__:slices", lambda x: x[1:, None, ::-2], (3, 5))
+alike("__getitem__:element", lambda x: x[-1, 2], (3, 5))
+alike("__getitem__:dots", lambda x: x[...], ())
+alike("__getitem__:by_size", lambda x, y: x[-y.shape[0] :], (5,), (2,))
+alike("__getitem__:rows", lambda x, i: x[i], (3, 2), _ROWS)
+alike("__getitem__:no_rows", lambda x, i: x[i], (3, 2), _ROWS[:0])
+alike("__getitem__:middle", lambda x, i: x[:, i], (2, 3, 2), _ROWS.reshape(2, 2))
+alike("__getitem__:apart", lambda x, i: x[x.shape[0] - 1, :, i], (2, 2, 3), _ROWS)
+alike("__getitem__:mask", lambda x: x[np.array([True, False, True])], (3, 2))
+case("gather", lambda x, i: x.gather(i, 1), lambda x, i: x[:, i], (2, 3), _ROWS.astype("int32"))
+_along = (partial(module.take_along_axis, axis=1) for module in (do, np))
+case("take_along_axis", *_along, (2, 3), _ROWS.reshape(2, 2))
+
+case("zeros", lambda x: do.zeros(x.shape, x.dtype), np.zeros_like, (2, 3))
+case("ones", lambda x: do.ones(x.shape, x.dtype), np.ones_like, (0, 3))
+case("full", lambda x: do.full(x.shape, 2.5, x.dtype), lambda x: np.full(x.shape, 2.5), ())
+case("zeros_like", do.zeros_like, np.zeros_like, ())
+case("ones_like", do.ones_like, np.ones_like, (2, 3))
+case("full_like", lambda x: do.full_like(x, 2.5), lambda x: np.full_like(x, 2.5), (2, 3))
+case("arange", lambda x: do.arange(x.shape[0]), lambda x: np.arange(4), (4,))
+case("arange:down", lambda x: do.arange(2, 0, -0.5, x.dtype), lambda x: np.arange(2, 0, -0.5), ())
+case("linspace", lambda x: do.linspace(0, 1, 4, x.dtype), lambda x: np.linspace(0, 1, 4), ())
+case("eye", lambda x: do.eye(2, 3, x.dtype), lambda x: np.eye(2, 3), ())
+
+
+def _writing(name, write, formula, *inputs):
+    def op(x, *others):
+        target = x.detach().clone()
+        with do.no_grad():
+            write(target, *others)
+        return target
+
+    case(name, op, formula, *inputs, writes=True)
+
+
+def _with_rows(x, rows, value):
+    changed = x.copy()
+    changed[rows] = value
+    return changed
+
+
+_writing("add_", do.Tensor.add_, np.add, (2, 3), (3,))
+_writing("subtract_", do.Tensor.subtract_, np.subtract, (2, 3), (3,))
+_writing("multiply_", do.Tensor.multiply_, np.multiply, (2, 3), ())
+_writing("scale_", lambda x: x.scale_(2.0), lambda x: 2 * x, (2, 3))
+_writing("clip_", lambda x: x.clip_(-1, 1), lambda x: x.clip(-1, 1), (2, 3))
+_writing("fill_", lambda x: x.T.fill_(3), lambda x: np.full_like(x, 3), (2, 3))
+_writing("zero_", do.Tensor.zero_, np.zeros_like, (2, 3))
+_writing("assign:into", lambda x, y: do.assign(y, x), lambda x, y: y, (2, 3), (2, 3))
+_writing("__setitem__", operator.setitem, _with_rows, (3, 2), _ROWS[:2], (2,))
+_writing(
+    "__setitem__:one_row",
+    lambda x, y: x.__setitem__(0, y[None]),
+    lambda x, y: _with_rows(x, 0, y),
+    (3, 2),
+    (2,),
+)
+
+DRAWS = {
+    "rand": lambda dtype: do.rand([5, 7], dtype),
+    "uniform": lambda dtype: do.uniform([5, 7], dtype, -2, 3),
+    "randn": lambda dtype: do.randn([5, 7], dtype),
+    "normal": lambda dtype: do.normal(1.0, 2.0, [5, 7]),
+    "randint": lambda dtype: do.randint(-5, 50, [5, 7]),
+    "randperm": lambda dtype: do.randperm(35),
+    "bernoulli": lambda dtype: do.bernoulli(do.full([5, 7], 0.5, dtype)),
+}
+"""Random ops have no formula for their values, so they have a table of their own."""
