@@ -27,7 +27,8 @@ def moments(g: Value, state: Fields, hyper: Fields) -> dict[str, Value]:
 
 def corrected_root(moment2: Value, hyper: Fields) -> Value:
     """Return `sqrt(v / c2) + epsilon`, with the division done once for the tensor."""
-    return sqrt(moment2) * (1 / sqrt(1 - hyper.beta2**hyper.step)) + hyper.epsilon
+    epsilon: Value = hyper.epsilon
+    return sqrt(moment2) * (1 / sqrt(1 - hyper.beta2**hyper.step)) + epsilon
 
 
 class Adam(Optimizer):

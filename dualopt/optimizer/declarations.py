@@ -73,11 +73,11 @@ class Choice:
 
     def checked(self, name: str, value: Any) -> Any:
         """Return a value that the user gave, if it is valid."""
-        plain = value.item() if isinstance(value, np.generic) else value
+        plain: Any = value.item() if isinstance(value, np.generic) else value
         if type(plain) is not type(self.default):
             error = ValueError if value is None else TypeError
             raise error(f"{name} must be of type {type(self.default).__name__}, got {value!r}")
-        if self.at_least is not None and plain < self.at_least:
+        if self.at_least is not None and int(plain) < self.at_least:
             raise ValueError(f"{name} must be at least {self.at_least}, got {value!r}")
         return plain
 

@@ -145,6 +145,8 @@ class Update:
 
     engine: Engine
     parameters: Sequence[Tensor]
+    optimizer: object
+    """Kept alive for its rule, for as long as a program holds the op."""
 
     def written(self) -> Sequence[Tensor]:
         """Return the parameters that the op may change."""

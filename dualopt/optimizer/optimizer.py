@@ -1,5 +1,6 @@
 """The base of every optimizer: all that is written once, around a subclass's rule."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -70,10 +71,9 @@ class Optimizer:
         if parameters is not None:
             self._groups.add_all(parameters)
         title = type(self).__name__ if name is None else str(name)
-        definition = Definition(title, self.rule, self.hyperparameters, self.accumulators)
-        self._engine = Engine(
-            definition, self._groups, _checked_rate(learning_rate), self.multipliers
-        )
+        definition = Definition(title, _weakly(self.rule), self.hyperparameters, self.accumulators)
+        rate = _checked_rate(learning_rate)
+        self._engine = Engine(definition, self._groups, rate, _weakly(self.multipliers))
 
     def _check_declarations(self) -> None:
         taken = {"lr", "step", "params", "learning_rate", "grad_clip", *SHARED_OPTIONS}
@@ -119,7 +119,7 @@ class Optimizer:
         )
 
     def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
-        """Return by what "lr" or any `Number` is multiplied for one parameter. Override it at will."""
+        """Return by what "lr", or any `Number`, is multiplied for one parameter."""
         return {}
 
     def step(self) -> None:
@@ -140,7 +140,7 @@ class Optimizer:
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         if gradients:
-            apply_write(FUSED_UPDATE, gradients, update=Update(self._engine, parameters))
+            apply_write(FUSED_UPDATE, gradients, update=Update(self._engine, parameters, self))
 
     def minimize(
         self,
@@ -225,12 +225,24 @@ class Optimizer:
         return snapshot.restore(self._engine, type(self).__name__, state_dict, strict=strict)
 
     def explain(self) -> str:
-        """Return a report of a step's launches, the bytes moved per element, and the state's size."""
+        """Return a report of a step's launches, its bytes per element, and the state's size."""
         return report.explain(self._engine)
 
     def kernel_sources(self, target: str = "llvm") -> dict[str, str]:
         """Return `{name: text}` for each kernel of a step."""
         return report.kernel_sources(self._engine, target)
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method without its hold on the optimizer, so that no cycle keeps the state alive."""
+    if not hasattr(method, "__self__"):
+        return method
+    found: Callable[[], Any] = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        return found()(*args)
+
+    return call
 
 
 def _checked_rate(rate: Any) -> Rate:

@@ -39,7 +39,7 @@ def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Ten
 def make_row(
     definition: Definition, member: Member, group: ParamGroup, scales: Mapping[str, float]
 ) -> Row:
-    """Merge a parameter's attributes, its group's options and the optimizer's multipliers for it."""
+    """Merge a parameter's attributes, its group's options and the optimizer's multipliers."""
     parameter = member.parameter
     multipliers = {"lr": 1.0, "own decay": 0.0}
     for name, scale in scales.items():

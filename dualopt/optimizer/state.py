@@ -59,7 +59,7 @@ class StateStore:
     def complete(
         self, parameter: Tensor, fields: Mapping[str, Field], number: Callable[[str], float]
     ) -> State:
-        """Make the state that is missing, and bring the rest to the parameter's device and dtype."""
+        """Make what state is missing, and bring the rest to the parameter's device and dtype."""
         old, state = self.of(parameter), {}
         for name, field in fields.items():
             if name not in old:

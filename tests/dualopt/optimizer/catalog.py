@@ -1,0 +1,105 @@
+"""The one list of optimizers that every shared test runs over, each with its formula in NumPy.
+
+A formula gets the parameter, the gradient, a state `s` whose entries start at 0, the arguments `h`,
+the count `t` and the rate. Hyperparameters are exact in binary, since Paddle rounds them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from dualopt import optimizer
+
+RATE = 2.0**-5
+
+
+def sgd(p, g, s, h, t, lr):
+    return p - lr * g
+
+
+def momentum(p, g, s, h, t, lr):
+    g = g * getattr(h, "rescale_grad", 1)
+    s["u"] = h.momentum * s["u"] + g
+    return p - lr * (g + h.momentum * s["u"] if getattr(h, "use_nesterov", False) else s["u"])
+
+
+def asgd(p, g, s, h, t, lr):
+    s[t] = g
+    return p - lr * np.mean([s[k] for k in range(max(1, t - h.batch_num + 1), t + 1)], axis=0)
+
+
+def adagrad(p, g, s, h, t, lr):
+    s["s"] += g * g
+    return p - lr * g / (np.sqrt(s["s"] + getattr(h, "initial_accumulator_value", 0)) + h.epsilon)
+
+
+def corrected_moments(g, s, h, t):
+    s["m"] = h.beta1 * s["m"] + (1 - h.beta1) * g
+    s["v"] = h.beta2 * s["v"] + (1 - h.beta2) * g * g
+    s["top"] = np.maximum(s["top"], s["v"])
+    v = s["top"] if getattr(h, "amsgrad", False) else s["v"]
+    return s["m"] / (1 - h.beta1**t), v / (1 - h.beta2**t)
+
+
+def adam(p, g, s, h, t, lr):
+    m, v = corrected_moments(g, s, h, t)
+    return p - lr * m / (np.sqrt(v) + h.epsilon)
+
+
+def adamw(p, g, s, h, t, lr):
+    return adam(p * (1 - lr * h.weight_decay), g, s, h, t, lr)
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: type
+    formula: Callable
+    arguments: dict = field(default_factory=dict)
+    variant: str = ""
+    like_paddle: bool = True
+
+    @property
+    def id(self):
+        return self.kind.__name__ + (self.variant and f"-{self.variant}")
+
+    @property
+    def takes_regularizer(self):
+        return "weight_decay" not in self.kind.hyperparameters
+
+    def make(self, parameters, learning_rate=RATE, **options):
+        return self.kind(learning_rate, parameters=parameters, **(self.arguments | options))
+
+    def follower(self, start, **changed):
+        """Return a function that takes a gradient and a rate, and gives the next parameter."""
+        run = SimpleNamespace(p=np.asarray(start, np.float64), t=0, s=defaultdict(float))
+        h = SimpleNamespace(**(self.arguments | changed))
+
+        def follow(g, lr=RATE):
+            run.t += 1
+            g = g(run.p) if callable(g) else np.asarray(g, np.float64)
+            run.p = self.formula(run.p, g, run.s, h, run.t, lr)
+            return run.p
+
+        return follow
+
+
+ADAM = {"beta1": 0.875, "beta2": 0.96875, "epsilon": 2.0**-12}
+
+CASES = [
+    Case(optimizer.SGD, sgd),
+    Case(optimizer.Momentum, momentum, {"momentum": 0.875}),
+    Case(optimizer.Momentum, momentum, {"momentum": 0.75, "use_nesterov": True}, "nesterov"),
+    Case(optimizer.Momentum, momentum, {"momentum": 0.5, "rescale_grad": 0.25}, "rescaled", False),
+    Case(optimizer.ASGD, asgd, {"batch_num": 3}),
+    Case(optimizer.Adagrad, adagrad, {"epsilon": 2.0**-12, "initial_accumulator_value": 0.125}),
+    Case(optimizer.Adam, adam, ADAM),
+    Case(optimizer.Adam, adam, ADAM | {"amsgrad": True}, "amsgrad"),
+    Case(optimizer.AdamW, adamw, ADAM | {"weight_decay": 0.125}),
+]
+
+every_optimizer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+both_modes = pytest.mark.parametrize("mode", ["eager", "static"])
