@@ -1,0 +1,123 @@
+"""Time `opt.step()` beside PyTorch's fused optimizer and Optax, and print Markdown tables."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from importlib.metadata import version
+from itertools import pairwise
+from types import ModuleType
+
+import dualopt
+from benchmarks import memory
+from benchmarks.timing import medians
+from benchmarks.workloads import NETWORKS, SIZES, Workload
+from dualopt.kernels.cpu.target import host
+
+Row = Sequence[object]
+
+# The least speed relative to torch.
+TARGETS = {
+    Workload("tiny"): 3,
+    Workload("many"): 5,
+    Workload("gpt2"): 0.95,
+    Workload("gpt2", mixed=True): 1.4,
+}
+
+
+def _libraries(*names: str) -> dict[str, ModuleType]:
+    # Imported late: the memory table's processes load this file, and must not load the peers.
+    return {name: import_module(f"benchmarks.with_{name}") for name in names}
+
+
+def _share_threads() -> int:
+    """Give all libraries dualopt's thread count. XLA has no setting, but follows the affinity."""
+    threads = dualopt.get_num_threads()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    import_module("torch").set_num_threads(threads)
+    return threads
+
+
+def _comparison(times: dict[str, float]) -> list[str]:
+    ratios = [f"{ms / times['dualopt']:.2f}×" for name, ms in times.items() if name != "dualopt"]
+    return [*(f"{ms:.4g}" for ms in times.values()), *ratios]
+
+
+def _step_rows(workload: Workload, rounds: int) -> Iterator[Row]:
+    libraries = _libraries("dualopt", "torch", "optax")
+    updates = {name: library.Update(workload) for name, library in libraries.items()}
+    for buffers in ("kept", "fresh"):
+        entries = {
+            name: (update.move_gradients if buffers == "fresh" else lambda: None, update.step)
+            for name, update in updates.items()
+        }
+        times, verdict = medians(entries, rounds), ""
+        if target := TARGETS.get(workload):
+            verdict = (
+                f"{target}×: {'met' if times['torch'] >= target * times['dualopt'] else 'MISSED'}"
+            )
+        yield [workload, buffers, *_comparison(times), verdict]
+
+
+def _training_row(workload: Workload, rounds: int) -> Row:
+    loops = {name: lib.Training(workload) for name, lib in _libraries("dualopt", "torch").items()}
+    times = medians({name: (loop.backward, loop.step) for name, loop in loops.items()}, rounds)
+    widths, batch = NETWORKS[workload.size]
+    count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+    return [f"{2 * (len(widths) - 1)} tensors, {count:,} values", batch, *_comparison(times)]
+
+
+def _memory_row(workload: Workload) -> Row:
+    state, peak = memory.state_and_peak(workload)
+    return [workload, *(f"{count / 1e6:.1f}" for count in (state, peak, peak - state))]
+
+
+def _print_table(title: str, header: str, rows: Iterable[Row]) -> None:
+    print(f"\n### {title}\n\n| {header} |\n{'|---' * (header.count('|') + 1)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def main() -> None:
+    """Run the measurements that the command line asks for."""
+    tables = ["step", "training", "memory"]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.step",
+        description=__doc__,
+        epilog="OMP_NUM_THREADS sets the threads of all libraries.",
+    )
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    workloads = [Workload(size, mixed) for mixed in (False, True) for size in options.sizes]
+
+    peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "optax"))
+    print(f"AdamW on {host().cpu}, {host().lanes} lanes, {_share_threads()} threads; {peers}")
+    if "step" in options.tables:
+        _print_table(
+            "One step, median ms",
+            "workload | gradient buffers | dualopt | torch | Optax | vs torch | vs Optax | target",
+            (row for workload in workloads for row in _step_rows(workload, options.rounds)),
+        )
+    if "training" in options.tables:
+        _print_table(
+            "One step inside a training loop, median ms",
+            "perceptron | batch | dualopt | torch | vs torch",
+            (_training_row(Workload(size), options.rounds) for size in options.sizes),
+        )
+    if "memory" in options.tables and not memory.is_measurable():
+        print("\nPeak memory is measured only on Linux.")
+    elif "memory" in options.tables:
+        _print_table(
+            "Peak memory of the first three steps, MB",
+            "workload | state | peak growth | beyond the state",
+            map(_memory_row, workloads),
+        )
+
+
+if __name__ == "__main__":
+    main()
