@@ -14,6 +14,8 @@ Array: TypeAlias = Any
 
 Words: TypeAlias = NDArray[np.int64]
 
+_FEW = 32  # a Python loop patches this many words before NumPy's indexing has started
+
 
 @dataclass(frozen=True)
 class Live:
@@ -81,6 +83,8 @@ class Table:
                     rows[:, at] = column
         self._targets = np.array(targets, np.intp)
         self._sources = np.array(sources, np.intp)
+        self._pairs = list(zip(targets, sources, strict=True)) if len(targets) <= _FEW else None
+        self._view = self.words.data
         self._live: list[int] | None = None
 
     def rows(self, number: int) -> Words:
@@ -92,5 +96,9 @@ class Table:
         """Put a run's words in their places."""
         if live != self._live:
             self._live = None  # an interrupt must not leave old words paired with a new table
-            self.words[self._targets] = np.fromiter(live, np.int64, len(live))[self._sources]
+            if self._pairs is None:
+                self.words[self._targets] = np.fromiter(live, np.int64, len(live))[self._sources]
+            else:
+                for target, source in self._pairs:
+                    self._view[target] = live[source]
             self._live = live.copy()

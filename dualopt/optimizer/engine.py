@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from dualopt.eager.op import Op
 from dualopt.eager.tensor import Revision, Tensor
@@ -18,6 +19,8 @@ from dualopt.optimizer.plan import UpdatePlan, device_of
 from dualopt.optimizer.rows import Row, group_numbers, make_row
 from dualopt.optimizer.state import State, StateStore
 from dualopt.optimizer.tracing import Definition, Signature, Traced, trace
+
+_is_frozen = attrgetter("stop_gradient")
 
 Rate = float | Tensor | LRScheduler
 
@@ -101,37 +104,38 @@ class Engine:
         self._plan = UpdatePlan(self.definition, device, rows, states, self.traced, groups)
         return self._plan
 
-    def prepare(self, parameters: Sequence[Tensor]) -> tuple[UpdatePlan, list[int]]:
-        """Return a plan with the next step's numbers, and these parameters' positions in it."""
+    def _plan_for(self, parameters: Sequence[Tensor]) -> tuple[UpdatePlan, list[int]]:
         plan = self._plan
         if plan is None or self._planned_at != (Revision.number, self.groups.layout_changes):
             plan = self._replan(set(parameters))
-        try:
-            positions = list(map(plan.position.__getitem__, parameters))
-        except KeyError:  # a parameter's first gradient
+        if parameters is self.groups.parameters and len(parameters) == len(plan.in_order):
+            return plan, plan.in_order
+        if not all(map(plan.position.__contains__, parameters)):  # a parameter's first gradient
             plan = self._replan(set(parameters))
-            positions = [plan.position[parameter] for parameter in parameters]
+        return plan, list(map(plan.position.__getitem__, parameters))
+
+    def prepare(self, parameters: Sequence[Tensor]) -> tuple[UpdatePlan, list[int]]:
+        """Return a plan with the next step's numbers, and these parameters' positions in it."""
+        plan, positions = self._plan_for(parameters)
         if self._numbers_at != self.groups.changes:
             numbers = (group_numbers(self.definition, group) for group in self.groups.groups)
-            plan.set_numbers(1, [number for of_group in numbers for number in of_group])
+            plan.set_group_numbers([number for of_group in numbers for number in of_group])
             self._numbers_at = self.groups.changes
-        plan.set_numbers(0, [self.current_rate()])
+        if (rate := self.current_rate()) is not plan.rate:
+            plan.set_rate(rate)
         return plan, positions
 
     def update(self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]) -> None:
         """Update those of the parameters that are this optimizer's and not frozen."""
         members = self.groups.members
-        if parameters is not self.groups.parameters or True in [
-            p.stop_gradient for p in parameters
-        ]:
+        if parameters is not self.groups.parameters or any(map(_is_frozen, parameters)):
             kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
             parameters, gradients = [parameters[at] for at in kept], [gradients[at] for at in kept]
         if not parameters:
             return
         with self.stepping:
             plan, positions = self.prepare(parameters)
-            dtypes = [gradient.dtype for gradient in gradients]
-            if device is not plan.device or dtypes != list(map(plan.dtypes.__getitem__, positions)):
+            if device is not plan.device or not plan.fits(positions, gradients):
                 raise ValueError(
                     "the gradients no longer have their parameters' dtypes and device. After "
                     "converting a model, compute its gradients, or record its program, again."
@@ -139,7 +143,7 @@ class Engine:
             plan.run(plan.addresses(positions, gradients))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Update:
     """The attribute of a `fused_update` op, whose inputs are these parameters' gradients."""
 

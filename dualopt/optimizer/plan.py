@@ -1,8 +1,9 @@
 """The plan of a step: the traced kernels bound to parameters, state and run-time numbers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from dualopt.kernels.launch import Array, Column, Launch, Live, Words
 from dualopt.optimizer.rows import Row
 from dualopt.optimizer.state import State
 from dualopt.optimizer.tracing import GLOBAL_NORM, Definition, Signature, Traced, state_slot
+
+_dtype_of = attrgetter("dtype")
 
 
 def by_signature(rows: Sequence[Row]) -> dict[Signature, list[int]]:
@@ -61,8 +64,9 @@ class UpdatePlan:
     ) -> None:
         self.device = device
         self.position = {row.member.parameter: at for at, row in enumerate(rows)}
-        self.dtypes = [row.signature.dtype for row in rows]
-        self._in_order = list(range(len(rows)))
+        self.rate: float | Tensor | None = None
+        self._dtypes = [row.signature.dtype for row in rows]
+        self.in_order = list(range(len(rows)))
         self._state = [{name: tensor._data for name, tensor in s.items()} for s in states]
 
         # A kernel walks memory in order, so a strided parameter is updated in a dense twin.
@@ -72,7 +76,7 @@ class UpdatePlan:
 
         names = definition.numbers
         self._numbers = device.mirror(np.zeros(1 + groups * len(names)))
-        self._tensors: list[tuple[int, Tensor]] = []
+        self._tensors: dict[int, Tensor] = {}
         multipliers = [[row.multipliers.get(name, 1.0) for name in names] for row in rows]
         self._multipliers = device.upload(np.array(multipliers))
         self._norms = device.zeros((3, len(rows)), FLOAT64)
@@ -117,15 +121,28 @@ class UpdatePlan:
         launch = Launch(GLOBAL_NORM, np.array([len(members) for members in clips]), heads)
         return columns, [launch] if clips else []
 
-    def set_numbers(self, first: int, values: Sequence[float | Tensor]) -> None:
-        """Set run-time numbers: the rate is number 0, and each group's follow."""
-        given: Mapping[int, float | Tensor] = dict(enumerate(values, first))
-        self._tensors = [pair for pair in self._tensors if pair[0] not in given]
-        for at, value in given.items():
-            if isinstance(value, Tensor):
-                self._tensors.append((at, value))
-            else:
-                self._numbers.host[at] = value
+    def _set_number(self, at: int, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self._tensors[at] = value
+        else:
+            self._tensors.pop(at, None)
+            self._numbers.host[at] = value
+
+    def set_rate(self, rate: float | Tensor) -> None:
+        """Set the rate. A tensor is read at each run."""
+        self._set_number(0, rate)
+        self.rate = rate
+
+    def set_group_numbers(self, values: Sequence[float | Tensor]) -> None:
+        """Set the numbers of all groups, one group after another."""
+        for at, value in enumerate(values, 1):
+            self._set_number(at, value)
+
+    def fits(self, positions: list[int], gradients: list[Array]) -> bool:
+        """Return whether the gradients have the dtypes that the kernels will read them as."""
+        dtypes = self._dtypes
+        wanted = dtypes if positions is self.in_order else [dtypes[at] for at in positions]
+        return list(map(_dtype_of, gradients)) == wanted
 
     def addresses(self, positions: list[int], gradients: list[Array]) -> list[int]:
         """Return the address of each row's gradient, or 0. Strided ones are replaced by copies."""
@@ -134,9 +151,9 @@ class UpdatePlan:
             for at in [at for at, address in enumerate(found) if not address]:
                 gradients[at] = self.device.copy(gradients[at])
                 found[at] = self.device.address(gradients[at]) or 1  # empty, but not missing
-        if positions == self._in_order:
+        if positions is self.in_order or positions == self.in_order:
             return found
-        spread = [0] * len(self._in_order)
+        spread = [0] * len(self.in_order)
         for position, address in zip(positions, found, strict=True):
             spread[position] = address
         return spread
@@ -144,11 +161,11 @@ class UpdatePlan:
     def run(self, gradient_addresses: list[int]) -> None:
         """Do one step."""
         numbers = self._numbers
-        for at, tensor in self._tensors:
+        for at, tensor in self._tensors.items():
             if tensor._device is not self.device:
                 numbers.host[at] = tensor.item()
         numbers.push()
-        for at, tensor in self._tensors:
+        for at, tensor in self._tensors.items():
             if tensor._device is self.device:
                 numbers.array[at : at + 1] = tensor._data.reshape(1)
         for strided, dense in self._twins:

@@ -1,56 +1,18 @@
 """The host as a device: NumPy arrays and LLVM kernels."""
 
-import ctypes
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 
 import numpy as np
 
+from dualopt.kernels.cpu.addresses import read_addresses
 from dualopt.kernels.cpu.runner import CpuRunner
-from dualopt.kernels.cpu.target import compile_function, host
+from dualopt.kernels.cpu.target import host
 from dualopt.kernels.device import CPUPlace, Device, HostArray, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array, Launch, Runner
 
 _CACHE_LINE = 64
-
-# `array.ctypes.data` takes a microsecond, as long as the update of 3,000 values. This reads the
-# two fields from NumPy's C struct, as the macros PyArray_DATA and PyArray_FLAGS do.
-_ADDRESS_READER = """
-; data, ndim, shape, strides, base, dtype, flags
-%Fields = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
-
-define void @read_addresses(ptr %list, i64 %count, i64 %header, ptr %item_of, ptr %out) nounwind {
-entry:
-  br label %next
-next:
-  %i = phi i64 [ 0, %entry ], [ %following, %next ]
-  %array = call ptr %item_of(ptr %list, i64 %i)
-  %at = getelementptr i8, ptr %array, i64 %header
-  %fields = load %Fields, ptr %at
-  %data = extractvalue %Fields %fields, 0
-  %flags = extractvalue %Fields %fields, 6
-  %contiguous = trunc i32 %flags to i1
-  %address = select i1 %contiguous, ptr %data, ptr null
-  %slot = getelementptr ptr, ptr %out, i64 %i
-  store ptr %address, ptr %slot
-  %following = add i64 %i, 1
-  %more = icmp slt i64 %following, %count
-  br i1 %more, label %next, label %done
-done:
-  ret void
-}
-"""
-_LIST_ITEM = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
-_NDARRAY_ONLY = {np.ndarray}
-
-
-@cache
-def _address_reader() -> Callable[..., None]:
-    word, pointer = ctypes.c_int64, ctypes.c_void_p
-    prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, word, word, pointer, pointer)
-    return prototype(compile_function(_ADDRESS_READER, "read_addresses", host()))
 
 
 class CpuDevice(Device):
@@ -77,11 +39,10 @@ class CpuDevice(Device):
         return int(array.ctypes.data)
 
     def addresses(self, arrays: list[Array]) -> list[int]:
-        if set(map(type, arrays)) != _NDARRAY_ONLY:
+        found = read_addresses(arrays)
+        if -1 in found:
             return [self.address(a) if a.flags.c_contiguous else 0 for a in arrays]
-        found = (ctypes.c_int64 * len(arrays))()
-        _address_reader()(arrays, len(arrays), object.__basicsize__, _LIST_ITEM, found)
-        return found[:]
+        return found
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
