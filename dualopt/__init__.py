@@ -92,7 +92,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.graph.recording import disable_static, enable_static, in_dynamic_mode
 from dualopt.kernels import dtypes as _dtypes
 from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads
-from dualopt.kernels.device import CPUPlace
+from dualopt.kernels.device import CPUPlace, CUDAPlace
 from dualopt.kernels.places import get_device, set_device
 from dualopt.nn.parameters import ParamAttr, create_parameter
 
@@ -111,6 +111,7 @@ float64 = _dtypes.FLOAT64
 
 __all__ = [
     "CPUPlace",
+    "CUDAPlace",
     "ParamAttr",
     "Parameter",
     "Tensor",

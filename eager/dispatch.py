@@ -102,13 +102,14 @@ class _Eager:
             shape, dtype = op.infer(*arrays, **attrs)
         except ValueError as error:
             raise ValueError(f"{op.name}: {error}") from None
-        if op.view is not None and (view := op.view(device, shape, *arrays, **attrs)) is not None:
-            return Tensor(view, device, inputs[0]._memory)
-        assert op.forward is not None
         if op.random:
             attrs = {**attrs, "key": generator.current().keys(1)[0]}
-        out = device.empty(shape, dtype)
-        op.forward(device, out, *arrays, **attrs)
+        with device.active():
+            if op.view and (view := op.view(device, shape, *arrays, **attrs)) is not None:
+                return Tensor(view, device, inputs[0]._memory)
+            assert op.forward is not None
+            out = device.empty(shape, dtype)
+            op.forward(device, out, *arrays, **attrs)
         return Tensor(out, device)
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
@@ -116,7 +117,8 @@ class _Eager:
         arrays = [tensor._data for tensor in inputs]
         device = common_device(op.name, inputs)
         mark_written([tensor._memory for tensor in op.writes(*inputs, **attrs)])
-        op.forward(device, None, *arrays, **attrs)
+        with device.active():
+            op.forward(device, None, *arrays, **attrs)
 
     def last_write(self, memory: Memory) -> int:
         return memory.written

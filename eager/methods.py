@@ -14,6 +14,7 @@ from dualopt.eager.ops import (
     pointwise,
     reductions,
     slicing,
+    transfer,
     writes,
 )
 from dualopt.eager.ops.operands import as_tensor
@@ -33,6 +34,7 @@ _METHODS = {
     indexing: "gather take_along_axis",
     slicing: "split",
     matmul: "matmul",
+    transfer: "to",
     writes: "set_value",
     autodiff: "backward clear_gradient",
 }
@@ -97,6 +99,9 @@ def attach() -> None:
         "__invert__": _on_booleans(pointwise.logical_not, "~"),
         "__getitem__": indexing.getitem,
         "__setitem__": writes.setitem,
+        "cpu": lambda x: transfer.to(x, "cpu"),
+        "cuda": lambda x, device_id=0: transfer.to(x, f"gpu:{device_id}"),
+        "numel": lambda x: creation.full((), x.size, "int64"),
         "astype": creation.cast,
         "clear_grad": autodiff.clear_gradient,
         "T": property(layout.reverse_axes),

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from dualopt.eager.dispatch import EAGER, in_mode
+from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.graph.feeds import checked_feeds
 from dualopt.graph.plan import Plan
@@ -79,8 +80,9 @@ class Executor:
         fetches = [_fetched(program, item) for item in items]
         if program._initializations:
             self._initialize(program)
-        plan = self._plan(program, feeds, fetches)
-        return plan.run(feeds, self._device.download if return_numpy else self._as_tensor)
+        with self._device.active():
+            plan = self._plan(program, feeds, fetches)
+            return plan.run(feeds, self._device.download if return_numpy else self._as_tensor)
 
     def close(self) -> None:
         """Free the plans and their buffers. A later run plans again."""
@@ -93,6 +95,7 @@ class Executor:
         with in_mode(EAGER):
             for entry in startup._initializations:
                 if (parameter := entry.parameter()) is not None:
+                    convert(parameter, self._device, None)
                     entry.initialize(parameter)
 
     def _plan(self, program: Program, feeds: Mapping[str, Array], fetches: list[Tensor]) -> Plan:

@@ -42,7 +42,8 @@ def _checked(name: str, value: Any, declared: Variable, device: Device) -> Array
             raise TypeError(
                 f"feed {name!r} has dtype {array.dtype}, but the program expects {declared.dtype}"
             )
-        array = array.astype(declared._dtype)
+        with device.active():
+            array = array.astype(declared._dtype)
     if array.ndim != len(declared._shape) or any(map(differ, array.shape, declared._shape)):
         raise ValueError(
             f"feed {name!r} has shape {array.shape}, but the program expects {declared._shape}"

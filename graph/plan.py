@@ -70,7 +70,7 @@ class Plan:
         if not isinstance(tensor, Scalar) and tensor._device is not self._device:
             raise ValueError(
                 f"the program uses a tensor on {tensor.place.name}, but the executor is on "
-                f"{self._device.place.name}"
+                f"{self._device.place.name}. Call set_device first, or move it with to()"
             )
         return tensor._data
 

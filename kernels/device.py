@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +12,8 @@ from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array, Launch, Runner
 
 HostArray: TypeAlias = NDArray[Any]
+
+_ALWAYS_ACTIVE = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class CPUPlace(Place):
 
     def __init__(self) -> None:
         super().__init__("cpu")
+
+
+class CUDAPlace(Place):
+    """One NVIDIA GPU, by its number."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        if isinstance(device_id, bool) or not isinstance(device_id, int) or device_id < 0:
+            raise ValueError(f"a GPU's number must be an integer of at least 0, got {device_id!r}")
+        super().__init__(f"gpu:{device_id}")
 
 
 class Mirror:
@@ -57,8 +69,8 @@ class Device(ABC):
         """Return a new C-contiguous array of zeros, aligned for long use by kernels."""
 
     @abstractmethod
-    def write(self, target: Array, source: HostArray) -> None:
-        """Copy a host array into an array of the same shape and dtype."""
+    def write(self, target: Array, source: HostArray | Array) -> None:
+        """Copy an array of the host or of this device into one of the same shape and dtype."""
 
     @abstractmethod
     def download(self, array: Array) -> HostArray:
@@ -88,6 +100,14 @@ class Device(ABC):
     def runner(self, launches: Sequence[Launch]) -> Runner:
         """Compile launches, and make them ready to be run many times."""
 
+    @abstractmethod
+    def describe(self) -> str:
+        """Return what the processor is, for people."""
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Return the context in which `xp` and array methods work on this device."""
+        return _ALWAYS_ACTIVE
+
     def upload(self, source: HostArray) -> Array:
         """Return a C-contiguous copy of a host array on this device."""
         array = self.empty(source.shape, source.dtype)
@@ -100,7 +120,8 @@ class Device(ABC):
 
     def copy(self, array: Array) -> Array:
         """Return a C-contiguous copy of one of this device's arrays."""
-        return array.copy(order="C")
+        with self.active():
+            return array.copy(order="C")
 
     def __reduce__(self) -> tuple[Any, ...]:
         from dualopt.kernels.places import device_at  # noqa: PLC0415 - it lists the subclasses

@@ -109,6 +109,22 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """What a block kernel does between two rounds of folds: block values, then its elements."""
+
+    blocks: list[Node]
+    elements: list[Node]
+    folds: list[Node]
+    """The folds whose terms are known in this sweep."""
+    stores: list[Store]
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the elements are visited at all."""
+        return bool(self.elements or self.folds or self.stores)
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Stores that are done for each row, after all loads of the same places.
 
@@ -152,6 +168,30 @@ class Kernel:
     def phases(self) -> dict[Node, int]:
         """For each node, how many folds of the block must be finished before it is known."""
         return depths(self.nodes, lambda n: n.op in FOLDS)
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        """The work on one block, in order."""
+        sweeps = [Sweep([], [], [], []) for _ in range(max(self.phases.values()) + 1)]
+        for n, phase in self.phases.items():
+            if n.level > Level.ROW:
+                (sweeps[phase].blocks if n.level is Level.BLOCK else sweeps[phase].elements).append(
+                    n
+                )
+            if n.op in FOLDS:
+                sweeps[phase - 1].folds.append(n)
+        for store in self.stores:
+            if store.target.level is Level.ELEMENT:
+                sweeps[self.phases[store.value]].stores.append(store)
+        return sweeps
+
+    @cached_property
+    def kept(self) -> tuple[Node, ...]:
+        """What outlives its sweep: each fold's terms, and the elements that a later sweep uses."""
+        elements = [n for n in self.nodes if n.level is Level.ELEMENT]
+        uses = ((n, arg) for n in elements for arg in n.args if arg.level is Level.ELEMENT)
+        carried = dict.fromkeys(arg for n, arg in uses if self.phases[arg] < self.phases[n])
+        return (*(n for n in self.nodes if n.op in FOLDS), *carried)
 
     def label(self, slot: Slot) -> str:
         """Return a slot's name in generated source. Users choose names: only letters pass."""

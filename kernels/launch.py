@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dualopt.kernels.ir import BLOCK, Kernel
 
 Array: TypeAlias = Any
-"""An array of some device: NumPy's on the CPU."""
+"""An array of some device: NumPy's on the CPU, CuPy's on a GPU."""
 
 Words: TypeAlias = NDArray[np.int64]
 

@@ -1,13 +1,15 @@
 """From the names of places to devices, and the device on which new tensors are made."""
 
+import re
 from typing import Any, TypeAlias
 
 from dualopt.kernels.cpu.device import CPU
+from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.device import Device, Place
 
 PlaceLike: TypeAlias = Place | str
 
-_DLPACK_CPU = 1
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 _current: Device = CPU
 
@@ -19,7 +21,9 @@ def device_at(place: PlaceLike | None) -> Device:
     name = place.name if isinstance(place, Place) else place
     if name == "cpu":
         return CPU
-    raise ValueError(f"a device must be 'cpu' or a CPUPlace, got {place!r}")
+    if isinstance(name, str) and (found := re.fullmatch("(?:gpu|cuda)(?::([0-9]+))?", name)):
+        return gpu(int(found[1] or 0))
+    raise ValueError(f"a device must be 'cpu', 'gpu', 'gpu:N', 'cuda:N', or a Place, got {place!r}")
 
 
 def set_device(device: PlaceLike) -> Place:
@@ -36,7 +40,9 @@ def get_device() -> str:
 
 def device_of_dlpack(exporter: Any) -> Device:
     """Return the device on which an object that speaks DLPack has its memory."""
-    kind, _ = exporter.__dlpack_device__()
+    kind, index = exporter.__dlpack_device__()
     if kind == _DLPACK_CPU:
         return CPU
+    if kind == _DLPACK_CUDA:
+        return gpu(index)
     raise ValueError(f"DLPack device type {int(kind)} is not supported")

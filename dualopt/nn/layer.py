@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from dualopt.eager import autodiff
 from dualopt.eager.ops.creation import float_dtype
+from dualopt.eager.ops.transfer import convert
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import DTypeLike
@@ -280,7 +281,7 @@ class Layer:
         target = None if device is None else device_at(device)
         chosen = None if dtype is None else float_dtype(dtype)
         for tensor in [*self.parameters(), *self.buffers()]:
-            weights.convert(tensor, target, chosen)
+            convert(tensor, target, chosen)
         if chosen is not None:
             self.apply(lambda layer: setattr(layer, "_dtype", chosen))
         return self

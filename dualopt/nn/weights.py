@@ -1,16 +1,10 @@
-"""Changing a model's tensors in place: loading values into them, and converting them."""
+"""Loading values into a model's tensors, all or none."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from dualopt.eager.dispatch import EAGER
 from dualopt.eager.ops.writes import check_value
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOATS, DType
-from dualopt.kernels.launch import Array
 
 
 def load(
@@ -42,26 +36,3 @@ def load(
     for target, value in writes:
         target.set_value(value)
     return missing, unexpected
-
-
-@np.errstate(over="ignore")
-def _converted(tensor: Tensor, device: Device, dtype: DType) -> Array:
-    source = tensor._data if tensor._device is device else device.upload(tensor.numpy())
-    array = device.zeros(tensor._shape, dtype)
-    array[...] = source
-    return array
-
-
-def convert(tensor: Tensor, device: Device | None, dtype: DType | None) -> None:
-    """Move a tensor and its gradient to a device and, if it holds floats, to a dtype."""
-    device = device or tensor._device
-    if dtype is None or tensor._dtype not in FLOATS:
-        dtype = tensor._dtype
-    if device is tensor._device and dtype == tensor._dtype:
-        return
-    (gradient,) = EAGER.gradients([tensor])
-    tensor._rebind(_converted(tensor, device, dtype), device)
-    if gradient is None:  # drops the zeros of the old dtype that a cleared `.grad` has read as
-        EAGER.clear_gradients([tensor], set_to_zero=tensor._cleared is not False)
-    else:
-        EAGER.set_gradient(tensor, Tensor(_converted(gradient, device, dtype), device))

@@ -229,7 +229,7 @@ class Optimizer:
         return report.explain(self._engine)
 
     def kernel_sources(self, target: str = "llvm") -> dict[str, str]:
-        """Return `{name: text}` for each kernel of a step."""
+        """Return `{name: text}` for each kernel of a step, in "llvm" or "cuda", on any machine."""
         return report.kernel_sources(self._engine, target)
 
 

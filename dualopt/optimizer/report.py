@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
+from dualopt.kernels.cuda import render as cuda
 from dualopt.kernels.ir import Kernel
 from dualopt.optimizer.engine import Engine
 from dualopt.optimizer.plan import by_signature
@@ -12,7 +13,8 @@ from dualopt.optimizer.rows import Row
 from dualopt.optimizer.tracing import GLOBAL_NORM, Signature, Traced
 
 _RENDERERS: dict[str, Callable[[Kernel], str]] = {
-    "llvm": lambda kernel: llvm.render(kernel, host())
+    "llvm": lambda kernel: llvm.render(kernel, host()),
+    "cuda": cuda.render,
 }
 
 

@@ -27,7 +27,8 @@ def _placed(source: Any, dtype: DType, device: Device) -> Tensor:
     if isinstance(source, Tensor):
         source = source._data if source._device is device else source.numpy()
     array = device.zeros(source.shape, dtype)
-    device.write(array, source.astype(dtype, copy=False))
+    with device.active():
+        device.write(array, source.astype(dtype, copy=False))
     return Tensor(array, device)
 
 

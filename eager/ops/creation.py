@@ -86,7 +86,8 @@ def from_dlpack(dlpack: Any) -> Tensor:
     if "bfloat16" in str(getattr(dlpack, "dtype", "")) and dlpack.__dlpack_device__()[0] == 1:
         raise BufferError("NumPy cannot take bfloat16 through DLPack. Convert it to float32 first.")
     device = device_of_dlpack(dlpack)
-    array = device.xp.from_dlpack(dlpack)
+    with device.active():
+        array = device.xp.from_dlpack(dlpack)
     as_dtype(array.dtype)
     return Tensor(array, device)
 

@@ -22,7 +22,11 @@ def _write(device: Device, out: None, target: Array, value: Array, *positions: A
         raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
     if positions:
         changed = device.copy(target)
-        changed.reshape(-1)[positions[0]] = value
+        flat = positions[0].reshape(-1)
+        # Of repeated positions the last wins. A GPU would let any of them.
+        order = device.xp.argsort(flat, kind="stable")
+        last = device.xp.searchsorted(flat[order], flat, side="right") - 1
+        changed.reshape(-1)[flat] = value.reshape(-1)[order[last]]
         value = changed
     target[...] = value
 

@@ -54,6 +54,9 @@ class CpuDevice(Device):
             for row, value in zip(rows.tolist(), values, strict=True):
                 target[row] += value
 
+    def describe(self) -> str:
+        return f"{host().cpu}, {host().triple}"
+
     def mirror(self, host: HostArray) -> Mirror:
         return Mirror(host)
 

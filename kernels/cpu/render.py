@@ -13,7 +13,7 @@ from dualopt.kernels import halves
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.dtypes import INT64, DType
-from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
+from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
 from dualopt.kernels.trace import Value
 
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
@@ -114,17 +114,17 @@ class _Function:
         arrays = {n: self.address(n, self.start) for n in (*kernel.reads, *kernel.writes)}
         tails = {n: self.block_buffer(n.dtype, "tail") for n in arrays}
         self.streams = {n: b.select(short, tails[n], arrays[n]) for n in arrays}
-        self.kept = {n: self.block_buffer(n.dtype, "kept") for n in self.outliving_their_sweep()}
+        self.kept = {n: self.block_buffer(n.dtype, "kept") for n in kernel.kept}
 
         with b.if_then(short, likely=False):
             for n in kernel.reads:
                 length = I64(BLOCK * n.dtype.itemsize)
                 self.call_memory("memset.p0.i64", tails[n], ir.IntType(8)(0), length)
                 self.copy_tail(tails[n], arrays[n], n.dtype)
-        for phase in range(max(kernel.phases.values()) + 1):
-            due = [n for n in kernel.nodes if kernel.phases[n] == phase]
-            self.emit_scalars([n for n in due if n.level is Level.BLOCK], block)
-            self.emit_sweep(phase, [n for n in due if n.level is Level.ELEMENT])
+        for sweep in kernel.sweeps:
+            self.emit_scalars(sweep.blocks, block)
+            if sweep.has_work:
+                self.emit_sweep(sweep)
         self.emit_scalar_stores(Level.BLOCK, block)
         with b.if_then(short, likely=False):
             for n in kernel.writes:
@@ -137,42 +137,22 @@ class _Function:
         length = self.b.mul(self.count, I64(dtype.itemsize))
         self.call_memory("memcpy.p0.p0.i64", to, source, length)
 
-    def outliving_their_sweep(self) -> list[Node]:
-        """Return the folds, whose terms are kept, and the elements that a later sweep uses."""
-        phases = self.kernel.phases
-        elements = [n for n in self.kernel.nodes if n.level is Level.ELEMENT]
-        used_later = [
-            arg
-            for n in elements
-            for arg in n.args
-            if arg.level is Level.ELEMENT and phases[arg] < phases[n]
-        ]
-        return [*(n for n in self.kernel.nodes if n.op in FOLDS), *dict.fromkeys(used_later)]
-
-    def emit_sweep(self, phase: int, elements: list[Node]) -> None:
-        b, kernel = self.b, self.kernel
-        folds = [n for n in kernel.nodes if n.op in FOLDS and kernel.phases[n.args[0]] == phase]
-        stores = [
-            s
-            for s in kernel.stores
-            if s.target.level is Level.ELEMENT and kernel.phases[s.value] == phase
-        ]
-        if not (elements or folds or stores):
-            return
+    def emit_sweep(self, sweep: Sweep) -> None:
+        b = self.b
         end = I64(BLOCK) if self.kept else self.count
         with b.loop(I64(0), end, self.lanes, name="at") as at:
             self.at, self.vectors = at, dict[Node, Any]()
-            for n in elements:
+            for n in sweep.elements:
                 self.vectors[n] = self.element(n)
                 if n in self.kept:
                     self.write_vector(self.vectors[n], self.kept[n], n.dtype)
-            for n in folds:
+            for n in sweep.folds:
                 limit = b.splat(b.trunc(b.sub(self.count, at), I32), self.lanes)
                 inside = b.icmp_signed("<", self.lane_numbers(I32), limit)
                 padding = b.splat(self.scalar(fold_identity(n), at), self.lanes)
                 term = b.select(inside, self.vector(n.args[0]), padding)
                 self.write_vector(term, self.kept[n], n.dtype)
-            for s in stores:
+            for s in sweep.stores:
                 self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
 
     def lane_numbers(self, kind: Any) -> Any:

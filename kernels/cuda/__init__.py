@@ -1,0 +1,1 @@
+"""CUDA GPUs: kernels rendered to CUDA C++, compiled by NVRTC and launched through CuPy."""

@@ -1,0 +1,104 @@
+"""A GPU as a device: CuPy arrays and raw kernels."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from dualopt.kernels.cuda.compiler import cubin_path
+from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
+from dualopt.kernels.cuda.mirror import CudaMirror
+from dualopt.kernels.cuda.render import THREADS, render, shipped_source
+from dualopt.kernels.cuda.runner import CudaRunner
+from dualopt.kernels.device import CUDAPlace, Device, HostArray, Mirror
+from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir import Kernel
+from dualopt.kernels.launch import Array, Launch, Runner
+
+
+class CudaDevice(Device):
+    """One GPU. Get it with `gpu`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.place = CUDAPlace(index)
+        self.xp = load_cupy()
+        self.architecture = f"sm_{self.xp.cuda.Device(index).compute_capability}"
+        self._function = cache(self._load)
+        self._kernel = cache(self._load_kernel)
+
+    def _load(self, source: str, name: str) -> Any:
+        module = self.xp.RawModule(path=str(cubin_path(source, self.architecture)))
+        return module.get_function(name)
+
+    def _load_kernel(self, kernel: Kernel) -> Any:
+        return self._load(render(kernel), kernel.symbol)
+
+    def active(self) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
+        return scope
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        with self.active():
+            return self.xp.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        with self.active():
+            return self.xp.zeros(shape, dtype)
+
+    def write(self, target: Array, source: HostArray | Array) -> None:
+        with self.active():
+            if not isinstance(source, np.ndarray | np.generic):
+                target[...] = source
+            elif not target.flags.c_contiguous:
+                target[...] = self.upload(np.asarray(source))
+            elif target.size:
+                target.set(np.asarray(source, order="C"))
+
+    def download(self, array: Array) -> HostArray:
+        with self.active():
+            return np.asarray(array.get(order="C"))
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def addresses(self, arrays: list[Array]) -> list[int]:
+        return [array.data.ptr if array.flags.c_contiguous else 0 for array in arrays]
+
+    def is_writable(self, array: Array) -> bool:
+        # CuPy has no read-only flag, but a broadcast view has many elements in one place.
+        strides = zip(array.shape, array.strides, strict=True)
+        return array.size == 0 or all(stride != 0 or size == 1 for size, stride in strides)
+
+    def add_rows(self, target: Array, rows: Array, values: Array) -> None:
+        if values.size:
+            with self.active():
+                xp, name = self.xp, f"add_rows_{target.dtype.name}"
+                rows, values = xp.ascontiguousarray(rows), xp.ascontiguousarray(values)
+                arguments = (target, rows, xp.argsort(rows, kind="stable"), values)
+                function = self._function(shipped_source("add_rows.cu"), name)
+                grid = -(-values.size // THREADS)
+                function((grid,), (THREADS,), (*arguments, *map(np.int64, values.shape)))
+
+    def mirror(self, host: HostArray) -> Mirror:
+        with self.active():
+            return CudaMirror(self.xp, host, self.upload(host))
+
+    def runner(self, launches: Sequence[Launch]) -> Runner:
+        with self.active():
+            return CudaRunner(self, launches, self._kernel)
+
+    def describe(self) -> str:
+        name = self.xp.cuda.runtime.getDeviceProperties(self.index)["name"].decode()
+        return f"{name}, {self.architecture}, CuPy {self.xp.__version__}"
+
+
+@cache
+def gpu(index: int) -> CudaDevice:
+    """Return a GPU, or raise an error that says why it cannot be used."""
+    count = count_gpus()
+    if index >= count:
+        raise GpuUnavailableError(f"there is no gpu:{index}: the last one is gpu:{count - 1}")
+    return CudaDevice(index)

@@ -1,0 +1,174 @@
+"""The CUDA C++ rendering of a kernel. It needs neither CuPy nor a GPU.
+
+A row kernel takes `(table, rows)`, and a thread does a row. A block kernel takes
+`(table, pieces)`: a thread block does the piece `(row, first block, end block)`, and its warps take
+turns at that piece's blocks.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import resources
+
+from dualopt.kernels.cuda.expressions import expression, literal, type_name
+from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
+
+THREADS = 128
+
+
+@cache
+def shipped_source(name: str) -> str:
+    """Return a file of CUDA C++ that comes with the package."""
+    return resources.files("dualopt.kernels.cuda").joinpath(name).read_text(encoding="ascii")
+
+
+def render(kernel: Kernel) -> str:
+    """Return the kernel as a source file that stands alone."""
+    return "\n".join([shipped_source("prelude.cuh"), *_Function(kernel).lines, ""])
+
+
+class _Function:
+    """The emitter of one kernel's function."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.depth = 0
+        self.names: dict[Node, str] = {}
+        second = "const i64* pieces" if kernel.over_blocks else "i64 rows"
+        self.emit(f'extern "C" __global__ void __launch_bounds__({THREADS})')
+        with self.nested(f"{kernel.symbol}(const i64* table, {second})"):
+            if kernel.over_blocks:
+                self.emit("const i64* piece = pieces + 3 * i64(blockIdx.x);")
+                self.emit_row("piece[0]")
+                self.emit_blocks()
+            else:
+                self.emit(f"const i64 at = i64(blockIdx.x) * {THREADS} + threadIdx.x;")
+                self.emit("if (at >= rows) return;")
+                self.emit_row("at")
+                self.emit_scalar_stores(Level.ROW)
+
+    def emit(self, line: str) -> None:
+        self.lines.append(line if line.startswith("#") else "  " * self.depth + line)
+
+    @contextmanager
+    def nested(self, opening: str) -> Iterator[None]:
+        self.emit(opening + " {")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.emit("}")
+
+    def define(self, n: Node) -> None:
+        if n.op == "const":
+            self.names[n] = literal(n)
+            return
+        name = f"{n.level.name[0].lower()}{len(self.names)}"
+        self.emit(f"const {type_name(n.dtype)} {name} = {self.value(n)};")
+        self.names[n] = name
+
+    def array(self, load: Node) -> str:
+        slot, offset = self.kernel.label(load.attr), self.names[load.args[0]]
+        return f"array_at<{type_name(load.dtype)}>({slot}, {offset})"
+
+    def item(self, load: Node) -> str:
+        return f"{self.array(load)}[{'block' if load.level is Level.BLOCK else 0}]"
+
+    def value(self, n: Node) -> str:
+        match n.op:
+            case "size":
+                return "size"
+            case "word":
+                return self.kernel.label(n.attr)
+            case "index":
+                return "start + position<RUN>(lane, k)"
+            case "load":
+                return f"in_{self.streams[n]}[k]" if n.level is Level.ELEMENT else self.item(n)
+            case "serial_sum":
+                terms = f"array_at<{type_name(n.dtype)}>({self.kernel.label(n.attr)}, 0)"
+                return f"serial_sum({terms}, size)"
+            case op if op in FOLDS:
+                return f"fold<RUN, {op}>({self.kept[n]}, lane)"
+            case _:
+                return expression(n, [self.names[arg] for arg in n.args])
+
+    def emit_row(self, number: str) -> None:
+        kernel = self.kernel
+        self.emit(f"const i64* row = table + {1 + len(kernel.slots)} * {number};")
+        self.emit("[[maybe_unused]] const i64 size = row[0];")
+        for at, slot in enumerate(kernel.slots, 1):
+            self.emit(f"const i64 {kernel.label(slot)} = row[{at}];")
+        for n in kernel.nodes:
+            if n.level is Level.ROW:
+                self.define(n)
+            if n is kernel.when:
+                self.emit(f"if (!{self.names[n]}) return;")
+
+    def emit_scalar_stores(self, level: Level) -> None:
+        for store in self.kernel.stores:
+            if store.target.level is level:
+                self.emit(f"{self.item(store.target)} = {self.names[store.value]};")
+
+    def emit_blocks(self) -> None:
+        kernel = self.kernel
+        arrays = dict.fromkeys((*kernel.reads, *kernel.writes))
+        self.streams = {n: f"{kernel.label(n.attr)}_{k}" for k, n in enumerate(arrays)}
+        # The widest type's runs fill 128 bits, so that a warp's accesses leave no gaps.
+        widest = max((n.dtype.itemsize for n in arrays), default=4)
+        self.emit(f"constexpr int RUN = {4 if widest >= 4 else 8};")
+        self.emit("const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;")
+        turns = f"i64 block = piece[1] + warp; block < piece[2]; block += {THREADS // 32}"
+        with self.nested(f"for ({turns})"):
+            self.emit_block()
+
+    def emit_block(self) -> None:
+        kernel = self.kernel
+        self.emit(f"const i64 start = block * {BLOCK};")
+        self.emit(f"const int count = size - start < {BLOCK} ? int(size - start) : {BLOCK};")
+        self.emit(f"[[maybe_unused]] bool whole = count == {BLOCK};")
+        for n, name in self.streams.items():
+            self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")
+            self.emit(f"whole = whole && is_aligned<RUN>({name});")
+        self.kept = {n: f"kept{k}" for k, n in enumerate(kernel.kept)}
+        registers = [
+            *((n, f"in_{self.streams[n]}") for n in kernel.reads),
+            *((n, f"out_{self.streams[n]}") for n in kernel.writes),
+            *self.kept.items(),
+        ]
+        for n, name in registers:
+            self.emit(f"{type_name(n.dtype)} {name}[8];")
+
+        self.emit_transfers("load", "in", kernel.reads)
+        for sweep in kernel.sweeps:
+            for n in sweep.blocks:
+                self.define(n)
+            if sweep.has_work:
+                self.emit_sweep(sweep)
+        self.emit_transfers("store", "out", kernel.writes)
+        if any(store.target.level is Level.BLOCK for store in kernel.stores):
+            self.emit("__syncwarp();  // every lane has read what lane 0 now overwrites")
+            with self.nested("if (lane == 0)"):
+                self.emit_scalar_stores(Level.BLOCK)
+
+    def emit_transfers(self, verb: str, side: str, arrays: tuple[Node, ...]) -> None:
+        paths = [("if (whole)", "runs", "lane"), ("else", "singly", "lane, count")]
+        for opening, how, rest in paths if arrays else ():
+            with self.nested(opening):
+                for name in map(self.streams.get, arrays):
+                    self.emit(f"{verb}_{how}<RUN>({side}_{name}, {name}, {rest});")
+
+    def emit_sweep(self, sweep: Sweep) -> None:
+        self.emit("#pragma unroll")
+        with self.nested("for (int k = 0; k < 8; ++k)"):
+            for n in sweep.elements:
+                self.define(n)
+                if n in self.kept:
+                    self.emit(f"{self.kept[n]}[k] = {self.names[n]};")
+                    self.names[n] = f"{self.kept[n]}[k]"
+            for n in sweep.folds:
+                term, padding = self.names[n.args[0]], literal(fold_identity(n))
+                self.emit(
+                    f"{self.kept[n]}[k] = position<RUN>(lane, k) < count ? {term} : {padding};"
+                )
+            for store in sweep.stores:
+                self.emit(f"out_{self.streams[store.target]}[k] = {self.names[store.value]};")

@@ -1,0 +1,44 @@
+"""Running launches on a GPU: one raw kernel call each, on the current stream."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dualopt.kernels.cuda.render import THREADS
+from dualopt.kernels.device import Device
+from dualopt.kernels.ir import Kernel
+from dualopt.kernels.launch import Launch, Table, cut_rows
+
+_PIECE_BLOCKS = 16
+
+
+class CudaRunner:
+    """Launches with their table in device memory. A run only queues work."""
+
+    def __init__(
+        self, device: Device, launches: Sequence[Launch], load: Callable[[Kernel], Any]
+    ) -> None:
+        self._device = device
+        self._table = table = Table(launches)
+        self._words = device.mirror(table.words)
+        self._calls: list[tuple[Any, tuple[int], tuple[Any, ...]]] = []
+        self._running = threading.Lock()
+        for number, launch in enumerate(launches):
+            rows = self._words.array[table.starts[number] : table.starts[number + 1]]
+            if launch.kernel.over_blocks:
+                pieces = np.stack(cut_rows(launch.sizes, _PIECE_BLOCKS), axis=1)
+                grid, extent = len(pieces), device.upload(pieces)
+            else:  # CuPy does not check arguments, so a number must have its declared type
+                grid, extent = -(-len(launch.sizes) // THREADS), np.int64(len(launch.sizes))
+            if grid:  # CuPy would turn a grid of 0 into 1
+                self._calls.append((load(launch.kernel), (grid,), (rows, extent)))
+
+    def run(self, live: list[int]) -> None:
+        """Queue the launches in order."""
+        with self._running, self._device.active():
+            self._table.patch(live)
+            self._words.push()
+            for function, grid, arguments in self._calls:
+                function(grid, (THREADS,), arguments)
