@@ -6,8 +6,7 @@ import numpy as np
 
 from dualopt.eager.dispatch import EAGER, apply
 from dualopt.eager.op import Op, each, like_input
-from dualopt.eager.ops.creation import cast
-from dualopt.eager.ops.operands import place_of
+from dualopt.eager.ops.creation import cast, place_of
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device, Place
 from dualopt.kernels.dtypes import FLOATS, DType, DTypeLike
