@@ -1,6 +1,6 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
-from dualopt import metric, nn, optimizer, regularizer, static
+from dualopt import amp, metric, nn, optimizer, regularizer, static
 from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
@@ -118,6 +118,7 @@ __all__ = [
     "abs",
     "add",
     "all",
+    "amp",
     "any",
     "arange",
     "argmax",

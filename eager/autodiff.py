@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
+from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import Mode, Origin, mode, no_grad
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
@@ -57,7 +58,7 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
             pending[origin] = gradient
             heapq.heappush(latest, (-origin.time, origin))
 
-    with no_grad():
+    with no_grad(), casting(None):  # a gradient has the precision that its forward op had
         contribute(loss, ones_like(loss) if seed is None else clone(seed))
         while latest:
             origin = heapq.heappop(latest)[1]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dualopt.eager import generator
+from dualopt.eager import autocast, generator
 from dualopt.eager.op import Op
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.kernels.device import Device
@@ -187,6 +187,8 @@ def in_mode(chosen: Mode) -> Iterator[None]:
 
 def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Tensor:
     """Run or record an op. `on` is the result's device, where the inputs do not decide it."""
+    if (cast := autocast.policy.get()) is not None and op.computes:
+        inputs = cast(op.name, inputs)
     result = mode.get().run(op, inputs, attrs, on)
     if op.gradient is not None and _tracking.get():
         wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]

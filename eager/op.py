@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from dualopt.eager.shapes import Shape, Spec
@@ -41,6 +42,20 @@ class Op:
     random: bool = False
     writes: Callable[..., Iterable[Tensor]] | None = None
     trains: bool = False
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    @cached_property
+    def computes(self) -> bool:
+        """Whether it does arithmetic on floats, whose precision `auto_cast` may choose."""
+        return self.gradient is not None and self.view is None and self.name not in _COPIES
+
+
+OPS: dict[str, Op] = {}
+"""Every op, by its name."""
+
+_COPIES = ("cast", "transfer", "concat", "take")
 
 
 def like_input(x: Spec, *others: Spec, **attrs: Any) -> Inferred:

@@ -199,6 +199,8 @@ class Tensor:
     __rmul__: ClassVar[_Binary]
     __truediv__: ClassVar[_Binary]
     __rtruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
     __pow__: ClassVar[_Binary]
     __matmul__: ClassVar[_Binary]
     __and__: ClassVar[_Binary]

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from dualopt.eager.autocast import cast_for
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.ops.matmul import matmul
+from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.layer import Layer
@@ -18,8 +20,8 @@ def linear(
     >>> nn.functional.linear(dualopt.ones([1, 3]), dualopt.ones([3, 2])).tolist()
     [[3.0, 3.0]]
     """
-    product = matmul(x, weight)
-    return product if bias is None else product + bias
+    product = matmul(*cast_for("linear", as_tensor(x, weight), weight))
+    return product if bias is None else product + cast_for("linear", bias)[0]
 
 
 class Linear(Layer):

@@ -5,8 +5,8 @@ from typing import Any
 
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
-from dualopt.optimizer.engine import Rate
 from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters, callback, refuse
+from dualopt.optimizer.rate import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, maximum, sqrt
 
 BETAS_AND_EPSILON = {

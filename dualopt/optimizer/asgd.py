@@ -3,8 +3,8 @@
 from typing import Any
 
 from dualopt.optimizer.declarations import Accumulator, Choice
-from dualopt.optimizer.engine import Rate
 from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters
+from dualopt.optimizer.rate import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, minimum
 
 

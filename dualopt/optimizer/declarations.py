@@ -20,6 +20,8 @@ class Number:
     Args:
         default: The value where none is given. None makes it required.
         at_least, above, at_most, below: The range that values must lie in.
+        optional: Whether the rule gets None for as long as the value has always been 0, so that it
+            can leave an accumulator out. The first other value traces the rule again.
     """
 
     default: float | None = None
@@ -28,6 +30,7 @@ class Number:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
+    optional: bool = False
 
     def checked(self, name: str, value: Any) -> float | Tensor:
         """Return a value that the user gave, if it is valid."""

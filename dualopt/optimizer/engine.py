@@ -8,21 +8,20 @@ from functools import partial
 from operator import attrgetter
 
 from dualopt.eager.op import Op
+from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import HALVES
+from dualopt.kernels.dtypes import BOOL, HALVES, INT64
 from dualopt.kernels.launch import Array
-from dualopt.optimizer.declarations import RATE
+from dualopt.optimizer.gate import LossScale, Window, scalar
 from dualopt.optimizer.groups import Groups, Member
-from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.plan import UpdatePlan, device_of
+from dualopt.optimizer.rate import RateSource
 from dualopt.optimizer.rows import Row, group_numbers, make_row
 from dualopt.optimizer.state import State, StateStore
 from dualopt.optimizer.tracing import Definition, Signature, Traced, trace
 
 _is_frozen = attrgetter("stop_gradient")
-
-Rate = float | Tensor | LRScheduler
 
 
 class Engine:
@@ -32,23 +31,32 @@ class Engine:
         self,
         definition: Definition,
         groups: Groups,
-        rate: Rate,
+        rate: RateSource,
         multipliers: Callable[[Tensor], Mapping[str, float]],
     ) -> None:
         self.definition, self.groups, self.rate = definition, groups, rate
         self.store = StateStore()
         self.stepping = threading.RLock()
-        self._multipliers = multipliers
+        self.multipliers = multipliers
         self._traced: dict[Signature, Traced] = {}
         self._plan: UpdatePlan | None = None
-        self._planned_at = (0, 0)
+        self._planned_at: tuple[int, int] | None = None
         self._numbers_at: int | None = None
+        self._scale: LossScale | None = None
+        self._window: Window | None = None
         self._warned = False
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the last step was under a loss scaler."""
+        return self._scale is not None
 
     def row(self, member: Member) -> Row:
         """Return a parameter as a step would see it now."""
         group = self.groups.groups[member.group]
-        return make_row(self.definition, member, group, self._multipliers(member.parameter))
+        return make_row(
+            self.definition, member, group, self.multipliers(member.parameter), scaled=self.scaled
+        )
 
     def traced(self, signature: Signature) -> Traced:
         """Return the kernels of a signature, tracing the rule on first use."""
@@ -56,11 +64,23 @@ class Engine:
             self._traced[signature] = trace(self.definition, signature)
         return self._traced[signature]
 
-    def current_rate(self) -> float | Tensor:
-        """Return the rate of the next step."""
-        if isinstance(self.rate, LRScheduler):
-            return RATE.checked("the scheduler's learning rate", self.rate())
-        return self.rate
+    def window(self) -> Window:
+        """Return the tensors of the open window, which are made on first use."""
+        if self._window is None:
+            device = self.groups.parameters[0]._device
+            self._window = Window(scalar(0, INT64, device), scalar(False, BOOL, device))
+        return self._window
+
+    def _gate_tensors(self, device: Device, *, anew: bool) -> dict[str, Tensor]:
+        if self._scale is None and self.definition.window == 1:
+            return {}
+        tensors = self.window()._asdict() | ({} if self._scale is None else vars(self._scale))
+        for tensor in tensors.values():
+            convert(tensor, device, None)
+        if anew and self.definition.window > 1:  # a startup program has emptied the state
+            for tensor in self.window():
+                tensor.set_value(0)
+        return tensors
 
     def replace_state(self, states: Mapping[Tensor, State]) -> None:
         """Give parameters other state."""
@@ -72,7 +92,7 @@ class Engine:
     def _number(self, row: Row, name: str) -> float:
         numbers = group_numbers(self.definition, self.groups.groups[row.member.group])
         value = float(numbers[self.definition.numbers.index(name)]) * row.multipliers.get(name, 1.0)
-        return float(self.current_rate()) * value if name == "lr" else value
+        return float(self.rate.current()) * value if name == "lr" else value
 
     def _warn_of_lost_updates(self, rows: Sequence[Row]) -> None:
         bare = [row for row in rows if row.signature.dtype in HALVES and not row.signature.master]
@@ -95,17 +115,26 @@ class Engine:
         fields = [self.traced(row.signature).fields for row in rows]
         self._warn_of_lost_updates(rows)
         self._plan = self._numbers_at = None
+        anew = self._planned_at is not None and not any(map(self.store.of, self.groups.members))
+        gate_tensors = self._gate_tensors(device, anew=anew)
+        for parameter in filter(_is_frozen, self.groups.members):
+            if "seen" in (state := self.store.of(parameter)):
+                state["seen"].set_value(False)
         states = [
             self.store.complete(row.member.parameter, wanted, partial(self._number, row))
             for row, wanted in zip(rows, fields, strict=True)
         ]
         self._planned_at = (Revision.number, self.groups.layout_changes)
         groups = len(self.groups.groups)
-        self._plan = UpdatePlan(self.definition, device, rows, states, self.traced, groups)
+        self._plan = UpdatePlan(
+            self.definition, device, rows, states, self.traced, groups, gate_tensors
+        )
         return self._plan
 
     def _plan_for(self, parameters: Sequence[Tensor]) -> tuple[UpdatePlan, list[int]]:
         plan = self._plan
+        if plan and self.definition.window > 1 and any(map(_is_frozen, plan.position)):
+            plan = None  # it would update a frozen parameter by the window's earlier gradients
         if plan is None or self._planned_at != (Revision.number, self.groups.layout_changes):
             plan = self._replan(set(parameters))
         if parameters is self.groups.parameters and len(parameters) == len(plan.in_order):
@@ -121,20 +150,24 @@ class Engine:
             numbers = (group_numbers(self.definition, group) for group in self.groups.groups)
             plan.set_group_numbers([number for of_group in numbers for number in of_group])
             self._numbers_at = self.groups.changes
-        if (rate := self.current_rate()) is not plan.rate:
+        if (rate := self.rate.current()) is not plan.rate:
             plan.set_rate(rate)
         return plan, positions
 
-    def update(self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]) -> None:
+    def update(self, device: Device, update: "Update", gradients: list[Array]) -> None:
         """Update those of the parameters that are this optimizer's and not frozen."""
-        members = self.groups.members
+        members, parameters = self.groups.members, update.parameters
         if parameters is not self.groups.parameters or any(map(_is_frozen, parameters)):
             kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
             parameters, gradients = [parameters[at] for at in kept], [gradients[at] for at in kept]
         if not parameters:
             return
         with self.stepping:
+            if update.scale is not self._scale:
+                self._plan, self._scale = None, update.scale
             plan, positions = self.prepare(parameters)
+            if update.scale is not None:
+                plan.set_still_scaled(update.still_scaled)
             if device is not plan.device or not plan.fits(positions, gradients):
                 raise ValueError(
                     "the gradients no longer have their parameters' dtypes and device. After "
@@ -151,6 +184,8 @@ class Update:
     parameters: Sequence[Tensor]
     optimizer: object
     """Kept alive for its rule, for as long as a program holds the op."""
+    scale: LossScale | None = None
+    still_scaled: bool = True
 
     def written(self) -> Sequence[Tensor]:
         """Return the parameters that the op may change."""
@@ -165,7 +200,7 @@ class Update:
 
 
 def _fused_update(device: Device, out: None, *gradients: Array, update: Update) -> None:
-    update.engine.update(device, update.parameters, list(gradients))
+    update.engine.update(device, update, list(gradients))
 
 
 FUSED_UPDATE = Op(

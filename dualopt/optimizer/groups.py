@@ -43,6 +43,10 @@ def checked_option(declared: Declared, name: str, value: Any) -> Any:
     raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
 
 
+def _is_zero(value: float | Tensor) -> bool:
+    return not isinstance(value, Tensor) and value == 0
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """A group's parameters and options. Setting a number, decay or clip acts from the next step."""
 
@@ -50,6 +54,11 @@ class ParamGroup(MutableMapping[str, Any]):
         self._owner = owner
         self._parameters = tuple(parameters)
         self._own = {name: checked_option(owner.declared, name, v) for name, v in own.items()}
+        optional = (
+            n for n, kind in owner.declared.items() if isinstance(kind, Number) and kind.optional
+        )
+        self.unused = {name for name in optional if _is_zero(self[name])}
+        """The optional numbers that have always been 0."""
 
     def __getitem__(self, name: str) -> Any:
         if name == "params":
@@ -65,6 +74,9 @@ class ParamGroup(MutableMapping[str, Any]):
             name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
         ):
             self._owner.layout_changes += 1
+        if name in self.unused and not _is_zero(checked):
+            self.unused.remove(name)
+            self._owner.layout_changes += 1
         self._own[name] = checked
         self._owner.changes += 1
 
@@ -79,6 +91,11 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr({**self, "params": f"<{len(self._parameters)} parameters>"})
+
+    @property
+    def own_options(self) -> dict[str, Any]:
+        """The options that the group does not take from the optimizer."""
+        return dict(self._own)
 
     @property
     def has_own_clip(self) -> bool:
@@ -137,6 +154,11 @@ class Groups:
         self.changes = 0
         self.layout_changes = 0
         """Counts the changes that need other kernels or rows, not just other numbers."""
+
+    def set_default(self, name: str, value: Any) -> None:
+        """Change a flag for each group that does not set it."""
+        self.defaults[name] = checked_option(self.declared, name, value)
+        self.layout_changes += 1
 
     def add_all(self, parameters: Any) -> None:
         """Add what the user passed as `parameters`: one list of parameters, or a list of groups."""

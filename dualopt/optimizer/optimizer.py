@@ -1,8 +1,9 @@
 """The base of every optimizer: all that is written once, around a subclass's rule."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff
 from dualopt.eager.dispatch import apply_write
@@ -12,9 +13,12 @@ from dualopt.graph.program import Program
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import report, snapshot
 from dualopt.optimizer.declarations import RATE, Accumulator, Choice, Number
-from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Rate, Update
+from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
+from dualopt.optimizer.functional import Tensors, UpdateFunction
+from dualopt.optimizer.gate import LossScale
 from dualopt.optimizer.groups import SHARED_OPTIONS, Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.rate import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
 from dualopt.optimizer.tracing import RESERVED, Definition
 from dualopt.regularizer import Regularizer
@@ -39,6 +43,8 @@ class Optimizer:
             `wd * sign(p)`. A parameter's own regularizer wins.
         grad_clip: One of `nn.ClipGradByValue`, `ClipGradByNorm` and `ClipGradByGlobalNorm`.
         name: What reports and programs call this optimizer.
+        accumulate_steps: With k, a step only adds the gradients up, in float32, and every k-th
+            updates by their mean. A missing gradient counts as zero, unless all k were missing.
         options: The subclass's hyperparameters, and `multi_precision=True` to keep a float32
             master of each half-precision parameter.
 
@@ -61,9 +67,12 @@ class Optimizer:
         weight_decay: Decay | Tensor = None,
         grad_clip: Clip = None,
         name: str | None = None,
+        *,
+        accumulate_steps: int = 1,
         **options: Any,
     ) -> None:
         self._check_declarations()
+        window = Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps)
         if weight_decay is not None:
             options["weight_decay"] = weight_decay
         self._groups = Groups(self.hyperparameters, {**options, "grad_clip": grad_clip})
@@ -71,12 +80,26 @@ class Optimizer:
         if parameters is not None:
             self._groups.add_all(parameters)
         title = type(self).__name__ if name is None else str(name)
-        definition = Definition(title, _weakly(self.rule), self.hyperparameters, self.accumulators)
-        rate = _checked_rate(learning_rate)
+        definition = Definition(
+            title, _weakly(self.rule), self.hyperparameters, self.accumulators, window
+        )
+        rate = RateSource(learning_rate)
         self._engine = Engine(definition, self._groups, rate, _weakly(self.multipliers))
+        self._scaling: tuple[LossScale | None, bool] = (None, True)
+        self._function: UpdateFunction | None = None
+        self.state: Tensors | None = None
+        """The first state for `get_function`, set by `init`. `step` has a state of its own."""
 
     def _check_declarations(self) -> None:
-        taken = {"lr", "step", "params", "learning_rate", "grad_clip", *SHARED_OPTIONS}
+        taken = {
+            "lr",
+            "step",
+            "params",
+            "learning_rate",
+            "grad_clip",
+            "accumulate_steps",
+            *SHARED_OPTIONS,
+        }
         for name, kind in self.hyperparameters.items():
             if not isinstance(kind, Number | Choice) or name in taken or not name.isidentifier():
                 raise TypeError(
@@ -140,7 +163,20 @@ class Optimizer:
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         if gradients:
-            apply_write(FUSED_UPDATE, gradients, update=Update(self._engine, parameters, self))
+            apply_write(
+                FUSED_UPDATE,
+                gradients,
+                update=Update(self._engine, parameters, self, *self._scaling),
+            )
+
+    @contextmanager
+    def _under_scale(self, scale: LossScale | None, still_scaled: bool) -> Iterator[None]:
+        """Have the body's steps check, and perhaps unscale, their gradients."""
+        self._scaling = (scale, still_scaled)
+        try:
+            yield
+        finally:
+            self._scaling = (None, True)
 
     def minimize(
         self,
@@ -193,19 +229,19 @@ class Optimizer:
 
     def get_lr(self) -> float:
         """Return the rate of the next step, before any group's or parameter's multiplier."""
-        return float(self._engine.current_rate())
+        return float(self._engine.rate.current())
 
     def set_lr(self, value: float | Tensor) -> None:
         """Set the rate, for programs that are already recorded too."""
-        if isinstance(self._engine.rate, LRScheduler):
+        if self._engine.rate.scheduler is not None:
             raise RuntimeError("a scheduler sets this optimizer's rate; use set_lr_scheduler")
-        self._engine.rate = RATE.checked("learning_rate", value)
+        self._engine.rate.given = RATE.checked("learning_rate", value)
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
         """Take the rate from a scheduler from now on."""
         if not isinstance(scheduler, LRScheduler):
             raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
-        self._engine.rate = scheduler
+        self._engine.rate.given = scheduler
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each parameter and of the scheduler. The tensors are not copies."""
@@ -223,6 +259,27 @@ class Optimizer:
             The keys that were not loaded, and the saved keys that were not used.
         """
         return snapshot.restore(self._engine, type(self).__name__, state_dict, strict=strict)
+
+    def init(self, params: Any) -> Self:
+        """Prepare `get_function` for these tensors or `InputSpec`s, set `state`, and return self.
+
+        The state is a flat tuple: the int64 `num_steps`, each accumulator for all parameters, then
+        the masters. The function keeps the options as they are now, but follows the rate.
+
+        >>> opt = optimizer.MomentumSGD(0.5, 0.9).init([static.InputSpec([1])])
+        >>> params, state = opt.get_function()([[1.0]], [[4.0]], opt.state)
+        >>> params[0].item(), [tensor.item() for tensor in state]
+        (-1.0, [1, 4.0])
+        """
+        self._function = UpdateFunction(params, self._engine, self)
+        self.state = self._function.initial_state
+        return self
+
+    def get_function(self) -> UpdateFunction:
+        """Return the pure function `(params, grads, state) -> (new_params, new_state)`."""
+        if self._function is None:
+            raise RuntimeError("call init(params) before get_function()")
+        return self._function
 
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
@@ -243,10 +300,6 @@ def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
         return found()(*args)
 
     return call
-
-
-def _checked_rate(rate: Any) -> Rate:
-    return rate if isinstance(rate, LRScheduler) else RATE.checked("learning_rate", rate)
 
 
 def refuse(option: str, value: Any, reason: str) -> None:

@@ -1,7 +1,7 @@
 """The plan of a step: the traced kernels bound to parameters, state and run-time numbers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.launch import Array, Column, Launch, Live, Words
+from dualopt.optimizer.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.rows import Row
 from dualopt.optimizer.state import State
-from dualopt.optimizer.tracing import GLOBAL_NORM, Definition, Signature, Traced, state_slot
+from dualopt.optimizer.tracing import Definition, Signature, Traced, state_slot
 
 _dtype_of = attrgetter("dtype")
 
@@ -61,6 +62,7 @@ class UpdatePlan:
         states: Sequence[State],
         traced: Callable[[Signature], Traced],
         groups: int,
+        gate_tensors: Mapping[str, Tensor],
     ) -> None:
         self.device = device
         self.position = {row.member.parameter: at for at, row in enumerate(rows)}
@@ -75,7 +77,7 @@ class UpdatePlan:
         self._twins = [(a, d) for a, d in zip(arrays, self._dense, strict=True) if a is not d]
 
         names = definition.numbers
-        self._numbers = device.mirror(np.zeros(1 + groups * len(names)))
+        self._numbers = device.mirror(np.zeros(2 + groups * len(names)))
         self._tensors: dict[int, Tensor] = {}
         multipliers = [[row.multipliers.get(name, 1.0) for name in names] for row in rows]
         self._multipliers = device.upload(np.array(multipliers))
@@ -83,8 +85,12 @@ class UpdatePlan:
 
         columns, global_norm = self._norm_columns(rows)
         rate, stride = device.address(self._numbers.array), 8 * len(names)
-        columns["rate"] = np.full(len(rows), rate)
-        columns["group"] = rate + 8 + stride * np.array([row.member.group for row in rows])
+        self._gate_arrays = {name: tensor._data for name, tensor in gate_tensors.items()}
+        self._gate_arrays["verdict"] = device.zeros((2,), BOOL)
+        shared = {name: device.address(array) for name, array in self._gate_arrays.items()}
+        shared |= {"rate": rate, "still scaled": rate + 8}
+        columns |= {name: np.full(len(rows), address) for name, address in shared.items()}
+        columns["group"] = rate + 16 + stride * np.array([row.member.group for row in rows])
         columns["multipliers"] = device.address(self._multipliers) + stride * np.arange(len(rows))
         columns["parameter"] = np.array(device.addresses(self._dense))
         sizes = np.array([array.size for array in arrays], np.int64)
@@ -96,9 +102,13 @@ class UpdatePlan:
             own["gradient"] = Live(chosen)
             for field in kernels.fields:
                 own[state_slot(field)] = device.addresses([self._state[at][field] for at in chosen])
-            if kernels.measure is not None:
-                measures += kernels.measure.bind(device, sizes[chosen], own)
+            for pipeline in kernels.before_gate:
+                measures += pipeline.bind(device, sizes[chosen], own)
             updates += kernels.update.bind(device, sizes[chosen], own)
+        if gate_tensors:
+            everyone = {name: column.min(keepdims=True) for name, column in columns.items()}
+            kernel = gate(definition.window, scaled="scale" in gate_tensors)
+            measures.append(Launch(kernel, np.array([len(rows)]), everyone))
         self._runner = device.runner([*measures, *global_norm, *updates])
 
     def _norm_columns(self, rows: Sequence[Row]) -> tuple[dict[str, Words], list[Launch]]:
@@ -133,9 +143,13 @@ class UpdatePlan:
         self._set_number(0, rate)
         self.rate = rate
 
+    def set_still_scaled(self, still_scaled: bool) -> None:
+        """Say whether the gradients are yet to be divided by the loss scale."""
+        self._set_number(1, float(still_scaled))
+
     def set_group_numbers(self, values: Sequence[float | Tensor]) -> None:
         """Set the numbers of all groups, one group after another."""
-        for at, value in enumerate(values, 1):
+        for at, value in enumerate(values, 2):
             self._set_number(at, value)
 
     def fits(self, positions: list[int], gradients: list[Array]) -> bool:

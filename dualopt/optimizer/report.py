@@ -8,9 +8,10 @@ from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
 from dualopt.kernels.ir import Kernel
 from dualopt.optimizer.engine import Engine
+from dualopt.optimizer.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.plan import by_signature
 from dualopt.optimizer.rows import Row
-from dualopt.optimizer.tracing import GLOBAL_NORM, Signature, Traced
+from dualopt.optimizer.tracing import Signature, Traced
 
 _RENDERERS: dict[str, Callable[[Kernel], str]] = {
     "llvm": lambda kernel: llvm.render(kernel, host()),
@@ -23,7 +24,7 @@ def _rows(engine: Engine) -> list[Row]:
 
 
 def _kernels(traced: Traced) -> list[Kernel]:
-    return [*(traced.measure.kernels if traced.measure else ()), *traced.update.kernels]
+    return [k for pipeline in (*traced.before_gate, traced.update) for k in pipeline.kernels]
 
 
 def _label(signature: Signature) -> str:
@@ -32,7 +33,7 @@ def _label(signature: Signature) -> str:
     parts += [
         name if value is True else f"{name}={value}"
         for name, value in signature.choices
-        if value is not False
+        if value is not False and value is not None
     ]
     return ", ".join(parts)
 
@@ -46,6 +47,8 @@ def kernels(engine: Engine) -> dict[str, Kernel]:
             found.setdefault(kernel, f"{kernel.name} [{_label(signature)}]")
     if any(row.clip_scope is not None for row in rows):
         found[GLOBAL_NORM] = GLOBAL_NORM.name
+    if engine.scaled or engine.definition.window > 1:
+        found[gate(engine.definition.window, scaled=engine.scaled)] = "gate"
     return {name: kernel for kernel, name in found.items()}
 
 

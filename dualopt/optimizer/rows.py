@@ -37,7 +37,12 @@ def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Ten
 
 
 def make_row(
-    definition: Definition, member: Member, group: ParamGroup, scales: Mapping[str, float]
+    definition: Definition,
+    member: Member,
+    group: ParamGroup,
+    scales: Mapping[str, float],
+    *,
+    scaled: bool,
 ) -> Row:
     """Merge a parameter's attributes, its group's options and the optimizer's multipliers."""
     parameter = member.parameter
@@ -62,7 +67,11 @@ def make_row(
         master=group["multi_precision"] and parameter.dtype in HALVES,
         clip=None if clip is None else type(clip),
         decay=None if decay is None else type(decay),
-        choices=tuple((name, group[name]) for name in choices),
+        choices=(
+            *((name, group[name]) for name in choices),
+            *((name, None) for name in sorted(group.unused)),
+        ),
+        scaled=scaled,
     )
     scope = member.group if group.has_own_clip else -1
     return Row(member, signature, multipliers, scope if clip and clip.norm_over == "all" else None)

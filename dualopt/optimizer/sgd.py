@@ -3,8 +3,8 @@
 from typing import Any
 
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
-from dualopt.optimizer.engine import Rate
 from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters
+from dualopt.optimizer.rate import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value
 
 
@@ -32,6 +32,14 @@ class SGD(Optimizer):
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         return p - hyper.lr * g, {}
+
+
+def _along_velocity(
+    p: Value, g: Value, push: Value, state: Fields, hyper: Fields, nesterov: bool
+) -> Updated:
+    velocity = hyper.momentum * state.velocity + push
+    direction = g + hyper.momentum * velocity if nesterov else velocity
+    return p - hyper.lr * direction, {"velocity": velocity}
 
 
 class Momentum(Optimizer):
@@ -75,6 +83,41 @@ class Momentum(Optimizer):
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         g = g * hyper.rescale_grad
-        velocity = hyper.momentum * state.velocity + g
-        direction = g + hyper.momentum * velocity if hyper.use_nesterov else velocity
-        return p - hyper.lr * direction, {"velocity": velocity}
+        return _along_velocity(p, g, g, state, hyper, hyper.use_nesterov)
+
+
+class MomentumSGD(Optimizer):
+    """TVM's momentum: `u = momentum * u + (1 - dampening) * g`, then `p -= lr * u`.
+
+    Args:
+        weight_decay: Adds `weight_decay * p` to `g` first.
+        nesterov: Whether to step by `lr * (g + momentum * u)` instead.
+        options: `parameters`, `grad_clip` and the rest of what `Optimizer` takes.
+
+    >>> w = dualopt.Parameter([1.0])
+    >>> _ = optimizer.MomentumSGD(0.25, 0.9, dampening=0.5, parameters=[w]).minimize(w * w)
+    >>> round(w.item(), 4)
+    0.75
+    """
+
+    hyperparameters = {
+        "momentum": Number(at_least=0),
+        "dampening": Number(at_least=0, at_most=1),
+        "nesterov": Choice(False),
+    }
+    accumulators = {"velocity": Accumulator()}
+
+    def __init__(
+        self,
+        lr: Rate,
+        momentum: float,
+        dampening: float = 0,
+        weight_decay: Decay = 0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        options |= {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(lr, weight_decay=weight_decay, **options)
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        return _along_velocity(p, g, (1 - hyper.dampening) * g, state, hyper, hyper.nesterov)

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dualopt.optimizer.engine import Engine
-from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.state import check_saved, loaded
 
-_SCHEDULER = "LR_Scheduler"
+_SCHEDULER, _WINDOW = "LR_Scheduler", "accumulation"
 
 
 def take(engine: Engine, kind: str) -> dict[str, Any]:
@@ -17,9 +16,25 @@ def take(engine: Engine, kind: str) -> dict[str, Any]:
         m.key: {name: t.detach() for name, t in engine.store.of(p).items()} for p, m in members
     }
     taken: dict[str, Any] = {"optimizer": kind, "state": state}
-    if isinstance(engine.rate, LRScheduler):
-        taken[_SCHEDULER] = engine.rate.state_dict()
+    if engine.definition.window > 1:
+        begun = any(state.values())
+        calls, dropped = (tensor.item() for tensor in engine.window()) if begun else (0, False)
+        taken[_WINDOW] = {"steps": engine.definition.window, "calls": calls, "dropped": dropped}
+    if engine.rate.scheduler is not None:
+        taken[_SCHEDULER] = engine.rate.scheduler.state_dict()
     return taken
+
+
+def _checked_window(engine: Engine, saved: Any) -> tuple[int, bool]:
+    steps = engine.definition.window
+    fitting = (
+        [{"steps": steps, "calls": saved.get("calls"), "dropped": flag} for flag in (False, True)]
+        if isinstance(saved, Mapping)
+        else []
+    )
+    if saved not in fitting or saved["calls"] not in range(steps):
+        raise ValueError(f"the saved accumulation {saved!r} does not fit accumulate_steps={steps}")
+    return int(saved["calls"]), bool(saved["dropped"])
 
 
 def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
@@ -43,8 +58,10 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
                 fitting[member.key] = parameter, fields
     missing = [member.key for member in engine.groups.members.values() if member.key not in fitting]
     unused = [key for key in saved if key not in fitting]
-    scheduler = engine.rate if isinstance(engine.rate, LRScheduler) else None
+    scheduler = engine.rate.scheduler
     used = {"optimizer", "state", *([] if scheduler is None else [_SCHEDULER])}
+    if engine.definition.window > 1:
+        used.add(_WINDOW)
     missing += sorted(used - set(given))
     unused += [key for key in given if key not in used]
     if strict and (missing or unused):
@@ -52,8 +69,12 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
             f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "
             "Pass strict=False to load what matches."
         )
+    window = _checked_window(engine, given[_WINDOW]) if _WINDOW in used & set(given) else None
     states = {p: loaded(saved[key], p, fields) for key, (p, fields) in fitting.items()}
     if scheduler is not None and _SCHEDULER in given:
         scheduler.set_state_dict(given[_SCHEDULER])  # the last thing that can fail
     engine.replace_state(states)
+    if window is not None:
+        for tensor, value in zip(engine.window(), window, strict=True):
+            tensor.set_value(value)
     return missing, unused

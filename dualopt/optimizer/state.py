@@ -38,7 +38,8 @@ def _fresh(parameter: Tensor, name: str, field: Field, number: Callable[[str], f
         return _placed(parameter, field.dtype, device)
     array = device.zeros(field.shape(parameter._shape), field.dtype)
     if initial := number(field.initial) if isinstance(field.initial, str) else field.initial:
-        array[...] = initial
+        with device.active():
+            array[...] = initial
     return Tensor(array, device)
 
 
@@ -89,8 +90,8 @@ def check_saved(key: str, saved: Any, parameter: Tensor, fields: Mapping[str, Fi
             raise ValueError(
                 f"{name} of {key!r} has shape {tuple(array.shape)}, but needs {wanted}"
             )
-        counts = fields[name].dtype not in FLOATS
-        if not (array.dtype.kind in "iu" if counts else array.dtype in FLOATS):
+        exact = fields[name].dtype not in FLOATS
+        if not (array.dtype.kind == fields[name].dtype.kind if exact else array.dtype in FLOATS):
             raise ValueError(
                 f"{name} of {key!r} has dtype {array.dtype}, but needs {fields[name].dtype}"
             )

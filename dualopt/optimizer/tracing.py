@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dualopt.kernels.codecs import Codec, Mastered, Plain
-from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, DType, compute_dtype
-from dualopt.kernels.ir import Kernel, Level, Slot, Store
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, compute_dtype
+from dualopt.kernels.ir import Level, Store
 from dualopt.kernels.pipeline import Pipeline, stage
-from dualopt.kernels.reductions import Squares, serial_sum
-from dualopt.kernels.trace import TraceError, Value, load, size, store, typed, where, word
+from dualopt.kernels.reductions import Squares
+from dualopt.kernels.trace import TraceError, Value, size, store, typed, where, word
 from dualopt.nn.clip import GradientClip
+from dualopt.optimizer import gate
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
+from dualopt.optimizer.gate import SQUARES, cell
 from dualopt.optimizer.rules import Fields, Updated
 from dualopt.regularizer import Regularizer
 
-RESERVED = ("step", "master")
+RESERVED = ("step", "master", "accumulated", "seen")
 """The names of the state that the base keeps beside a rule's accumulators."""
 
 
@@ -30,6 +32,8 @@ class Definition:
     rule: Callable[[Value, Value, Fields, Fields], Updated]
     hyperparameters: Mapping[str, Number | Choice]
     accumulators: Mapping[str, Accumulator]
+    window: int = 1
+    """How many calls' gradients are averaged for one update."""
 
     @property
     def numbers(self) -> list[str]:
@@ -47,11 +51,12 @@ class Signature:
     clip: type[GradientClip] | None
     decay: type[Regularizer] | None
     choices: tuple[tuple[str, Any], ...]
+    scaled: bool
 
     @property
     def needs_norm(self) -> bool:
         """Whether the gradient is measured before the update."""
-        return self.clip is not None and self.clip.norm_over is not None
+        return self.scaled or (self.clip is not None and self.clip.norm_over is not None)
 
 
 class Field(NamedTuple):
@@ -70,7 +75,8 @@ class Field(NamedTuple):
 class Traced(NamedTuple):
     """The kernels for parameters of one signature, and the state that they use."""
 
-    measure: Pipeline | None
+    before_gate: list[Pipeline]
+    """The accumulation and the measuring of gradients, where there are any."""
     update: Pipeline
     fields: dict[str, Field]
 
@@ -80,17 +86,6 @@ def state_slot(field: str) -> str:
     return f"state {field}"
 
 
-def _cell(name: str, dtype: DType = FLOAT64, at: int = 0) -> Value:
-    return load(Slot(name, dtype), Level.ROW, at)
-
-
-_SQUARES = Squares(_cell("squares"), _cell("shrunk squares"))
-_ALL_SQUARES = Squares(*(serial_sum(part.node.attr) for part in _SQUARES))
-
-GLOBAL_NORM = Kernel("global_norm", (store(_cell("global norm"), _ALL_SQUARES.root()),))
-"""Its row is a clip, whose elements are the sums of squares of the gradients under it."""
-
-
 class _Step:
     """The tracing of one signature's step."""
 
@@ -98,15 +93,25 @@ class _Step:
         self.definition, self.signature = definition, signature
         self.choices = dict(signature.choices)
         self.fields = {"step": Field(INT64, per_element=False)}
-        self.gradient = Plain("gradient", signature.dtype)
-        self.present = word(self.gradient.slot) != 0
-        self.count = _cell(state_slot("step"), INT64)
+        self.count = cell(state_slot("step"), INT64)
+        given = Plain("gradient", signature.dtype)
+        self.given = word(given.slot) != 0
+        self.unscaled = given.read() * gate.UNSCALE if signature.scaled else given.read()
+        self.gradient, self.present = self.unscaled, self.given
+        if definition.window > 1:
+            self.fields["accumulated"] = Field(compute_dtype(signature.dtype))
+            self.fields["seen"] = Field(BOOL, per_element=False)
+            self.sum = Plain(state_slot("accumulated"), self.fields["accumulated"].dtype)
+            self.gradient = self.sum.read() / definition.window
+            self.present = cell(state_slot("seen"), BOOL)
+        gated = signature.scaled or definition.window > 1
+        self.updating = self.present & gate.UPDATES if gated else self.present
 
     def number(self, name: str) -> Value:
         """Return a group's number times the parameter's own multiplier of it."""
         at = self.definition.numbers.index(name)
-        value = _cell("group", at=at) * _cell("multipliers", at=at)
-        return _cell("rate") * value if name == "lr" else value
+        value = cell("group", at=at) * cell("multipliers", at=at)
+        return cell("rate") * value if name == "lr" else value
 
     def hyper(self, name: str) -> Any:
         if name == "step":
@@ -124,7 +129,7 @@ class _Step:
         declared, dtype = self.definition.accumulators[name], compute_dtype(self.signature.dtype)
         if declared.scalar:
             self.fields[name] = Field(FLOAT64, declared.initial, per_element=False)
-            return _PerTensor(name, self.present)
+            return _PerTensor(name, self.updating)
         if declared.history is None:
             self.fields[name] = Field(dtype, declared.initial)
             return Plain(state_slot(name), dtype)
@@ -134,18 +139,29 @@ class _Step:
 
     def prepared_gradient(self, p: Value) -> Value:
         """Return the gradient as the rule sees it: clipped, then with the decay added."""
-        g, clip, decay = self.gradient.read(), self.signature.clip, self.signature.decay
+        g, clip, decay = self.gradient, self.signature.clip, self.signature.decay
         if clip is not None:
-            norm = _cell("global norm") if clip.norm_over == "all" else _SQUARES.root()
+            norm = cell("global norm") if clip.norm_over == "all" else SQUARES.root()
             g = clip.clipped(g, self.number("clip low"), self.number("clip high"), norm)
         if decay is not None:
             g = g + (self.number("decay") + self.number("own decay")) * decay.slope(p)
         return g
 
+    def accumulate(self) -> Pipeline:
+        # A dropped window starts its sum again, so that each call's overflow shows by itself.
+        continues = self.present & ~gate.DROPPED
+        total = where(continues, self.sum.read() + self.unscaled, self.unscaled)
+        stores = [store(self.present, continues | self.given), *self.sum.write(total)]
+        return stage("accumulate", stores, self.given)
+
     def measure(self) -> Pipeline:
-        squares = zip(_SQUARES, Squares.of(self.gradient.read()), strict=True)
-        stores = [store(cell, where(self.present, value, 0)) for cell, value in squares]
-        return stage("measure", stores, self.present)
+        wanted, window = self.present, self.definition.window
+        if window > 1 and not self.signature.scaled:
+            wanted = wanted & gate.closes(window)
+        squares = zip(SQUARES, Squares.of(self.gradient), strict=True)
+        return stage(
+            "measure", [store(at, where(wanted, value, 0)) for at, value in squares], wanted
+        )
 
     def update(self) -> Pipeline:
         definition, parameter = self.definition, self.parameter()
@@ -154,10 +170,12 @@ class _Step:
         state = Fields("accumulators", names, lambda name: self.accumulator(name).read())
         hyper = Fields("hyperparameters", ["lr", "step", *definition.hyperparameters], self.hyper)
         new_p, changed = self.checked(definition.rule(p, self.prepared_gradient(p), state, hyper))
-        stores = [store(self.count, self.count + self.present), *parameter.write(new_p)]
+        stores = [store(self.count, self.count + self.updating), *parameter.write(new_p)]
         for name, value in changed.items():
             stores.extend(self.accumulator(name).write(value))
-        return stage("update", stores, self.present)
+        if definition.window > 1:
+            stores.append(store(self.present, self.present & ~gate.CLOSED))
+        return stage("update", stores, self.updating)
 
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators
@@ -181,7 +199,7 @@ class _PerTensor:
     updating: Value
 
     def read(self) -> Value:
-        return _cell(state_slot(self.name))
+        return cell(state_slot(self.name))
 
     def write(self, value: Value | float) -> list[Store]:
         new = typed(value, FLOAT64)
@@ -196,4 +214,6 @@ class _PerTensor:
 def trace(definition: Definition, signature: Signature) -> Traced:
     """Run a rule once on traced values, and return the kernels of its step."""
     step = _Step(definition, signature)
-    return Traced(step.measure() if signature.needs_norm else None, step.update(), step.fields)
+    before = [step.accumulate()] if definition.window > 1 else []
+    before += [step.measure()] if signature.needs_norm else []
+    return Traced(before, step.update(), step.fields)

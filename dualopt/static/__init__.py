@@ -9,12 +9,14 @@ from dualopt.graph.recording import (
     default_startup_program,
     program_guard,
 )
+from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable
 from dualopt.nn.parameters import create_parameter
 from dualopt.static import nn
 
 __all__ = [
     "Executor",
+    "InputSpec",
     "Program",
     "Variable",
     "append_backward",

@@ -1,6 +1,7 @@
 """The matrix product, by the device's BLAS."""
 
 from dualopt.eager import shapes
+from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, widened
 from dualopt.eager.ops.layout import flatten, squeeze, sum_to, swap_last_axes, unsqueeze
@@ -53,7 +54,8 @@ def matmul(
     A vector counts as a row on the left and as a column on the right. Half precision is
     multiplied and summed in float32.
     """
-    a, b = promoted(x, y)
+    both = isinstance(x, Tensor) and isinstance(y, Tensor)
+    a, b = promoted(*cast_for("matmul", x, y)) if both else promoted(x, y)
     if not (a._shape and b._shape):
         raise ValueError(
             f"matmul: each operand needs an axis, got shapes {a._shape} and {b._shape}"

@@ -54,6 +54,69 @@ def adamw(p, g, s, h, t, lr):
     return adam(p * (1 - lr * h.weight_decay), g, s, h, t, lr)
 
 
+def tvm_momentum(p, g, s, h, t, lr):
+    s["u"] = h.momentum * s["u"] + (1 - h.dampening) * g
+    return p - lr * (g + h.momentum * s["u"] if h.nesterov else s["u"])
+
+
+def adadelta(p, g, s, h, t, lr):
+    s["s"] = h.rho * s["s"] + (1 - h.rho) * g * g
+    delta = g * np.sqrt((s["u"] + h.epsilon) / (s["s"] + h.epsilon))
+    s["u"] = h.rho * s["u"] + (1 - h.rho) * delta**2
+    return p - lr * delta
+
+
+def rmsprop(p, g, s, h, t, lr):
+    s["s"] = h.rho * s["s"] + (1 - h.rho) * g * g
+    s["m"] = h.rho * s["m"] + (1 - h.rho) * g
+    s["u"] = h.momentum * s["u"] + lr * g / np.sqrt(s["s"] - h.centered * s["m"] ** 2 + h.epsilon)
+    return p - s["u"]
+
+
+def adamax(p, g, s, h, t, lr):
+    s["u"] = np.maximum(h.beta2 * s["u"] + h.epsilon, abs(g))
+    return p - lr * corrected_moments(g, s, h, t)[0] / s["u"]
+
+
+def nadam(p, g, s, h, t, lr):
+    mu = [h.beta1 * (1 - 0.5 * 0.96 ** (k * h.momentum_decay)) for k in range(1, t + 2)]
+    _, v = corrected_moments(g, s, h, t)
+    m = mu[-1] * s["m"] / (1 - np.prod(mu)) + (1 - mu[-2]) * g / (1 - np.prod(mu[:-1]))
+    return p - lr * m / (np.sqrt(v) + h.epsilon)
+
+
+def radam(p, g, s, h, t, lr):
+    m, _ = corrected_moments(g, s, h, t)
+    top = 2 / (1 - h.beta2) - 1
+    rho = top - 2 * t * h.beta2**t / (1 - h.beta2**t)
+    if rho <= 5:
+        return p - lr * m
+    r = np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho))
+    return p - lr * m * r * np.sqrt(1 - h.beta2**t) / (np.sqrt(s["v"]) + h.epsilon)
+
+
+def rprop(p, g, s, h, t, lr):
+    turn = np.sign(g * s["g"]).astype(int)
+    factor = np.array([1, h.etas[1], h.etas[0]])[turn]
+    s["size"] = np.clip((lr if t == 1 else s["size"]) * factor, *h.learning_rate_range)
+    s["g"] = g * (turn >= 0)
+    return p - np.sign(s["g"]) * s["size"]
+
+
+def lamb(p, g, s, h, t, lr):
+    m, v = corrected_moments(g, s, h, t)
+    r = m / (np.sqrt(v) + h.epsilon) + h.lamb_weight_decay * p
+    norms = [np.sqrt(np.sum(x * x)) for x in (p, r)]
+    adapts = all(norms) and (h.lamb_weight_decay or getattr(h, "always_adapt", False))
+    return p - lr * r * (norms[0] / norms[1] if adapts else 1)
+
+
+def lion(p, g, s, h, t, lr):
+    direction = np.sign(h.beta1 * s["m"] + (1 - h.beta1) * g)
+    s["m"] = h.beta2 * s["m"] + (1 - h.beta2) * g
+    return p - lr * (direction + h.weight_decay * p)
+
+
 @dataclass(frozen=True)
 class Case:
     kind: type
@@ -88,6 +151,7 @@ class Case:
 
 
 ADAM = {"beta1": 0.875, "beta2": 0.96875, "epsilon": 2.0**-12}
+RMSPROP = {"rho": 0.875, "epsilon": 2.0**-12}
 
 CASES = [
     Case(optimizer.SGD, sgd),
@@ -99,6 +163,23 @@ CASES = [
     Case(optimizer.Adam, adam, ADAM),
     Case(optimizer.Adam, adam, ADAM | {"amsgrad": True}, "amsgrad"),
     Case(optimizer.AdamW, adamw, ADAM | {"weight_decay": 0.125}),
+    Case(optimizer.Adadelta, adadelta, {"rho": 0.875, "epsilon": 2.0**-6}),
+    Case(optimizer.RMSProp, rmsprop, RMSPROP | {"momentum": 0.0, "centered": False}),
+    Case(optimizer.RMSProp, rmsprop, RMSPROP | {"momentum": 0.5, "centered": True}, "centered"),
+    Case(optimizer.Adamax, adamax, ADAM),
+    Case(optimizer.NAdam, nadam, ADAM | {"momentum_decay": 2.0**-4}),
+    Case(optimizer.RAdam, radam, ADAM),
+    Case(optimizer.Rprop, rprop, {"etas": (0.5, 1.25), "learning_rate_range": (2.0**-8, 2.0**-4)}),
+    Case(optimizer.Lamb, lamb, ADAM | {"lamb_weight_decay": 0.125}),
+    Case(optimizer.Lamb, lamb, ADAM | {"lamb_weight_decay": 0.0, "always_adapt": True}, "always"),
+    Case(optimizer.Lion, lion, {"beta1": 0.75, "beta2": 0.875, "weight_decay": 0.125}, "", False),
+    Case(
+        optimizer.MomentumSGD,
+        tvm_momentum,
+        {"momentum": 0.75, "dampening": 0.25, "nesterov": True},
+        "",
+        False,
+    ),
 ]
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)

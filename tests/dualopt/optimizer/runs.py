@@ -36,14 +36,16 @@ def everything(opt):
 class Stepper:
     """Steps on the loss `sum(p * g)`, whose gradient is `g`. None leaves a parameter out."""
 
-    def __init__(self, opt, params):
-        self.opt, self.params = opt, params
+    def __init__(self, opt, params, scaler=None):
+        self.opt, self.params, self.scaler = opt, params, scaler
         self.programs, self.executor = {}, static.Executor()
 
     def _minimize(self, tensors):
-        self.opt.minimize(
-            sum((self.params[int(at)] * g).sum().astype("float64") for at, g in tensors.items())
-        )
+        loss = sum((self.params[int(at)] * g).sum().astype("float64") for at, g in tensors.items())
+        if self.scaler is None:
+            self.opt.minimize(loss)
+        else:
+            self.scaler.minimize(self.opt, self.scaler.scale(loss))
         self.opt.clear_grad()
 
     def __call__(self, mode, gradients):
@@ -77,6 +79,11 @@ SETUPS = {
         None,
     ),
     "bfloat16-norm-l2": ("bfloat16", {"grad_clip": nn.ClipGradByNorm(1.0)}, L2Decay(0.1)),
+    "float16-masters-accumulated-scaled": (
+        "float16",
+        {"multi_precision": True, "accumulate_steps": 2, "grad_clip": nn.ClipGradByGlobalNorm(1.0)},
+        None,
+    ),
 }
 every_setup = pytest.mark.parametrize("setup", SETUPS)
 
@@ -99,7 +106,9 @@ def run(case, setup, modes, shapes=SHAPES):
     dtype = SETUPS[setup][0]
     params = parameters(shapes, dtype)
     opt, schedule = build(case, setup, params)
-    step = Stepper(opt, params)
+    # The scale grows until float16 overflows.
+    scaler = dualopt.amp.GradScaler(True, 2.0**9, 64.0, 2.0**-8, 4) if "scaled" in setup else None
+    step = Stepper(opt, params, scaler)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*without masters")
         for at, mode in enumerate(modes):

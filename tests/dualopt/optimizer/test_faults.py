@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import dualopt
 from dualopt import nn, optimizer, static
 from tests.bits import assert_same_bits
-from tests.dualopt.optimizer.catalog import RATE, both_modes, every_optimizer
+from tests.dualopt.optimizer.catalog import CASES, RATE, both_modes, every_optimizer
 from tests.dualopt.optimizer.runs import Halving, Stepper, everything, parameters, values
 
 ONE = np.float32([1])
@@ -25,7 +25,12 @@ def test_adamw_decays_the_master_under_mixed_precision(mode):
     assert opt.state_dict()["state"]["0"]["master"].tolist() == [1 - 2.0**-12] * 3
 
 
-@every_optimizer
+# Rprop reads the rate only once, and RMSProp's velocity holds earlier rates.
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c.id not in ("Rprop", "RMSProp-centered")],
+    ids=lambda case: case.id,
+)
 def test_a_rate_of_zero_stops_a_recorded_program(case):
     params = parameters()
     step = Stepper(opt := case.make(params), params)

@@ -1,0 +1,172 @@
+"""Loss scaling, which keeps small float16 gradients from vanishing."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from dualopt.eager import autodiff
+from dualopt.eager.autocast import casting
+from dualopt.eager.dispatch import no_grad
+from dualopt.eager.ops.arithmetic import maximum, minimum, where
+from dualopt.eager.ops.transfer import convert
+from dualopt.eager.ops.writes import assign
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
+from dualopt.kernels.places import device_at
+from dualopt.optimizer.declarations import Choice, Number
+from dualopt.optimizer.gate import LossScale, scalar
+from dualopt.optimizer.optimizer import Optimizer
+
+_SCALE = Number(at_least=2.0**-126, at_most=2.0**127)
+_COUNT, _PERIOD = Choice(0, at_least=0), Choice(1, at_least=1)
+
+
+class GradScaler:
+    """Multiplies the loss by a scale, and has the optimizer undo that and skip overflows.
+
+    The skip and the scale's changes are decided on the device, so every call records into a
+    program, and none waits for the host.
+
+    Args:
+        enable: If False, the calls pass through unscaled.
+        incr_ratio, incr_every_n_steps: The scale grows by this after so many finite steps in a row.
+        decr_ratio, decr_every_n_nan_or_inf: It shrinks by this, though not to below 1, after so
+            many overflows in a row.
+        use_dynamic_loss_scaling: If False, the scale stays; overflows are still skipped.
+
+    >>> w, scaler = dualopt.Parameter([1.0]), dualopt.amp.GradScaler()
+    >>> _ = scaler.minimize(optimizer.SGD(0.25, [w]), scaler.scale(w * w))
+    >>> w.item(), scaler.last_step_skipped()
+    (0.5, False)
+    """
+
+    def __init__(
+        self,
+        enable: bool = True,
+        init_loss_scaling: float = 2.0**16,
+        incr_ratio: float = 2.0,
+        decr_ratio: float = 0.5,
+        incr_every_n_steps: int = 2000,
+        decr_every_n_nan_or_inf: int = 1,
+        use_dynamic_loss_scaling: bool = True,
+    ) -> None:
+        self._enabled, self._dynamic = bool(enable), bool(use_dynamic_loss_scaling)
+        self._growth = float(Number(above=1).checked("incr_ratio", incr_ratio))
+        self._backoff = float(Number(above=0, below=1).checked("decr_ratio", decr_ratio))
+        self._growth_period = _PERIOD.checked("incr_every_n_steps", incr_every_n_steps)
+        self._backoff_period = _PERIOD.checked("decr_every_n_nan_or_inf", decr_every_n_nan_or_inf)
+        device = device_at(None)
+        first = float(_SCALE.checked("init_loss_scaling", init_loss_scaling))
+        flags = (scalar(False, BOOL, device) for _ in range(2))
+        self._shared = LossScale(scalar(first, FLOAT32, device), *flags)
+        self._state = {
+            **vars(self._shared),
+            "incr_count": scalar(0, INT64, device),
+            "decr_count": scalar(0, INT64, device),
+        }
+        self._unscaled: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def _follow(self, tensor: Tensor) -> None:
+        for own in self._state.values():
+            convert(own, tensor._device, None)
+
+    def scale(self, var: Tensor) -> Tensor:
+        """Return the loss times the scale, in at least float32."""
+        if not isinstance(var, Tensor):
+            raise TypeError(f"scale takes a tensor, got {type(var).__name__}")
+        if not self._enabled:
+            return var
+        self._follow(var)
+        with casting(None):
+            return var * self._shared.scale
+
+    def _stepping(self, optimizer: Optimizer) -> Any:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"a scaler steps one of dualopt's optimizers, got {optimizer!r}")
+        still_scaled = optimizer not in self._unscaled
+        self._unscaled.discard(optimizer)
+        return optimizer._under_scale(self._shared if self._enabled else None, still_scaled)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Step on the unscaled gradients, or skip the step whole if one is not finite."""
+        with self._stepping(optimizer):
+            optimizer.step()
+
+    def minimize(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Call `optimizer.minimize` on a scaled loss as `step` would, then `update`."""
+        with self._stepping(optimizer):
+            result = optimizer.minimize(*args, **kwargs)
+        self.update()
+        return result
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide each `p.grad` by the scale in place, to look at or change it before `step`."""
+        if not self._enabled:
+            return
+        if optimizer in self._unscaled:
+            raise RuntimeError("unscale_ has already been called for this optimizer's next step")
+        gradients = [g for g in autodiff.gradients(optimizer._groups.parameters) if g is not None]
+        with no_grad(), casting(None):
+            inverse = 1 / self._shared.scale.astype("float64")
+            for gradient in gradients:
+                wide = inverse.astype("float64" if gradient.dtype == "float64" else "float32")
+                overflow = ~assign(gradient * wide, gradient).isfinite().all()
+                for flag in (self._shared.overflowed, optimizer._engine.window().dropped):
+                    assign(flag | overflow, flag)
+        self._unscaled.add(optimizer)
+
+    def update(self) -> None:
+        """Grow or shrink the scale, by whether a step has overflowed since the last update."""
+        scale, overflowed = self._shared.scale, self._shared.overflowed
+        self._unscaled.clear()
+        if not self._enabled:
+            return
+        with no_grad(), casting(None):
+            if self._dynamic:
+                good = where(overflowed, 0, self._state["incr_count"] + 1)
+                bad = where(overflowed, self._state["decr_count"] + 1, 0)
+                larger = scale * self._growth
+                smaller = maximum(scale * self._backoff, minimum(scale, 1))
+                grows, shrinks = good >= self._growth_period, bad >= self._backoff_period
+                assign(
+                    where(shrinks, smaller, where(grows & larger.isfinite(), larger, scale)), scale
+                )
+                assign(where(grows, 0, good), self._state["incr_count"])
+                assign(where(shrinks, 0, bad), self._state["decr_count"])
+            assign(False, overflowed)
+
+    def last_step_skipped(self) -> bool:
+        """Return whether the last step, or its window of accumulation, was dropped. It waits."""
+        return bool(self._shared.skipped)
+
+    def get_scale(self) -> float:
+        """Return the current scale. It waits for the device."""
+        return float(self._shared.scale) if self._enabled else 1.0
+
+    def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
+        """Set the scale, for programs that are already recorded too."""
+        self._shared.scale.set_value(float(_SCALE.checked("the scale", new_init_loss_scaling)))
+
+    def is_enable(self) -> bool:
+        """Return whether the scaler scales."""
+        return self._enabled
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scale, its counts and its flags, as plain numbers. Options are not in it."""
+        return {name: tensor.item() for name, tensor in self._state.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned. All is checked before anything changes."""
+        if not isinstance(state_dict, Mapping) or set(state_dict) != set(self._state):
+            raise ValueError(
+                f"a scaler's state has the keys {list(self._state)}, got {state_dict!r}"
+            )
+        _SCALE.checked("scale", state_dict["scale"])
+        for name in ("incr_count", "decr_count"):
+            Number(at_least=0, below=2**62).checked(name, _COUNT.checked(name, state_dict[name]))
+        for name in ("overflowed", "skipped"):
+            Choice(False).checked(name, state_dict[name])
+        for name, tensor in self._state.items():
+            tensor.set_value(state_dict[name])
+
+    set_state_dict = load_state_dict

@@ -1,0 +1,27 @@
+"""An optimizer's learning rate: a number, a tensor or a scheduler, read anew for each step."""
+
+from typing import TypeAlias
+
+from dualopt.eager.tensor import Tensor
+from dualopt.optimizer.declarations import RATE
+from dualopt.optimizer.lr import LRScheduler
+
+Rate: TypeAlias = float | Tensor | LRScheduler
+
+
+class RateSource:
+    """Holds the rate, for all that steps on one optimizer's behalf."""
+
+    def __init__(self, rate: Rate) -> None:
+        self.given = rate if isinstance(rate, LRScheduler) else RATE.checked("learning_rate", rate)
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        """The scheduler, if there is one."""
+        return self.given if isinstance(self.given, LRScheduler) else None
+
+    def current(self) -> float | Tensor:
+        """Return the rate of the next step."""
+        if isinstance(self.given, LRScheduler):
+            return RATE.checked("the scheduler's learning rate", self.given())
+        return self.given
