@@ -1,9 +1,9 @@
 """The hook through which automatic mixed precision casts an op's inputs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TypeAlias
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from contextvars import ContextVar, Token
+from typing import Self, TypeAlias
 
 from dualopt.eager.tensor import Tensor
 
@@ -13,14 +13,21 @@ Policy: TypeAlias = Callable[[str, tuple[Tensor, ...]], tuple[Tensor, ...]]
 policy: ContextVar[Policy | None] = ContextVar("policy", default=None)
 
 
-@contextmanager
-def casting(chosen: Policy | None) -> Iterator[None]:
+class casting(ContextDecorator):  # noqa: N801 - used like a function
     """Cast the body's ops by a policy, or not at all."""
-    token = policy.set(chosen)
-    try:
-        yield
-    finally:
-        policy.reset(token)
+
+    def __init__(self, chosen: Policy | None) -> None:
+        self._chosen = chosen
+        self._tokens: list[Token[Policy | None]] = []
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self._chosen)  # calls of a decorated function may overlap in threads
+
+    def __enter__(self) -> None:
+        self._tokens.append(policy.set(self._chosen))
+
+    def __exit__(self, *error: object) -> None:
+        policy.reset(self._tokens.pop())
 
 
 def cast_for(name: str, *inputs: Tensor) -> tuple[Tensor, ...]:

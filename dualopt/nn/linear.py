@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dualopt.eager.autocast import cast_for
+from dualopt.eager.autocast import cast_for, casting
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.operands import as_tensor
@@ -21,7 +21,11 @@ def linear(
     [[3.0, 3.0]]
     """
     product = matmul(*cast_for("linear", as_tensor(x, weight), weight))
-    return product if bias is None else product + cast_for("linear", bias)[0]
+    if bias is None:
+        return product
+    (bias,) = cast_for("linear", bias)
+    with casting(None):  # the sum is part of the linear map, whatever list `add` is on
+        return product + bias
 
 
 class Linear(Layer):
