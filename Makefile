@@ -1,10 +1,12 @@
-# Each target needs only Python and make: it builds the environment that it runs in.
+# Each target but test-gpu builds the environment that it runs in. test-cuda also needs g++.
 
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+CUDA := .venv-cuda/bin
+DEVICE_SUITES := tests/eager tests/graph tests/dualopt
 
-.PHONY: demo test lint test-peers bench
+.PHONY: demo test lint test-peers test-cuda test-gpu bench
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -22,12 +24,25 @@ lint: .venv/installed
 test-peers: .venv-peers/installed
 	$(PEERS)/python -m pytest -n auto tests/peers $(ARGS)
 
+# The CUDA path, without a GPU.
+test-cuda: .venv-cuda/installed
+	$(CUDA)/python -m pytest -n auto tests/cuda $(ARGS)
+	$(CUDA)/python -m pytest -n auto --device emulated $(DEVICE_SUITES) $(ARGS)
+
+# On a GPU, with the Python at hand. The first line fails if there is none, where tests would skip.
+test-gpu:
+	$(PYTHON) -c "import dualopt; dualopt.set_device('gpu')"
+	$(PYTHON) -m dualopt check
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device gpu $(DEVICE_SUITES) $(ARGS)
+	$(PYTHON) -m benchmarks.step --device gpu
+
 bench: .venv-peers/installed
 	$(PEERS)/python -m benchmarks.step $(ARGS)
 
 .venv/installed: EXTRAS := test,lint
 .venv-peers/installed: EXTRAS := peers
-.venv/installed .venv-peers/installed: pyproject.toml
+.venv-cuda/installed: EXTRAS := test-cuda
+.venv/installed .venv-peers/installed .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -9,10 +9,12 @@ from itertools import pairwise
 from types import ModuleType
 
 import dualopt
-from benchmarks import memory
+from benchmarks import memory, on_gpu
 from benchmarks.timing import medians
 from benchmarks.workloads import NETWORKS, SIZES, Workload
 from dualopt.kernels.cpu.target import host
+from dualopt.kernels.cuda.library import GpuUnavailableError
+from dualopt.kernels.places import device_at
 
 Row = Sequence[object]
 
@@ -79,6 +81,16 @@ def _print_table(title: str, header: str, rows: Iterable[Row]) -> None:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
+def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
+    try:
+        device = device_at("gpu")
+    except GpuUnavailableError as reason:
+        raise SystemExit(str(reason)) from None
+    peer = f"torch {version('torch')}" if on_gpu.has_torch() else "torch with CUDA is absent"
+    print(f"AdamW on {device.describe()}; {peer}")
+    _print_table("One step, medians", on_gpu.HEADER, on_gpu.rows(workloads, rounds))
+
+
 def main() -> None:
     """Run the measurements that the command line asks for."""
     tables = ["step", "training", "memory"]
@@ -87,13 +99,21 @@ def main() -> None:
         description=__doc__,
         epilog="OMP_NUM_THREADS sets the threads of all libraries.",
     )
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="on the CPU")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
-    workloads = [Workload(size, mixed) for mixed in (False, True) for size in options.sizes]
+    workloads = [
+        Workload(size, mixed, device=options.device)
+        for mixed in (False, True)
+        for size in options.sizes
+    ]
+    if options.device == "gpu":
+        _report_gpu(workloads, options.rounds)
+        return
 
     peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "optax"))
     print(f"AdamW on {host().cpu}, {host().lanes} lanes, {_share_threads()} threads; {peers}")

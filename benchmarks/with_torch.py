@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from benchmarks.workloads import LEARNING_RATE, MAX_NORM, NETWORKS, WEIGHT_DECAY, Workload
 
 
+def _device(workload: Workload) -> str:
+    return workload.device.replace("gpu", "cuda")
+
+
 def _optimizer(workload: Workload, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     kind = getattr(torch.optim, workload.optimizer)
     return kind(parameters, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
@@ -21,7 +25,7 @@ class Update:
     def __init__(self, workload: Workload) -> None:
         options = {
             "dtype": torch.bfloat16 if workload.mixed else torch.float32,
-            "device": workload.device,
+            "device": _device(workload),
         }
         self.parameters = [torch.tensor(start, **options) for start in workload.parameters()]
         for p, gradient in zip(self.parameters, workload.gradients(), strict=True):
@@ -30,7 +34,7 @@ class Update:
         self.optimizer = _optimizer(workload, self.masters)
         self.step = self._mixed_step if workload.mixed else self.optimizer.step
         if workload.mixed:
-            self.flat = torch.empty(workload.count, device=workload.device)
+            self.flat = torch.empty(workload.count, device=_device(workload))
             pieces = self.flat.split([p.numel() for p in self.parameters])
             self.wide = [piece.view_as(p) for piece, p in zip(pieces, self.masters, strict=True)]
             for master, gradient in zip(self.masters, self.wide, strict=True):
@@ -66,9 +70,9 @@ class Training:
             torch.nn.init.xavier_uniform_(linear.weight)
             torch.nn.init.zeros_(linear.bias)
             layers += [linear, torch.nn.Tanh()]
-        self.model = torch.nn.Sequential(*layers[:-1]).to(workload.device)
-        self.x = torch.randn(batch, widths[0], device=workload.device)
-        self.y = torch.randint(0, 10, [batch], device=workload.device)
+        self.model = torch.nn.Sequential(*layers[:-1]).to(_device(workload))
+        self.x = torch.randn(batch, widths[0], device=_device(workload))
+        self.y = torch.randint(0, 10, [batch], device=_device(workload))
         self.optimizer = _optimizer(workload, self.model.parameters())
         self.step = self.optimizer.step
 

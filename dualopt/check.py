@@ -10,7 +10,9 @@ import numpy as np
 import dualopt
 from dualopt import nn, optimizer, static
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.device import HostArray
+from dualopt.kernels.cuda.device import gpu
+from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus
+from dualopt.kernels.device import Device, HostArray
 
 _STEPS = 30
 
@@ -41,7 +43,9 @@ def _arrays(tree: dict[str, Any], path: str = "") -> dict[str, HostArray]:
     for key, value in tree.items():
         if isinstance(value, dict):
             found.update(_arrays(value, f"{path}{key}/"))
-        elif isinstance(value, dualopt.Tensor | np.ndarray):
+        elif isinstance(value, dualopt.Tensor):
+            found[f"{path}{key}"] = value.numpy()
+        elif isinstance(value, np.ndarray):
             found[f"{path}{key}"] = np.array(value)
     return found
 
@@ -82,9 +86,32 @@ def _describe_installation() -> None:
     print(f"vector width: {target.lanes} float32 lanes")
 
 
+def _gpus() -> list[Device]:
+    try:
+        return [gpu(index) for index in range(count_gpus())]
+    except GpuUnavailableError as reason:
+        print(f"no GPU: {reason}")
+        return []
+
+
 def check() -> bool:
-    """Print a report, and return whether the model learned and both modes left the same bits."""
+    """Print a report, and return whether both modes learned, to the same bits, on each device."""
     _describe_installation()
+    gpus = _gpus()
+    for device in gpus:
+        print(f"{device.place.name}: {device.describe()}")
+    before, verdicts = dualopt.get_device(), []
+    try:
+        for name in ("cpu", *(device.place.name for device in gpus)):
+            print(f"training on {name}")
+            dualopt.set_device(name)
+            verdicts.append(_modes_agree())
+    finally:
+        dualopt.set_device(before)
+    return all(verdicts)
+
+
+def _modes_agree() -> bool:
     eager, recorded = train_eagerly(), train_statically()
     for mode, (losses, _) in (("eager", eager), ("static", recorded)):
         print(f"{mode}: loss {losses[0]:.4f} -> {losses[-1]:.4f} in {_STEPS} steps")

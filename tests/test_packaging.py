@@ -15,6 +15,7 @@ LAYERS = ("kernels", "eager", "graph")
 NEW_PACKAGES = """
 import contextlib, io, sys
 from importlib.metadata import packages_distributions
+sys.modules["cupy"] = None  # where it is installed, the check uses it to look for GPUs
 before = set(sys.modules)
 import dualopt.__main__
 with contextlib.redirect_stdout(io.StringIO()):
@@ -68,9 +69,8 @@ def test_the_wheel_holds_every_source_file_under_the_one_name(wheel):
     own = [path for path in (ROOT / "dualopt").rglob("*.py") if path.resolve() == path]
     expected = {"dualopt/py.typed", *(path.relative_to(ROOT).as_posix() for path in own)}
     for layer in LAYERS:
-        expected |= {
-            f"dualopt/{p.relative_to(ROOT).as_posix()}" for p in ROOT.glob(f"{layer}/**/*.py")
-        }
+        files = [p for p in (ROOT / layer).rglob("*") if p.suffix in (".py", ".cu", ".cuh")]
+        expected |= {f"dualopt/{p.relative_to(ROOT).as_posix()}" for p in files}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 

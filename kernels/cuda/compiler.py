@@ -28,7 +28,8 @@ def compile_source(source: str, architecture: str, *options: str) -> Compiled:
         nvrtc.compileProgram(program, [*EXACT, f"--gpu-architecture={architecture}", *options])
         ptx = nvrtc.getPTX(program)
         text = ptx.decode() if isinstance(ptx, bytes) else ptx
-        return Compiled(nvrtc.getCUBIN(program), text, nvrtc.getProgramLog(program))
+        # CuPy drops a cubin's last byte, a zero, as if it ended a string. A file needs it back.
+        return Compiled(nvrtc.getCUBIN(program) + b"\0", text, nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise RuntimeError(

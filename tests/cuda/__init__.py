@@ -1,0 +1,1 @@
+"""Checks of the CUDA path that need CuPy and NVRTC, but no GPU."""

@@ -1,0 +1,164 @@
+"""Every kernel compiles for sm_80 and sm_90 with exact arithmetic, wide accesses and no spills."""
+
+import re
+import struct
+from unittest import mock
+
+import pytest
+
+import dualopt
+from dualopt import nn
+from dualopt.kernels import pointwise
+from dualopt.kernels.cuda import compiler
+from dualopt.kernels.cuda.library import load_cupy
+from dualopt.kernels.cuda.render import render, shipped_source
+from tests.dualopt.optimizer import runs
+from tests.dualopt.optimizer.catalog import CASES
+
+every_architecture = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+
+INEXACT = {
+    "contraction": r"\b(fma|mad)\.[\w.]*f(16|32|64)",
+    # Without a rounding mode, the assembler is free to contract these later.
+    "unrounded": r"\b(add|sub|mul)\.(ftz\.)?f(32|64)",
+    "flushing": r"\.ftz\b",
+    "approximation": r"\.approx\b|\bdiv\.full\b",
+}
+
+
+def optimizer_sources():
+    """Each distinct text once, under the name of the first optimizer that has it."""
+    names = {}
+    for case in CASES:
+        for setup, (dtype, _, _) in runs.SETUPS.items():
+            opt, _ = runs.build(case, setup, runs.parameters(dtype=dtype))
+            for name, text in opt.kernel_sources("cuda").items():
+                names.setdefault(text, f"{case.id} {setup} {name}")
+    return {name: text for text, name in names.items()}
+
+
+SOURCES = optimizer_sources()
+ADAM = next(text for name, text in SOURCES.items() if name.startswith("Adam float32 update ["))
+
+POINTWISE = {
+    "erf": dualopt.erf,
+    "gelu": nn.functional.gelu,
+    "gelu-tanh": lambda x: nn.functional.gelu(x, approximate=True),
+    "relu": nn.functional.relu,
+    "sigmoid": nn.functional.sigmoid,
+    "silu": nn.functional.silu,
+    "bernoulli": lambda x: dualopt.bernoulli(x / 4),
+    "rand": lambda x: dualopt.rand(x.shape, x.dtype),
+    "randn": lambda x: dualopt.randn(x.shape, x.dtype),
+    "randint": lambda x: dualopt.randint(0, 10, x.shape),
+    "randperm": lambda x: dualopt.randperm(3),
+}
+
+
+def compiled(source, architecture, *options):
+    # Where there is a driver, a hit in NVRTC's own cache would leave out the assembler's report.
+    fresh = ["--no-cache"] if load_cupy().cuda.nvrtc.getVersion() >= (12, 9) else []
+    return compiler.compile_source(source, architecture, "--ptxas-options=-v", *fresh, *options)
+
+
+def faults(result):
+    """Return the names of what is wrong with a compiled kernel."""
+    found = {name for name, pattern in INEXACT.items() if re.search(pattern, result.ptx)}
+    local = re.findall(r"(\d+) bytes (stack frame|spill)", result.log)
+    assert local, f"the assembler gave no report: {result.log}"
+    found |= {kind for count, kind in local if int(count)}
+    return found | ({"warning"} if "warning" in result.log.lower() else set())
+
+
+def narrow_accesses(source, ptx):
+    """Return the directions in which a kernel's widest arrays do not move 128 bits at a time.
+
+    A lane holds 4 neighbours if any array has 32 bits or more, so 16-bit arrays beside those move
+    64 bits at a time.
+    """
+    run = re.search(r"constexpr int RUN = (\d+)", source)
+    narrow = set()
+    for side, verb in (("in", "ld"), ("out", "st")):
+        if widths := re.findall(rf"\b[fiu](\d+) {side}_\w+\[8\];", source):
+            wanted = min(128, int(run[1]) * max(map(int, widths)))
+            vectors = re.findall(rf"\b{verb}\.global(?:\.nc)?\.v(\d)\.[a-z](\d+)", ptx)
+            if max((int(lanes) * int(bits) for lanes, bits in vectors), default=0) < wanted:
+                narrow.add(verb)
+    return narrow
+
+
+def assert_sound(source, architecture):
+    result = compiled(source, architecture)
+    assert f".target {architecture}" in result.ptx
+    assert not faults(result), result.log
+    assert not narrow_accesses(source, result.ptx)
+
+
+@every_architecture
+@pytest.mark.parametrize("name", SOURCES)
+def test_an_optimizers_kernel_is_sound(name, architecture):
+    assert_sound(SOURCES[name], architecture)
+
+
+@every_architecture
+@pytest.mark.parametrize("name", POINTWISE)
+def test_an_ops_kernels_are_sound(name, architecture):
+    with mock.patch.object(pointwise, "_runner", wraps=pointwise._runner) as spy:
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            result = POINTWISE[name](dualopt.to_tensor([1.0, 2.0], dtype, stop_gradient=False))
+            if not result.stop_gradient:
+                result.sum().backward()
+    kernels = {pointwise.pointwise_kernel(*call.args[1:4]) for call in spy.call_args_list}
+    assert kernels
+    for source in set(map(render, kernels)):
+        assert_sound(source, architecture)
+
+
+@every_architecture
+def test_adding_rows_is_sound(architecture):
+    assert_sound(shipped_source("add_rows.cu"), architecture)
+
+
+@pytest.mark.parametrize(
+    ("exact", "loose", "fault"),
+    [
+        ("--fmad=false", "--fmad=true", "contraction"),
+        ("--ftz=false", "--ftz=true", "flushing"),
+        ("--prec-div=true", "--prec-div=false", "approximation"),
+        ("--prec-sqrt=true", "--prec-sqrt=false", "approximation"),
+    ],
+)
+def test_a_loosened_option_is_caught(exact, loose, fault, monkeypatch):
+    monkeypatch.setattr(compiler, "EXACT", [loose if o == exact else o for o in compiler.EXACT])
+    assert fault in faults(compiled(ADAM, "sm_90"))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("__launch_bounds__(128)", "__launch_bounds__(1024, 2)", "spill"),
+        ("#pragma unroll", "#pragma unroll 1", "stack frame"),
+        ("const int lane =", "int unused; const int lane =", "warning"),
+    ],
+)
+def test_a_bug_planted_in_the_text_is_caught(right, wrong, fault):
+    assert fault in faults(compiled(ADAM.replace(right, wrong), "sm_90"))
+
+
+def test_scalar_accesses_are_caught():
+    source = ADAM.replace("if (whole)", "if (false)")
+    assert narrow_accesses(source, compiled(source, "sm_90").ptx) == {"ld", "st"}
+
+
+def test_a_cubin_is_a_whole_elf_file():
+    cubin = compiler.compile_source(ADAM, "sm_90").cubin
+    programs_at, sections_at = struct.unpack_from("<QQ", cubin, 32)
+    program_size, programs, section_size, sections = struct.unpack_from("<4H", cubin, 54)
+    assert cubin.startswith(b"\x7fELF")
+    assert len(cubin) >= programs_at + programs * program_size
+    assert len(cubin) >= sections_at + sections * section_size
+
+
+def test_a_failure_carries_the_compilers_message():
+    with pytest.raises(RuntimeError, match="(?s)cannot compile a kernel for sm_80.*missing_name"):
+        compiler.compile_source("__global__ void f() { missing_name(); }", "sm_80")
