@@ -1,6 +1,7 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
-from dualopt import amp, metric, nn, optimizer, regularizer, static
+from dualopt import amp, metric, nn, optimizer, regularizer, static, testing
+from dualopt.checkpoint import load, save
 from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
@@ -171,6 +172,7 @@ __all__ = [
     "less_equal",
     "less_than",
     "linspace",
+    "load",
     "log",
     "log1p",
     "logical_and",
@@ -205,6 +207,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "save",
     "scale",
     "seed",
     "set_default_dtype",
@@ -227,6 +230,7 @@ __all__ = [
     "t",
     "take_along_axis",
     "tanh",
+    "testing",
     "to_tensor",
     "transpose",
     "uint8",

@@ -10,7 +10,11 @@ from dualopt.eager.tensor import Tensor
 def load(
     targets: Mapping[str, Tensor], values: Mapping[str, Any], *, strict: bool
 ) -> tuple[list[str], list[str]]:
-    """Copy values into the targets of the same key, all or none. Return the unmatched keys."""
+    """Copy values into the targets of the same key, all or none. Return the unmatched keys.
+
+    Unless `strict`, a value of the wrong shape or kind is left out, and its key is in both lists:
+    the target was not loaded, and the value was not used.
+    """
     if not isinstance(values, Mapping):
         raise TypeError(f"a state dict maps names to tensors, got {type(values).__name__}")
     missing = [key for key in targets if key not in values]
@@ -28,7 +32,11 @@ def load(
         try:
             check_value(target, value)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"cannot load {key!r}: {error}") from None
+            if strict:
+                raise type(error)(f"cannot load {key!r}: {error}") from None
+            missing.append(key)
+            unexpected.append(key)
+            continue
         # Read now what an earlier write would change, and a variable, which has no values to read.
         if isinstance(value, Tensor) and (value._memory in overwritten or value._device is None):
             value = value.numpy()
