@@ -13,6 +13,7 @@ from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus
 from dualopt.kernels.device import Device, HostArray
+from dualopt.testing import flattened
 
 _STEPS = 30
 
@@ -35,19 +36,7 @@ def _problem() -> tuple[HostArray, HostArray, nn.Layer, optimizer.Optimizer]:
 
 def _outcome(losses: list[float], model: nn.Layer, opt: optimizer.Optimizer) -> Outcome:
     states: dict[str, Any] = {"model": model.state_dict(), "optimizer": opt.state_dict()}
-    return Outcome(losses, _arrays(states))
-
-
-def _arrays(tree: dict[str, Any], path: str = "") -> dict[str, HostArray]:
-    found = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            found.update(_arrays(value, f"{path}{key}/"))
-        elif isinstance(value, dualopt.Tensor):
-            found[f"{path}{key}"] = value.numpy()
-        elif isinstance(value, np.ndarray):
-            found[f"{path}{key}"] = np.array(value)
-    return found
+    return Outcome(losses, flattened(states))
 
 
 def train_eagerly() -> Outcome:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff
@@ -91,6 +92,9 @@ class Optimizer:
         """The first state for `get_function`, set by `init`. `step` has a state of its own."""
 
     def _check_declarations(self) -> None:
+        for attribute in ("hyperparameters", "accumulators"):
+            if not isinstance(given := getattr(self, attribute), Mapping):
+                raise TypeError(f"{attribute} must be a dict of declarations, got {given!r}")
         taken = {
             "lr",
             "step",
@@ -117,7 +121,7 @@ class Optimizer:
                 or name in RESERVED
             ):
                 raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
-            if isinstance(declared.initial, str) and declared.initial not in numbers:
+            if not isinstance(declared.initial, Real) and declared.initial not in numbers:
                 raise TypeError(
                     f"accumulator {name!r} must start from a number or one of {numbers}"
                 )

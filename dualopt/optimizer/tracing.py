@@ -5,6 +5,7 @@ This is the only place that says what a step computes. Its slots are filled in b
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 from dualopt.kernels.codecs import Codec, Mastered, Plain
@@ -188,6 +189,13 @@ class _Step:
             raise TraceError(
                 f"{name}.rule returned {unknown[0]!r}, but `accumulators` declares {list(declared)}"
             )
+        returned = {f"accumulator {key!r}": value for key, value in result[1].items()}
+        for what, value in {"parameter": result[0], **returned}.items():
+            if not isinstance(value, Value | Real):
+                raise TraceError(
+                    f"{name}.rule returned {value!r} for the {what}, "
+                    "which takes a traced value or a number"
+                )
         return result
 
 
