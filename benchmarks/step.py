@@ -1,4 +1,4 @@
-"""Time `opt.step()` beside PyTorch's fused optimizer and Optax, and print Markdown tables."""
+"""Time `opt.step()` beside PyTorch and Optax, and print Markdown tables."""
 
 import argparse
 import os
@@ -93,7 +93,7 @@ def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
 
 def main() -> None:
     """Run the measurements that the command line asks for."""
-    tables = ["step", "training", "memory"]
+    tables = ["step", "training", "optimizers", "memory"]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.step",
         description=__doc__,
@@ -128,6 +128,13 @@ def main() -> None:
             "One step inside a training loop, median ms",
             "perceptron | batch | dualopt | torch | vs torch",
             (_training_row(Workload(size), options.rounds) for size in options.sizes),
+        )
+    if "optimizers" in options.tables:
+        optimizers = import_module("benchmarks.optimizers")
+        _print_table(
+            "Every optimizer in float32, median ms",
+            optimizers.HEADER,
+            (row for size in options.sizes for row in optimizers.rows(size, options.rounds)),
         )
     if "memory" in options.tables and not memory.is_measurable():
         print("\nPeak memory is measured only on Linux.")
