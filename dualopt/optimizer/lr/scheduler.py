@@ -1,13 +1,18 @@
 """The base of all learning-rate schedules."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-from dualopt.optimizer.declarations import RATE
+from dualopt.optimizer.lr import arguments
 
 
 class LRScheduler:
     """A rate that changes with each call of `step()`. A subclass defines `get_lr`.
+
+    Args:
+        learning_rate: The rate that the formula starts from, kept as `base_lr`.
+        last_epoch: The last epoch already done. The schedule starts at the one after it.
+        verbose: Whether each step prints the new rate.
 
     >>> class Halving(optimizer.lr.LRScheduler):
     ...     def get_lr(self):
@@ -18,12 +23,21 @@ class LRScheduler:
     0.5
     """
 
+    _state_checks: ClassVar[dict[str, Callable[[str, Any], Any]]] = {
+        "last_epoch": arguments.position,
+        "last_lr": arguments.rate,
+    }
+
     def __init__(
         self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        self.base_lr = self.last_lr = float(RATE.checked("learning_rate", learning_rate))
-        self.last_epoch = last_epoch
-        self.verbose = verbose
+        self.base_lr = self.last_lr = arguments.rate("learning_rate", learning_rate)
+        # Not narrowed to an integer: step(epoch) takes fractions.
+        self.last_epoch: float = arguments.count("last_epoch", last_epoch, at_least=-1)
+        self.verbose = arguments.flag("verbose", verbose)
+        self._start()
+
+    def _start(self) -> None:
         self.step()
 
     def __call__(self) -> float:
@@ -34,16 +48,24 @@ class LRScheduler:
         """Return the rate for `self.last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr(self)")
 
-    def step(self, epoch: int | None = None) -> None:
-        """Go on to the next epoch, or to the given one."""
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self.last_lr = self.get_lr()
+    def step(self, epoch: float | None = None) -> None:
+        """Go on to the next epoch, or to the given one. A step that raises changes nothing."""
+        before = self.last_epoch
+        self.last_epoch = before + 1 if epoch is None else arguments.position("epoch", epoch)
+        try:
+            self.last_lr = arguments.rate("the scheduler's learning rate", float(self.get_lr()))
+        except BaseException:
+            self.last_epoch = before
+            raise
+        self._announce()
+
+    def _announce(self) -> None:
         if self.verbose:
             print(f"Epoch {self.last_epoch}: {type(self).__name__} set the rate to {self.last_lr}.")
 
     def state_keys(self) -> None:
         """Set `self.keys` to the names of the attributes that make up the state."""
-        self.keys = ["last_epoch", "last_lr"]
+        self.keys = list(self._state_checks)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the attributes that `state_keys` names."""
@@ -51,11 +73,16 @@ class LRScheduler:
         return {key: getattr(self, key) for key in self.keys}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned."""
+        """Go on from what `state_dict` returned. A state that is refused changes nothing."""
+        vars(self).update(self._checked_state(state_dict))
+
+    def _checked_state(self, given: Any, *nested: str) -> dict[str, Any]:
         self.state_keys()
-        if not isinstance(state_dict, Mapping) or set(state_dict) != set(self.keys):
-            raise ValueError(
-                f"the state of {type(self).__name__} has {self.keys}, got {state_dict!r}"
-            )
-        RATE.checked("last_lr", state_dict["last_lr"])
-        vars(self).update(state_dict)
+        expected = [*self.keys, *nested]
+        if not isinstance(given, Mapping) or set(given) != set(expected):
+            raise ValueError(f"the state of {type(self).__name__} has {expected}, got {given!r}")
+        checks = self._state_checks
+        try:
+            return {k: checks[k](k, given[k]) if k in checks else given[k] for k in self.keys}
+        except TypeError as error:
+            raise ValueError(f"in the state of {type(self).__name__}, {error}") from None
