@@ -23,9 +23,9 @@ def linear(
     product = matmul(*cast_for("linear", as_tensor(x, weight), weight))
     if bias is None:
         return product
-    (bias,) = cast_for("linear", bias)
+    (shift,) = cast_for("linear", as_tensor(bias, product))
     with casting(None):  # the sum is part of the linear map, whatever list `add` is on
-        return product + bias
+        return product + shift
 
 
 class Linear(Layer):

@@ -134,6 +134,8 @@ class UpdatePlan:
     def _set_number(self, at: int, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             self._tensors[at] = value
+            # The device's copy is about to differ, so whatever number comes next must be sent.
+            self._numbers.host[at] = np.nan
         else:
             self._tensors.pop(at, None)
             self._numbers.host[at] = value

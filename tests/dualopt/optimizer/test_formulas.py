@@ -165,3 +165,12 @@ def test_mixed_dtypes_and_all_small_sizes_share_one_optimizer():
         p.grad = dualopt.full_like(p, 2)
     optimizer.SGD(0.25, params, multi_precision=True).step()
     assert all((p.numpy() == 0.5).all() and (p.grad.numpy() == 2).all() for p in params)
+
+
+def test_a_rate_can_go_back_to_the_number_that_a_tensor_replaced():
+    w = dualopt.Parameter([0.0])
+    step = Stepper(opt := optimizer.SGD(0.5, [w]), [w])
+    for rate in (0.5, dualopt.to_tensor(4.0), 0.5):
+        opt.set_lr(rate)
+        step("eager", [np.float32([1])])
+    assert w.item() == -5
