@@ -6,6 +6,8 @@ import pytest
 
 import dualopt as do
 
+pytestmark = pytest.mark.host_only
+
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int64", "uint8"])
 def test_memory_is_shared_both_ways_with_its_strides(dtype):

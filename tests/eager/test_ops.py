@@ -127,7 +127,7 @@ def test_the_cases_reach_every_op_record():
             draw("float32")
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70
-    assert {op.name for op in records - reached} == set()
+    assert {op.name for op in records - reached} == {"transfer"}  # tests/cuda has two devices
 
 
 def test_the_cases_name_every_public_op_and_method():
@@ -138,7 +138,7 @@ def test_the_cases_name_every_public_op_and_method():
         if getattr(getattr(member, "fget", member), "__module__", "").startswith(ops.__name__)
         and not name.startswith("__")
     }
-    not_ops = {"from_dlpack", "get_default_dtype", "set_default_dtype", "set_value"}
+    not_ops = {"from_dlpack", "get_default_dtype", "set_default_dtype", "set_value", "to"}
     assert public - {case.name.split(":")[0] for case in CASES} - set(DRAWS) == not_ops
 
 

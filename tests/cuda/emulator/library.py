@@ -1,0 +1,90 @@
+"""The stand-in for the `cupy` module, and putting it behind `load_cupy`."""
+
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+
+import dualopt
+from dualopt.kernels.cuda.device import gpu
+from dualopt.kernels.cuda.library import load_cupy
+from tests.cuda.emulator import machine, modules
+from tests.cuda.emulator.arrays import Array, call, checked_call
+from tests.cuda.emulator.signatures import find
+
+_BUILDS = Path(__file__).parents[3] / ".pytest_cache" / "emulator"
+
+
+class _Function:
+    """A function of CuPy's, or a method of one of its ufuncs, done by NumPy's."""
+
+    def __init__(self, name, real, function):
+        self._name, self._real, self._function = name, real, function
+
+    def __call__(self, *args, **keywords):
+        return checked_call(self._real, self._name, self._function, *args, **keywords)
+
+    def __getattr__(self, name):
+        real = find(self._real, name)
+        return _Function(f"{self._name}.{name}", real, getattr(self._function, name))
+
+
+class EmulatedCupy:
+    __version__ = f"{cupy.__version__} (emulated)"
+    ndarray = Array
+    RawModule = modules.RawModule
+    cuda = SimpleNamespace(
+        Device=machine.Device,
+        Event=machine.Event,
+        Stream=machine.Stream,
+        alloc_pinned_memory=machine.alloc_pinned_memory,
+        get_current_stream=machine.get_current_stream,
+        nvrtc=modules.Nvrtc(),
+        runtime=SimpleNamespace(
+            CUDARuntimeError=cupy.cuda.runtime.CUDARuntimeError,
+            getDeviceCount=lambda: 2,
+            getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
+        ),
+    )
+
+    def __getattr__(self, name):
+        real = find(cupy, name)
+        if isinstance(real, type) or not callable(real):
+            return real
+        return _Function(name, real, getattr(np, name))
+
+    def empty(self, shape, dtype=float):
+        array = call("empty", np.empty, shape, dtype)
+        array._values.reshape(-1).view(np.uint8).fill(0xCD)  # a pool's memory is not fresh zeros
+        return array
+
+    def asarray(self, a, dtype=None):
+        if isinstance(a, Array):
+            return call("asarray", np.asarray, a, dtype)
+        machine.wait()
+        return call("asarray", lambda: np.array(a, dtype))
+
+    def from_dlpack(self, x):
+        return x.__dlpack__()[...]
+
+
+@contextmanager
+def emulated():
+    """Make "gpu:0" and "gpu:1" the emulated GPUs for a body, and give the stand-in for CuPy."""
+    stand_in = EmulatedCupy()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DUALOPT_CACHE_DIR", os.environ.get("DUALOPT_EMULATOR_CACHE", str(_BUILDS)))
+        for name, module in list(sys.modules.items()):
+            if name.startswith("dualopt.") and vars(module).get("load_cupy") is load_cupy:
+                patch.setattr(module, "load_cupy", lambda: stand_in)
+        gpu.cache_clear()
+        try:
+            yield stand_in
+        finally:
+            dualopt.set_device("cpu")
+            gpu.cache_clear()

@@ -1,0 +1,36 @@
+// What CUDA C++ has built in, for g++. It includes no header, so that a kernel compiles quickly.
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define memcpy __builtin_memcpy
+#define sqrt __builtin_sqrt
+#define sqrtf __builtin_sqrtf
+#define fabs __builtin_fabs
+#define fabsf __builtin_fabsf
+
+struct Index { unsigned x; };
+extern "C" Index threadIdx, blockIdx, blockDim;
+extern "C" unsigned long long warp_exchange(unsigned long long given, int apart);
+
+inline void __syncwarp() { warp_exchange(0, 0); }
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int apart) {
+  if (mask != 0xffffffffu) __builtin_trap();  // only whole warps are emulated
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = warp_exchange(bits, apart);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline void* __cvta_global_to_generic(unsigned long long address) { return (void*)address; }
+inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+
+template <typename... Parameters> void call_kernel(void (*kernel)(Parameters...), void** values) {
+  struct InOrder {  // braces, unlike a call, evaluate from left to right
+    InOrder(void (*kernel)(Parameters...), Parameters... given) { kernel(given...); }
+  };
+  InOrder{kernel, *(Parameters*)*values++...};
+}
