@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dualopt.kernels import halves
-from dualopt.kernels.dtypes import FLOAT32, HALVES, UINT16, DType, compute_dtype
+from dualopt.kernels.dtypes import FLOAT32, HALVES, UINT16, UINT32, DType, compute_dtype
 from dualopt.kernels.ir import Level, Slot, Store
-from dualopt.kernels.trace import Operand, Value, load, store, typed, where
+from dualopt.kernels.trace import Operand, Value, isnan, load, store, typed, where
 
 
 class Codec(Protocol):
@@ -66,3 +66,21 @@ class Mastered:
     def write(self, value: Operand) -> list[Store]:
         """Return the stores that keep `value` in the master and, rounded, in the array."""
         return [*Plain(self.master, FLOAT32).write(value), *self.rounded.write(value)]
+
+
+@dataclass(frozen=True)
+class StochasticBfloat16:
+    """A bfloat16 array that rounds up with the odds that leave no bias, by 32 random bits."""
+
+    plain: Plain
+    noise: Value
+
+    def read(self) -> Value:
+        """Return the element's value."""
+        return self.plain.read()
+
+    def write(self, value: Operand) -> list[Store]:
+        """Return the store that keeps `value`, rounded."""
+        x = typed(value, FLOAT32)
+        rounded = (x.view(UINT32) + (self.noise >> 16)) >> 16
+        return [store(self.plain.stored(), where(isnan(x), 0x7FC0, rounded))]

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from dualopt.kernels.dtypes import FLOAT64, INT64, UINT64
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64
 from dualopt.kernels.trace import Value
 
 _Bits = TypeVar("_Bits", Value, int)
@@ -27,3 +27,15 @@ def unit_interval(key: Value, position: Value) -> Value:
     """Return a uniform float64 strictly between 0 and 1."""
     bits = derive(key.astype(UINT64), position.astype(UINT64))
     return ((bits >> 12).astype(INT64).astype(FLOAT64) + 0.5) * 2.0**-52
+
+
+def rounding_bits(key: Value, position: Value) -> Value:
+    """Return 32 random bits for a uint64 key, in steps that are cheap for each element."""
+    x = (position.astype(UINT32) + key.astype(UINT32)) * 0x9E3779B1
+    x = (x ^ (x >> 15) ^ (key >> 32).astype(UINT32)) * 0x85EBCA6B
+    return (x ^ (x >> 13)) * 0xC2B2AE35
+
+
+def dither(bits: Value) -> Value:
+    """Return a uniform float32 in [0, 1), from the highest of 32 random bits."""
+    return ((bits >> 9) | 0x3F800000).view(FLOAT32) - 1

@@ -11,6 +11,7 @@ from dualopt.optimizer.lamb import Lamb
 from dualopt.optimizer.lion import Lion
 from dualopt.optimizer.nadam import NAdam
 from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
 from dualopt.optimizer.radam import RAdam
 from dualopt.optimizer.rmsprop import RMSProp
 from dualopt.optimizer.rprop import Rprop
@@ -22,8 +23,12 @@ __all__ = [
     "Accumulator",
     "Adadelta",
     "Adagrad",
+    "Adagrad8bit",
+    "Adagrad32bit",
     "Adam",
+    "Adam8bit",
     "AdamW",
+    "AdamW8bit",
     "Adamax",
     "Choice",
     "Lamb",

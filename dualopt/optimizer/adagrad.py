@@ -13,6 +13,7 @@ class Adagrad(Optimizer):
 
     Args:
         initial_accumulator_value: The first value of `s`.
+        lr_decay: A keyword that makes the rate `lr / (1 + (t - 1) * lr_decay)`.
 
     >>> w = dualopt.Parameter([1.0])
     >>> _ = optimizer.Adagrad(0.25, 0.0, [w]).minimize(w * w)
@@ -22,6 +23,7 @@ class Adagrad(Optimizer):
 
     hyperparameters = {
         "epsilon": Number(at_least=0),
+        "lr_decay": Number(0.0, at_least=0),
         "initial_accumulator_value": Number(at_least=0),
     }
     accumulators = {"sum": Accumulator(initial="initial_accumulator_value", nonnegative=True)}
@@ -42,4 +44,5 @@ class Adagrad(Optimizer):
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         total = state.sum + g * g
-        return p - hyper.lr * g / (sqrt(total) + hyper.epsilon), {"sum": total}
+        rate = hyper.lr / (1 + (hyper.step - 1) * hyper.lr_decay)
+        return p - rate * g / (sqrt(total) + hyper.epsilon), {"sum": total}

@@ -46,3 +46,10 @@ class Adamax(Optimizer):
         m = hyper.beta1 * state.moment + (1 - hyper.beta1) * g
         u = self._inf_norm(hyper.beta2 * state.inf_norm, g, hyper.epsilon)
         return p - hyper.lr / (1 - hyper.beta1**hyper.step) * m / u, {"moment": m, "inf_norm": u}
+
+
+class TorchAdamax(Adamax):
+    """PyTorch's form: `u = max(beta2 * u, abs(g) + epsilon)`."""
+
+    def _inf_norm(self, decayed: Value, g: Value, epsilon: Value) -> Value:
+        return maximum(decayed, abs(g) + epsilon)

@@ -22,7 +22,7 @@ class ASGD(Optimizer):
     """
 
     hyperparameters = {"batch_num": Choice(1, at_least=1)}
-    accumulators = {"d": Accumulator(), "y": Accumulator(history="batch_num")}
+    accumulators = {"d": Accumulator(exact=True), "y": Accumulator(history="batch_num")}
 
     def __init__(
         self,
@@ -39,5 +39,5 @@ class ASGD(Optimizer):
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, name, **options)
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
-        d = state.d - state.y + g
+        d = state.d - state.y + state.as_stored("y", g)  # what is added now is taken away later
         return p - hyper.lr / minimum(hyper.step, hyper.batch_num) * d, {"d": d, "y": g}

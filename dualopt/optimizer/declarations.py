@@ -67,12 +67,13 @@ class Choice:
 
     Args:
         default: The value where none is given. Every value must have its type.
-        at_least: The lowest value of a count.
+        at_least, at_most: The range of a count.
     """
 
     default: bool | int | str
     _: KW_ONLY
     at_least: int | None = None
+    at_most: int | None = None
 
     def checked(self, name: str, value: Any) -> Any:
         """Return a value that the user gave, if it is valid."""
@@ -82,6 +83,8 @@ class Choice:
             raise error(f"{name} must be of type {type(self.default).__name__}, got {value!r}")
         if self.at_least is not None and int(plain) < self.at_least:
             raise ValueError(f"{name} must be at least {self.at_least}, got {value!r}")
+        if self.at_most is not None and int(plain) > self.at_most:
+            raise ValueError(f"{name} must be at most {self.at_most}, got {value!r}")
         return plain
 
 
@@ -91,7 +94,8 @@ class Accumulator:
 
     Args:
         initial: Its first value: a number, or the name of a hyperparameter, such as "lr".
-        nonnegative: A promise that it is never below zero.
+        nonnegative: A promise that it is never below zero, which gives 8-bit state one more bit.
+        exact: Whether it stays 32-bit under `optim_bits=8`, as one must whose errors never fade.
         scalar: Whether it is one float64 for the whole tensor, not one value for each element.
         history: The name of a `Choice` n. The accumulator then has n rows, of which step t reads
             and writes only row `(t - 1) % n`.
@@ -99,6 +103,7 @@ class Accumulator:
 
     initial: float | str = 0.0
     nonnegative: bool = False
+    exact: bool = False
     scalar: bool = False
     history: str | None = None
 

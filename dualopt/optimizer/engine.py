@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from dualopt.eager.tensor import Revision, Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES, INT64
 from dualopt.kernels.launch import Array
+from dualopt.kernels.noise import derive
 from dualopt.optimizer.gate import LossScale, Window, scalar
 from dualopt.optimizer.groups import Groups, Member
 from dualopt.optimizer.plan import UpdatePlan, device_of
@@ -90,17 +92,25 @@ class Engine:
                 self.store.put(parameter, state)
 
     def _number(self, row: Row, name: str) -> float:
+        if name == "noise":  # kept with the state, so that a resumed run rounds as it would have
+            return derive(self.definition.seed, zlib.crc32(row.member.key.encode())) >> 1
         numbers = group_numbers(self.definition, self.groups.groups[row.member.group])
         value = float(numbers[self.definition.numbers.index(name)]) * row.multipliers.get(name, 1.0)
         return float(self.rate.current()) * value if name == "lr" else value
 
     def _warn_of_lost_updates(self, rows: Sequence[Row]) -> None:
-        bare = [row for row in rows if row.signature.dtype in HALVES and not row.signature.master]
+        bare = [
+            row
+            for row in rows
+            if row.signature.dtype in HALVES
+            and not (row.signature.master or row.signature.stochastic)
+        ]
         if bare and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{self.definition.name} updates {bare[0].signature.dtype} parameters without "
-                "masters, so small updates are rounded away. Pass multi_precision=True.",
+                "masters, so small updates are rounded away. Pass multi_precision=True, or for "
+                "bfloat16 stochastic_rounding=True.",
                 stacklevel=8,
             )
 

@@ -13,7 +13,15 @@ from dualopt.regularizer import L2Decay, Regularizer
 
 Declared = Mapping[str, Number | Choice]
 
-SHARED_OPTIONS: Declared = {"multi_precision": Choice(False)}
+SHARED_OPTIONS: Declared = {
+    "multi_precision": Choice(False),
+    "stochastic_rounding": Choice(False),
+    "optim_bits": Choice(32),
+    "min_8bit_size": Choice(4096, at_least=0),
+    "block_wise": Choice(True),
+    "percentile_clipping": Choice(100, at_least=0, at_most=100),
+    "maximize": Choice(False),
+}
 """What every optimizer and group takes, beside the rate, the clip and the decay."""
 
 
@@ -43,6 +51,18 @@ def checked_option(declared: Declared, name: str, value: Any) -> Any:
     raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
 
 
+def _check_storage(options: Mapping[str, Any]) -> None:
+    if options["optim_bits"] not in (8, 32):
+        raise ValueError(f"optim_bits must be 8 or 32, got {options['optim_bits']}")
+    if options["optim_bits"] == 8 and not options["block_wise"]:
+        raise ValueError(
+            "block_wise=False is not supported with 8 bits: under one scale for a whole tensor, "
+            "a single large value costs all the others their precision"
+        )
+    if options["stochastic_rounding"] and options["multi_precision"]:
+        raise ValueError("stochastic_rounding replaces masters: choose it or multi_precision")
+
+
 def _is_zero(value: float | Tensor) -> bool:
     return not isinstance(value, Tensor) and value == 0
 
@@ -54,6 +74,7 @@ class ParamGroup(MutableMapping[str, Any]):
         self._owner = owner
         self._parameters = tuple(parameters)
         self._own = {name: checked_option(owner.declared, name, v) for name, v in own.items()}
+        _check_storage(self)
         optional = (
             n for n, kind in owner.declared.items() if isinstance(kind, Number) and kind.optional
         )
@@ -148,6 +169,7 @@ class Groups:
             name: checked_option(self.declared, name, value)
             for name, value in {**defaults, **options}.items()
         }
+        _check_storage(self.defaults)
         self.groups: list[ParamGroup] = []
         self.members: dict[Tensor, Member] = {}
         self.parameters: list[Tensor] = []
@@ -157,7 +179,10 @@ class Groups:
 
     def set_default(self, name: str, value: Any) -> None:
         """Change a flag for each group that does not set it."""
-        self.defaults[name] = checked_option(self.declared, name, value)
+        defaults = self.defaults | {name: checked_option(self.declared, name, value)}
+        for options in (defaults, *(defaults | group.own_options for group in self.groups)):
+            _check_storage(options)
+        self.defaults = defaults
         self.layout_changes += 1
 
     def add_all(self, parameters: Any) -> None:

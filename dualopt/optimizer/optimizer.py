@@ -6,22 +6,24 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, ClassVar, Self, TypeAlias
 
-from dualopt.eager import autodiff
+from dualopt.eager import autodiff, generator
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
+from dualopt.kernels.eight_bit import RANGE
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import report, snapshot
 from dualopt.optimizer.declarations import RATE, Accumulator, Choice, Number
 from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
+from dualopt.optimizer.fields import RESERVED
 from dualopt.optimizer.functional import Tensors, UpdateFunction
 from dualopt.optimizer.gate import LossScale
 from dualopt.optimizer.groups import SHARED_OPTIONS, Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.rate import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
-from dualopt.optimizer.tracing import RESERVED, Definition
+from dualopt.optimizer.tracing import Definition
 from dualopt.regularizer import Regularizer
 
 Parameters: TypeAlias = Iterable[Any] | None
@@ -46,8 +48,12 @@ class Optimizer:
         name: What reports and programs call this optimizer.
         accumulate_steps: With k, a step only adds the gradients up, in float32, and every k-th
             updates by their mean. A missing gradient counts as zero, unless all k were missing.
-        options: The subclass's hyperparameters, and `multi_precision=True` to keep a float32
-            master of each half-precision parameter.
+        options: The subclass's hyperparameters, and these, which a group can set too.
+            `multi_precision=True` keeps a float32 master of each half-precision parameter;
+            `stochastic_rounding=True` instead rounds bfloat16 parameters without bias.
+            `optim_bits=8` stores accumulators in a byte for each value, for tensors of at least
+            `min_8bit_size` values. `percentile_clipping=k` scales a gradient down to the k-th
+            percentile of its last 100 norms. `maximize=True` climbs the loss.
 
     >>> class SignDescent(optimizer.Optimizer):
     ...     def rule(self, p, g, state, hyper):
@@ -82,7 +88,12 @@ class Optimizer:
             self._groups.add_all(parameters)
         title = type(self).__name__ if name is None else str(name)
         definition = Definition(
-            title, _weakly(self.rule), self.hyperparameters, self.accumulators, window
+            title,
+            _weakly(self.rule),
+            self.hyperparameters,
+            self.accumulators,
+            window,
+            generator.current().seed,
         )
         rate = RateSource(learning_rate)
         self._engine = Engine(definition, self._groups, rate, _weakly(self.multipliers))
@@ -98,6 +109,7 @@ class Optimizer:
         taken = {
             "lr",
             "step",
+            "noise",
             "params",
             "learning_rate",
             "grad_clip",
@@ -119,6 +131,7 @@ class Optimizer:
                 not isinstance(declared, Accumulator)
                 or not isinstance(name, str)
                 or name in RESERVED
+                or name.endswith(RANGE)
             ):
                 raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
             if not isinstance(declared.initial, Real) and declared.initial not in numbers:
@@ -247,9 +260,14 @@ class Optimizer:
             raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
         self._engine.rate.given = scheduler
 
+    @property
+    def _kind(self) -> str:
+        """The name of the class that has the rule, so that a preset's state loads into it."""
+        return next(kind.__name__ for kind in type(self).__mro__ if "rule" in vars(kind))
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each parameter and of the scheduler. The tensors are not copies."""
-        return snapshot.take(self._engine, type(self).__name__)
+        return snapshot.take(self._engine, self._kind)
 
     def set_state_dict(
         self, state_dict: Mapping[str, Any], *, strict: bool = True
@@ -262,7 +280,7 @@ class Optimizer:
         Returns:
             The keys that were not loaded, and the saved keys that were not used.
         """
-        return snapshot.restore(self._engine, type(self).__name__, state_dict, strict=strict)
+        return snapshot.restore(self._engine, self._kind, state_dict, strict=strict)
 
     def init(self, params: Any) -> Self:
         """Prepare `get_function` for these tensors or `InputSpec`s, set `state`, and return self.

@@ -11,6 +11,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.launch import Array, Column, Launch, Live, Words
+from dualopt.optimizer import percentile
 from dualopt.optimizer.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.rows import Row
 from dualopt.optimizer.state import State
@@ -81,7 +82,7 @@ class UpdatePlan:
         self._tensors: dict[int, Tensor] = {}
         multipliers = [[row.multipliers.get(name, 1.0) for name in names] for row in rows]
         self._multipliers = device.upload(np.array(multipliers))
-        self._norms = device.zeros((3, len(rows)), FLOAT64)
+        self._norms = device.zeros((4, len(rows)), FLOAT64)
 
         columns, global_norm = self._norm_columns(rows)
         rate, stride = device.address(self._numbers.array), 8 * len(names)
@@ -104,6 +105,10 @@ class UpdatePlan:
                 own[state_slot(field)] = device.addresses([self._state[at][field] for at in chosen])
             for pipeline in kernels.before_gate:
                 measures += pipeline.bind(device, sizes[chosen], own)
+            if kernels.ranking is not None:
+                updates.append(
+                    Launch(kernels.ranking, np.full(len(chosen), percentile.WINDOW), own)
+                )
             updates += kernels.update.bind(device, sizes[chosen], own)
         if gate_tensors:
             everyone = {name: column.min(keepdims=True) for name, column in columns.items()}
@@ -116,7 +121,7 @@ class UpdatePlan:
         scopes: dict[int | None, list[int]] = defaultdict(list)
         for at, row in enumerate(rows):
             scopes[row.clip_scope].append(at)
-        plain, shrunk, norm = self.device.address(self._norms) + 8 * len(rows) * np.arange(3)
+        plain, shrunk, norm, limit = self.device.address(self._norms) + 8 * len(rows) * np.arange(4)
         own, first, taken = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64), 0
         for members in scopes.values():
             own[members], first[members] = 8 * (taken + np.arange(len(members))), 8 * taken
@@ -125,6 +130,7 @@ class UpdatePlan:
             "squares": plain + own,
             "shrunk squares": shrunk + own,
             "global norm": norm + first,
+            percentile.LIMIT.name: limit + own,
         }
         clips = [members for scope, members in scopes.items() if scope is not None]
         heads = {name: column[[m[0] for m in clips]] for name, column in columns.items()}
@@ -167,6 +173,10 @@ class UpdatePlan:
             for at in [at for at, address in enumerate(found) if not address]:
                 gradients[at] = self.device.copy(gradients[at])
                 found[at] = self.device.address(gradients[at]) or 1  # empty, but not missing
+        return self.spread(positions, found)
+
+    def spread(self, positions: list[int], found: list[int]) -> list[int]:
+        """Return an address for each row, from those of the rows at `positions`."""
         if positions is self.in_order or positions == self.in_order:
             return found
         spread = [0] * len(self.in_order)

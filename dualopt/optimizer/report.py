@@ -24,11 +24,19 @@ def _rows(engine: Engine) -> list[Row]:
 
 
 def _kernels(traced: Traced) -> list[Kernel]:
-    return [k for pipeline in (*traced.before_gate, traced.update) for k in pipeline.kernels]
+    before = [kernel for pipeline in traced.before_gate for kernel in pipeline.kernels]
+    return [*before, *filter(None, [traced.ranking]), *traced.update.kernels]
 
 
 def _label(signature: Signature) -> str:
-    parts = [signature.dtype.name, *(["masters"] if signature.master else [])]
+    flags = {
+        "masters": signature.master,
+        "8-bit": signature.eight_bit,
+        "stochastic rounding": signature.stochastic,
+        f"percentile {signature.percentile}": signature.percentile < 100,
+        "maximize": signature.maximize,
+    }
+    parts = [signature.dtype.name, *(flag for flag, is_set in flags.items() if is_set)]
     parts += [kind.__name__ for kind in (signature.clip, signature.decay) if kind is not None]
     parts += [
         name if value is True else f"{name}={value}"
@@ -60,7 +68,7 @@ def kernel_sources(engine: Engine, target: str) -> dict[str, str]:
 
 
 def _is_pass(kernel: Kernel) -> bool:
-    return kernel.over_blocks and kernel.name != "fold"
+    return kernel.over_blocks and kernel.name not in ("fold", "percentile")
 
 
 def _bytes(count: float) -> str:

@@ -67,3 +67,14 @@ class RMSProp(Optimizer):
         if hyper.momentum is not None:
             step = new["velocity"] = hyper.momentum * state.velocity + step
         return p - step, new
+
+
+class TorchRMSProp(RMSProp):
+    """PyTorch's form: `epsilon` is added to the root, and the velocity does not hold the rate."""
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        spread, new = variance(g, state, hyper)
+        step = g / (sqrt(spread) + hyper.epsilon)
+        if hyper.momentum is not None:
+            step = new["velocity"] = hyper.momentum * state.velocity + step
+        return p - hyper.lr * step, new

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import HALVES
+from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, HALVES
 from dualopt.optimizer.declarations import RATE, Choice
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
 from dualopt.optimizer.tracing import Definition, Signature
@@ -62,6 +62,8 @@ def make_row(
     choices = [
         name for name, kind in definition.hyperparameters.items() if isinstance(kind, Choice)
     ]
+    if group["stochastic_rounding"] and parameter.dtype == FLOAT16:
+        raise ValueError(f"stochastic_rounding is for bfloat16, but {member.key!r} is float16")
     signature = Signature(
         dtype=parameter.dtype,
         master=group["multi_precision"] and parameter.dtype in HALVES,
@@ -72,6 +74,10 @@ def make_row(
             *((name, None) for name in sorted(group.unused)),
         ),
         scaled=scaled,
+        eight_bit=group["optim_bits"] == 8 and parameter.size >= group["min_8bit_size"],
+        stochastic=group["stochastic_rounding"] and parameter.dtype == BFLOAT16,
+        percentile=group["percentile_clipping"],
+        maximize=group["maximize"],
     )
     scope = member.group if group.has_own_clip else -1
     return Row(member, signature, multipliers, scope if clip and clip.norm_over == "all" else None)

@@ -46,9 +46,16 @@ Updated: TypeAlias = tuple[Value, Mapping[str, Value]]
 
 
 class Fields:
-    """A rule's `state` or `hyper`: values by attribute, or by `[name]`."""
+    """A rule's `state` or `hyper`: values by attribute, or by `[name]`.
 
-    def __init__(self, declared_in: str, names: list[str], fetch: Callable[[str], Any]) -> None:
+    `state.as_stored(name, value)` is what the next step will read, if this one returns `value` for
+    that accumulator. It differs from `value` only with 8-bit state.
+    """
+
+    def __init__(
+        self, declared_in: str, names: list[str], fetch: Callable[[str], Any], **methods: Any
+    ) -> None:
+        vars(self).update(methods)
         vars(self)["_parts"] = declared_in, names, fetch
 
     def __getattr__(self, name: str) -> Any:

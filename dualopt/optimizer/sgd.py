@@ -5,7 +5,7 @@ from typing import Any
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
 from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.rate import Rate
-from dualopt.optimizer.rules import Fields, Updated, Value
+from dualopt.optimizer.rules import Fields, Updated, Value, where
 
 
 class SGD(Optimizer):
@@ -121,3 +121,20 @@ class MomentumSGD(Optimizer):
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         return _along_velocity(p, g, (1 - hyper.dampening) * g, state, hyper, hyper.nesterov)
+
+
+class TorchSGD(Optimizer):
+    """PyTorch's form of `MomentumSGD`, whose first step is not dampened."""
+
+    hyperparameters = {
+        "momentum": Number(0.0, at_least=0, optional=True),
+        "dampening": Number(0.0),
+        "nesterov": Choice(False),
+    }
+    accumulators = MomentumSGD.accumulators
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        if hyper.momentum is None:
+            return p - hyper.lr * g, {}
+        push = where(hyper.step == 1, 1.0, 1 - hyper.dampening) * g
+        return _along_velocity(p, g, push, state, hyper, hyper.nesterov)

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels import eight_bit
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOATS, DType
-from dualopt.optimizer.tracing import Field
+from dualopt.kernels.dtypes import FLOAT32, FLOATS, INT32, UINT8, DType
+from dualopt.kernels.eight_bit import RANGE
+from dualopt.optimizer.fields import Field
 
 State: TypeAlias = dict[str, Tensor]
+Layout: TypeAlias = Mapping[str, Field]
 
 
 class _Entry(NamedTuple):
@@ -32,14 +35,19 @@ def _placed(source: Any, dtype: DType, device: Device) -> Tensor:
     return Tensor(array, device)
 
 
-def _fresh(parameter: Tensor, name: str, field: Field, number: Callable[[str], float]) -> Tensor:
-    device = parameter._device
+def _fresh(parameter: Tensor, name: str, fields: Layout, number: Callable[[str], float]) -> Tensor:
+    device, field = parameter._device, fields[name]
     if name == "master":
         return _placed(parameter, field.dtype, device)
     array = device.zeros(field.shape(parameter._shape), field.dtype)
-    if initial := number(field.initial) if isinstance(field.initial, str) else field.initial:
-        with device.active():
-            array[...] = initial
+    initial: Any = number(field.initial) if isinstance(field.initial, str) else field.initial
+    if initial and field.dtype in (UINT8, INT32):
+        code, ranges = eight_bit.constant(initial, signed=bool(field.signed))
+        initial = code if field.dtype == UINT8 else device.upload(ranges)
+    elif not initial:
+        return Tensor(array, device)
+    with device.active():
+        array[...] = initial
     return Tensor(array, device)
 
 
@@ -58,14 +66,12 @@ class StateStore:
         """Replace a parameter's state."""
         self._entries[parameter] = _Entry(_life(parameter), state)
 
-    def complete(
-        self, parameter: Tensor, fields: Mapping[str, Field], number: Callable[[str], float]
-    ) -> State:
+    def complete(self, parameter: Tensor, fields: Layout, number: Callable[[str], float]) -> State:
         """Make what state is missing, and bring the rest to the parameter's device and dtype."""
         old, state = self.of(parameter), {}
         for name, field in fields.items():
             if name not in old:
-                state[name] = _fresh(parameter, name, field, number)
+                state[name] = _fresh(parameter, name, fields, number)
             elif old[name]._device is parameter._device and old[name].dtype == field.dtype:
                 state[name] = old[name]
             else:
@@ -74,37 +80,70 @@ class StateStore:
         return state
 
 
-def check_saved(key: str, saved: Any, parameter: Tensor, fields: Mapping[str, Field]) -> None:
+def _as_saved(saved: Mapping[str, Any], fields: Layout) -> dict[str, Field]:
+    """Return the layout that saved state must have. Its accumulators may have 8 bits or not."""
+    layout = {}
+    for name, field in fields.items():
+        if field.signed is not None and field.per == "element":
+            packed = name + RANGE in saved
+            dtype = UINT8 if packed else FLOAT32 if field.dtype == UINT8 else field.dtype
+            layout[name] = field._replace(dtype=dtype)
+            if packed:
+                layout[name + RANGE] = field._replace(dtype=INT32, per="block")
+        elif field.per != "block" and (name in saved or name not in ("master", "noise")):
+            layout[name] = field
+    return layout
+
+
+def check_saved(key: str, saved: Any, parameter: Tensor, fields: Layout) -> None:
     """Raise unless what was saved for a parameter fits it. A master may be missing."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"the state of {key!r} must be a dict, got {type(saved).__name__}")
-    if saved and not set(fields) - {"master"} <= set(saved) <= set(fields):
+    if not saved:
+        return
+    layout = _as_saved(saved, fields)
+    if set(saved) - {"noise"} != set(layout) - {"noise"}:
         raise ValueError(
             f"the state of {key!r} holds {sorted(saved)}, but this optimizer's options need "
             f"{sorted(fields)}"
         )
-    for name, value in saved.items():
-        array = value if isinstance(value, Tensor) else np.asarray(value)
-        wanted = fields[name].shape(parameter._shape)
-        if tuple(array.shape) != wanted:
+    for name, field in layout.items():
+        array = saved[name] if isinstance(saved[name], Tensor) else np.asarray(saved[name])
+        if tuple(array.shape) != (wanted := field.shape(parameter._shape)):
             raise ValueError(
                 f"{name} of {key!r} has shape {tuple(array.shape)}, but needs {wanted}"
             )
-        exact = fields[name].dtype not in FLOATS
-        if not (array.dtype.kind == fields[name].dtype.kind if exact else array.dtype in FLOATS):
-            raise ValueError(
-                f"{name} of {key!r} has dtype {array.dtype}, but needs {fields[name].dtype}"
-            )
-    if saved and not 0 <= int(saved["step"]) < 2**62:
+        if array.dtype != field.dtype and not {array.dtype, field.dtype} <= FLOATS:
+            raise ValueError(f"{name} of {key!r} has dtype {array.dtype}, but needs {field.dtype}")
+    if not 0 <= int(saved["step"]) < 2**62:
         raise ValueError(
             f"the step count of {key!r} must be in [0, 2**62), got {int(saved['step'])}"
         )
 
 
-def loaded(saved: Mapping[str, Any], parameter: Tensor, fields: Mapping[str, Field]) -> State:
-    """Return a copy of checked state, on the parameter's device."""
-    arrays = {name: v if isinstance(v, Tensor) else np.asarray(v) for name, v in saved.items()}
-    kept = {name: field for name, field in fields.items() if name in arrays}
-    return {
-        name: _placed(arrays[name], field.dtype, parameter._device) for name, field in kept.items()
+def _recoded(name: str, state: State, parameter: Tensor, fields: Layout) -> State:
+    """Return a 32-bit accumulator in 8 bits, or an 8-bit one in 32."""
+    device, encode = parameter._device, fields[name].dtype == UINT8
+    made = {
+        n: device.zeros(fields[n].shape(parameter._shape), fields[n].dtype)
+        for n in (name, name + RANGE)
+        if n in fields
     }
+    if encode:
+        arrays = (state[name]._data, made[name], made[name + RANGE])
+    else:
+        arrays = (made[name], state[name]._data, state[name + RANGE]._data)
+    eight_bit.recode(device, *arrays, signed=bool(fields[name].signed), encode=encode)
+    return {n: Tensor(array, device) for n, array in made.items()}
+
+
+def loaded(saved: Mapping[str, Any], parameter: Tensor, fields: Layout) -> State:
+    """Return a copy of checked state, on the parameter's device and in the optimizer's bits."""
+    if not saved:
+        return {}
+    arrays = {name: v if isinstance(v, Tensor) else np.asarray(v) for name, v in saved.items()}
+    layout = _as_saved(saved, fields)
+    state = {name: _placed(arrays[name], f.dtype, parameter._device) for name, f in layout.items()}
+    for name in [n for n in layout if n in fields and layout[n].dtype != fields[n].dtype]:
+        state |= _recoded(name, state, parameter, fields)
+    return {name: state[name] for name in fields if name in state}

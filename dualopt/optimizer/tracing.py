@@ -3,26 +3,37 @@
 This is the only place that says what a step computes. Its slots are filled in by `plan`.
 """
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-from dualopt.kernels.codecs import Codec, Mastered, Plain
-from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, compute_dtype
-from dualopt.kernels.ir import Level, Store
+from dualopt.kernels.codecs import Codec, Mastered, Plain, StochasticBfloat16
+from dualopt.kernels.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    DType,
+    compute_dtype,
+)
+from dualopt.kernels.eight_bit import RANGE, EightBit
+from dualopt.kernels.ir import Kernel, Level, Store
+from dualopt.kernels.noise import derive, dither, rounding_bits
 from dualopt.kernels.pipeline import Pipeline, stage
 from dualopt.kernels.reductions import Squares
-from dualopt.kernels.trace import TraceError, Value, size, store, typed, where, word
+from dualopt.kernels.trace import TraceError, Value, index, size, store, typed, where, word
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer import gate
+from dualopt.optimizer import gate, percentile
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
+from dualopt.optimizer.fields import Field
 from dualopt.optimizer.gate import SQUARES, cell
 from dualopt.optimizer.rules import Fields, Updated
 from dualopt.regularizer import Regularizer
-
-RESERVED = ("step", "master", "accumulated", "seen")
-"""The names of the state that the base keeps beside a rule's accumulators."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,8 @@ class Definition:
     accumulators: Mapping[str, Accumulator]
     window: int = 1
     """How many calls' gradients are averaged for one update."""
+    seed: int = 0
+    """The seed of the rounding noise."""
 
     @property
     def numbers(self) -> list[str]:
@@ -53,24 +66,16 @@ class Signature:
     decay: type[Regularizer] | None
     choices: tuple[tuple[str, Any], ...]
     scaled: bool
+    eight_bit: bool
+    stochastic: bool
+    percentile: int
+    maximize: bool
 
     @property
     def needs_norm(self) -> bool:
         """Whether the gradient is measured before the update."""
-        return self.scaled or (self.clip is not None and self.clip.norm_over is not None)
-
-
-class Field(NamedTuple):
-    """How one array of a parameter's state lies in memory."""
-
-    dtype: DType
-    initial: float | str = 0.0
-    per_element: bool = True
-    leading: tuple[int, ...] = ()
-
-    def shape(self, of_parameter: tuple[int, ...]) -> tuple[int, ...]:
-        """Return the array's shape."""
-        return (*self.leading, *(of_parameter if self.per_element else ()))
+        by_norm = self.clip is not None and self.clip.norm_over is not None
+        return self.scaled or by_norm or self.percentile < 100
 
 
 class Traced(NamedTuple):
@@ -78,6 +83,8 @@ class Traced(NamedTuple):
 
     before_gate: list[Pipeline]
     """The accumulation and the measuring of gradients, where there are any."""
+    ranking: Kernel | None
+    """The upkeep of the window of percentile clipping."""
     update: Pipeline
     fields: dict[str, Field]
 
@@ -93,7 +100,7 @@ class _Step:
     def __init__(self, definition: Definition, signature: Signature) -> None:
         self.definition, self.signature = definition, signature
         self.choices = dict(signature.choices)
-        self.fields = {"step": Field(INT64, per_element=False)}
+        self.fields = {"step": Field(INT64, per="tensor")}
         self.count = cell(state_slot("step"), INT64)
         given = Plain("gradient", signature.dtype)
         self.given = word(given.slot) != 0
@@ -101,7 +108,7 @@ class _Step:
         self.gradient, self.present = self.unscaled, self.given
         if definition.window > 1:
             self.fields["accumulated"] = Field(compute_dtype(signature.dtype))
-            self.fields["seen"] = Field(BOOL, per_element=False)
+            self.fields["seen"] = Field(BOOL, per="tensor")
             self.sum = Plain(state_slot("accumulated"), self.fields["accumulated"].dtype)
             self.gradient = self.sum.read() / definition.window
             self.present = cell(state_slot("seen"), BOOL)
@@ -119,8 +126,16 @@ class _Step:
             return self.count + 1
         return self.choices[name] if name in self.choices else self.number(name)
 
+    def noise(self, stream: str) -> Value:
+        """Return random bits that depend on the seed, parameter, step, stream and element."""
+        self.fields["noise"] = Field(INT64, "noise", per="tensor")
+        key = derive(cell(state_slot("noise"), INT64).view(UINT64), self.count.view(UINT64))
+        return rounding_bits(derive(key, typed(zlib.crc32(stream.encode()), UINT64)), index())
+
     def parameter(self) -> Codec:
         plain = Plain("parameter", self.signature.dtype)
+        if self.signature.stochastic:
+            return StochasticBfloat16(plain, self.noise("parameter"))
         if not self.signature.master:
             return plain
         self.fields["master"] = Field(FLOAT32)
@@ -129,24 +144,53 @@ class _Step:
     def accumulator(self, name: str) -> Codec:
         declared, dtype = self.definition.accumulators[name], compute_dtype(self.signature.dtype)
         if declared.scalar:
-            self.fields[name] = Field(FLOAT64, declared.initial, per_element=False)
+            self.fields[name] = Field(FLOAT64, declared.initial, per="tensor")
             return _PerTensor(name, self.updating)
-        if declared.history is None:
-            self.fields[name] = Field(dtype, declared.initial)
-            return Plain(state_slot(name), dtype)
-        rows = self.choices[declared.history]
-        self.fields[name] = Field(dtype, declared.initial, leading=(rows,))
-        return Plain(state_slot(name), dtype, (self.count % rows) * size())
+        leading = () if declared.history is None else (self.choices[declared.history],)
+        layer = self.count % leading[0] if leading else 0
+        signed = None if declared.exact else not declared.nonnegative
+        field = self.fields[name] = Field(dtype, declared.initial, "element", leading, signed)
+        if signed is None or not self.signature.eight_bit:
+            return Plain(state_slot(name), dtype, layer * size() if leading else 0)
+        self.fields[name] = field._replace(dtype=UINT8)
+        self.fields[name + RANGE] = field._replace(dtype=INT32, per="block")
+        return EightBit(
+            state_slot(name), dtype, signed, dither(self.noise(state_slot(name))), layer
+        )
+
+    def as_stored(self, name: str, value: Value) -> Value:
+        codec = self.accumulator(name)
+        return codec.rounded(value) if isinstance(codec, EightBit) else value
+
+    def clipped(self, x: Value) -> Value:
+        clip = self.signature.clip
+        if clip is None:
+            return x
+        norm = cell("global norm") if clip.norm_over == "all" else SQUARES.root()
+        return clip.clipped(x, self.number("clip low"), self.number("clip high"), norm)
+
+    def norm_after_scaling(self) -> Value:
+        """Return the norm that percentile clipping sees: after a norm clip, before a value clip."""
+        by_norm = self.signature.clip is not None and self.signature.clip.norm_over is not None
+        return self.clipped(SQUARES.root()) if by_norm else SQUARES.root()
 
     def prepared_gradient(self, p: Value) -> Value:
         """Return the gradient as the rule sees it: clipped, then with the decay added."""
-        g, clip, decay = self.gradient, self.signature.clip, self.signature.decay
-        if clip is not None:
-            norm = cell("global norm") if clip.norm_over == "all" else SQUARES.root()
-            g = clip.clipped(g, self.number("clip low"), self.number("clip high"), norm)
+        g, decay = self.gradient, self.signature.decay
+        if self.signature.percentile < 100:
+            g = g * percentile.factor(self.norm_after_scaling())
+        g = -self.clipped(g) if self.signature.maximize else self.clipped(g)
         if decay is not None:
             g = g + (self.number("decay") + self.number("own decay")) * decay.slope(p)
         return g
+
+    def ranking(self) -> Kernel:
+        window = Field(FLOAT64, per="tensor", leading=(percentile.WINDOW,))
+        self.fields |= {"norms": window, "norm_ranks": window}
+        slots, percent = (state_slot("norms"), state_slot("norm_ranks")), self.signature.percentile
+        return percentile.ranking(
+            self.norm_after_scaling(), percent, self.count, slots, self.updating
+        )
 
     def accumulate(self) -> Pipeline:
         # A dropped window starts its sum again, so that each call's overflow shows by itself.
@@ -168,7 +212,12 @@ class _Step:
         definition, parameter = self.definition, self.parameter()
         p = parameter.read()
         names = list(definition.accumulators)
-        state = Fields("accumulators", names, lambda name: self.accumulator(name).read())
+        state = Fields(
+            "accumulators",
+            names,
+            lambda name: self.accumulator(name).read(),
+            as_stored=self.as_stored,
+        )
         hyper = Fields("hyperparameters", ["lr", "step", *definition.hyperparameters], self.hyper)
         new_p, changed = self.checked(definition.rule(p, self.prepared_gradient(p), state, hyper))
         stores = [store(self.count, self.count + self.updating), *parameter.write(new_p)]
@@ -224,4 +273,6 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     step = _Step(definition, signature)
     before = [step.accumulate()] if definition.window > 1 else []
     before += [step.measure()] if signature.needs_norm else []
-    return Traced(before, step.update(), step.fields)
+    return Traced(
+        before, step.ranking() if signature.percentile < 100 else None, step.update(), step.fields
+    )

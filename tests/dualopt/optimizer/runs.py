@@ -79,6 +79,16 @@ SETUPS = {
         None,
     ),
     "bfloat16-norm-l2": ("bfloat16", {"grad_clip": nn.ClipGradByNorm(1.0)}, L2Decay(0.1)),
+    "bfloat16-stochastic-8bit-percentile": (
+        "bfloat16",
+        {
+            "stochastic_rounding": True,
+            "optim_bits": 8,
+            "min_8bit_size": 30,
+            "percentile_clipping": 40,
+        },
+        L2Decay(0.1),
+    ),
     "float16-masters-accumulated-scaled": (
         "float16",
         {"multi_precision": True, "accumulate_steps": 2, "grad_clip": nn.ClipGradByGlobalNorm(1.0)},

@@ -15,7 +15,8 @@ from tests.dualopt.optimizer.runs import SETUPS, build, every_setup, everything,
 def test_the_list_holds_every_optimizer():
     public = [getattr(optimizer, name) for name in optimizer.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, optimizer.Optimizer)}
-    assert kinds - {optimizer.Optimizer} == {case.kind for case in CASES}
+    with_rules = {kind for kind in kinds if "rule" in vars(kind)}
+    assert with_rules - {optimizer.Optimizer} == {case.kind for case in CASES}
 
 
 @every_setup

@@ -1,0 +1,41 @@
+"""Percentile clipping: the kernel that keeps a parameter's last gradient norms, with their ranks.
+
+The window is a row of 100 elements. Keeping each norm's rank up to date takes one sweep, where
+sorting would take many.
+"""
+
+import math
+
+from dualopt.kernels.dtypes import FLOAT64, INT64
+from dualopt.kernels.ir import Kernel, Level, Slot
+from dualopt.kernels.reductions import fold
+from dualopt.kernels.trace import Value, index, isfinite, load, minimum, store, where
+
+WINDOW = 100
+LIMIT = Slot("percentile limit", FLOAT64)
+
+
+def ranking(norm: Value, percent: int, count: Value, slots: tuple[str, str], when: Value) -> Kernel:
+    """Return the kernel that adds `norm` as entry `count`, and stores the percentile in `LIMIT`."""
+    kept, ranks = (load(Slot(name, FLOAT64), Level.ELEMENT) for name in slots)
+    norm = where(isfinite(norm), norm, math.inf)
+    newest = index() == count % WINDOW
+    stays = (index() < count) & ~newest
+    leaving = where(count < WINDOW, math.inf, fold("sum", where(newest, ranks, 0)))
+    own_rank = fold("sum", where(stays & (kept <= norm), 1.0, 0.0))
+    new_ranks = where(newest, own_rank, where(stays, ranks - (ranks > leaving) + (kept > norm), -1))
+    new_kept = where(newest, norm, kept)
+    wanted = (percent * minimum(count + 1, WINDOW).astype(INT64)) // 100
+    limit = fold("sum", where(new_ranks == wanted, new_kept, 0))
+    stores = (
+        store(kept, new_kept),
+        store(ranks, new_ranks),
+        store(load(LIMIT, Level.BLOCK), limit),
+    )
+    return Kernel("percentile", stores, when.node)
+
+
+def factor(norm: Value) -> Value:
+    """Return what scales a gradient of this norm down to the percentile."""
+    limit = load(LIMIT, Level.ROW)
+    return where(isfinite(norm), where(norm > limit, limit / norm, 1.0), math.nan)
