@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 CUDA := .venv-cuda/bin
-DEVICE_SUITES := tests/eager tests/graph tests/dualopt
+DEVICE_SUITES := tests/kernels tests/eager tests/graph tests/dualopt
 
 .PHONY: demo test lint test-peers test-cuda test-gpu bench
 

@@ -232,7 +232,7 @@ class Layer:
 
         Args:
             use_structured_name: Whether parameters are keyed by path, rather than by `p.name`.
-            strict: Whether a missing or an unexpected key is an error. A wrong shape always is.
+            strict: If False, load what fits. A key whose value does not fit is in both lists.
         """
         targets = self.state_dict()
         if not use_structured_name:
