@@ -108,6 +108,10 @@ class Device(ABC):
         """Return the context in which `xp` and array methods work on this device."""
         return _ALWAYS_ACTIVE
 
+    def on_stream(self, handle: int) -> AbstractContextManager[Any]:
+        """Return the context in which this device is active, and works on another library's stream."""
+        return self.active()
+
     def upload(self, source: HostArray) -> Array:
         """Return a C-contiguous copy of a host array on this device."""
         array = self.empty(source.shape, source.dtype)

@@ -1,9 +1,9 @@
 """A GPU as a device: CuPy arrays and raw kernels."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from dualopt.kernels.device import CUDAPlace, Device, HostArray, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir import Kernel
 from dualopt.kernels.launch import Array, Launch, Runner
+
+
+class _ForeignStream(NamedTuple):
+    """Another library's stream, in CUDA's stream protocol."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
 
 class CudaDevice(Device):
@@ -39,6 +48,11 @@ class CudaDevice(Device):
     def active(self) -> AbstractContextManager[Any]:
         scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
         return scope
+
+    @contextmanager
+    def on_stream(self, handle: int) -> Iterator[None]:
+        with self.active(), self.xp.cuda.Stream.from_external(_ForeignStream(handle)):
+            yield
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with self.active():

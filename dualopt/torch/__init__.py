@@ -1,0 +1,45 @@
+"""`torch.optim` optimizers that update torch's tensors in place, with dualopt's rules and kernels."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError(
+        'dualopt.torch needs PyTorch: install the extra, as in pip install ".[torch]"', name="torch"
+    ) from _error
+
+from dualopt.torch.adapter import Optimizer
+from dualopt.torch.own_rules import from_rule
+from dualopt.torch.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
+from dualopt.torch.standard import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lamb,
+    Lion,
+    NAdam,
+    RAdam,
+    RMSprop,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adagrad8bit",
+    "Adagrad32bit",
+    "Adam",
+    "Adam8bit",
+    "AdamW",
+    "AdamW8bit",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "from_rule",
+]

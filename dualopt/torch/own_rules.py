@@ -1,0 +1,56 @@
+"""A user's own rule as a torch optimizer."""
+
+from typing import Any
+
+from dualopt import optimizer
+from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.optimizer.optimizer import refuse
+from dualopt.torch.adapter import Optimizer
+
+
+def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
+    """Return the torch optimizer class of a `dualopt.optimizer.Optimizer` subclass.
+
+    It takes `(params, lr=1e-3, **options)`. The options are the rule's own keyword arguments and
+    those of `dualopt.torch.Optimizer`. A group may set the rule's hyperparameters.
+    """
+    if not (isinstance(rule, type) and issubclass(rule, optimizer.Optimizer)):
+        raise TypeError(f"from_rule takes a subclass of dualopt.optimizer.Optimizer, got {rule!r}")
+    names = list(dict.fromkeys([*rule.hyperparameters, "weight_decay"]))
+
+    class Adapted(Optimizer):
+        _renamed = {name: name for name in names}
+
+        def __init__(self, params: Any, lr: Any = 1e-3, **options: Any) -> None:
+            refuse("grad_clip", options.get("grad_clip"), "use max_grad_norm")
+            refuse(
+                "accumulate_steps",
+                "accumulate_steps" in options,
+                "torch adds gradients up in p.grad",
+            )
+            ours = {k: options.pop(k) for k in (*SHARED_OPTIONS, "max_grad_norm") if k in options}
+            self._arguments = options
+            found = self._new_inner()._groups.defaults
+            defaults = {name: found[name] for name in names} | {
+                "lr": lr,
+                "maximize": ours.pop("maximize", False),
+            }
+            if (
+                "weight_decay" not in rule.hyperparameters
+            ):  # as the user gave it, for plain state dicts
+                defaults["weight_decay"] = options.get(
+                    "weight_decay", found["weight_decay"] and found["weight_decay"].coeff
+                )
+            super().__init__(params, defaults, ours)
+
+        def _new_inner(self, **options: Any) -> optimizer.Optimizer:
+            return rule(
+                1.0, **self._arguments, **{k: v for k, v in options.items() if v is not None}
+            )
+
+        def __getstate__(self) -> dict[str, Any]:
+            return {**super().__getstate__(), "_arguments": self._arguments}
+
+    Adapted.__name__ = Adapted.__qualname__ = rule.__name__
+    Adapted.__doc__ = rule.__doc__
+    return Adapted

@@ -1,0 +1,83 @@
+"""bitsandbytes' classes as torch optimizers, with the bits fixed by the name."""
+
+from typing import Any, ClassVar
+
+from dualopt.optimizer.presets import preset_options
+from dualopt.torch.standard import Adagrad, Adam, Betas
+
+
+class Adagrad32bit(Adagrad):
+    """`Adagrad` under bitsandbytes' signature."""
+
+    _bits: ClassVar[int] = 32
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        optim_bits: int | None = None,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        **options: Any,
+    ) -> None:
+        options |= preset_options(
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise
+        )
+        super().__init__(
+            params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **options
+        )
+
+
+class Adagrad8bit(Adagrad32bit):
+    """`Adagrad` with 8-bit state, under bitsandbytes' signature."""
+
+    _bits = 8
+
+
+class Adam8bit(Adam):
+    """`Adam` with 8-bit state, under bitsandbytes' signature."""
+
+    _decoupled: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        amsgrad: bool = False,
+        optim_bits: int | None = None,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        options |= preset_options(
+            8, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+        )
+        decay = (0.01 if self._decoupled else 0.0) if weight_decay is None else weight_decay
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            decay,
+            amsgrad,
+            decoupled_weight_decay=self._decoupled,
+            **options,
+        )
+
+
+class AdamW8bit(Adam8bit):
+    """`AdamW` with 8-bit state, under bitsandbytes' signature. The default decay is 0.01."""
+
+    _decoupled = True

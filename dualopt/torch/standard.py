@@ -1,0 +1,299 @@
+"""torch.optim's classes, with Lion and Lamb: each is a signature, and names for one of our rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dualopt import optimizer
+from dualopt.optimizer.adamax import TorchAdamax
+from dualopt.optimizer.decoupled import with_decoupled_decay
+from dualopt.optimizer.rmsprop import TorchRMSProp
+from dualopt.optimizer.sgd import TorchSGD
+from dualopt.torch.adapter import Optimizer
+
+Betas = tuple[Any, Any]
+
+_MOMENTS = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
+
+
+def _names(*same: str, **renamed: str) -> dict[str, str]:
+    return {name: name for name in ("weight_decay", *same)} | renamed
+
+
+def _arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a constructor's `locals()` as torch's defaults."""
+    return {k: v for k, v in given.items() if k not in ("self", "params", "options", "__class__")}
+
+
+class _EitherDecay(Optimizer):
+    """An optimizer whose groups choose, by `decoupled_weight_decay`, how the decay acts."""
+
+    _state_names = _MOMENTS
+
+    def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        options = super()._options(group)
+        if group["decoupled_weight_decay"]:
+            options["decoupled_decay"] = options.pop("weight_decay")
+        return options
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD`, fused."""
+
+    _rule = TorchSGD
+    _renamed = _names("momentum", "dampening", "nesterov")
+    _state_names = {"velocity": "momentum_buffer"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Adam(_EitherDecay):
+    """`torch.optim.Adam`, fused."""
+
+    _rule = with_decoupled_decay(optimizer.Adam)
+    _renamed = _names("betas", "amsgrad", eps="epsilon")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, fused."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, decoupled_weight_decay=True, **_arguments(locals()), **options)
+
+
+class Adagrad(Optimizer):
+    """`torch.optim.Adagrad`, fused."""
+
+    _rule = optimizer.Adagrad
+    _renamed = _names("lr_decay", "initial_accumulator_value", eps="epsilon")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop`, fused."""
+
+    _rule = TorchRMSProp
+    _renamed = _names("momentum", "centered", alpha="rho", eps="epsilon")
+    _state_names = {"mean_square": "square_avg", "mean": "grad_avg", "velocity": "momentum_buffer"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Adadelta(Optimizer):
+    """`torch.optim.Adadelta`, fused."""
+
+    _rule = optimizer.Adadelta
+    _renamed = _names("rho", eps="epsilon")
+    _state_names = {"mean_square": "square_avg", "mean_square_step": "acc_delta"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Adamax(Optimizer):
+    """`torch.optim.Adamax`, fused."""
+
+    _rule = TorchAdamax
+    _renamed = _names("betas", eps="epsilon")
+    _state_names = {"moment": "exp_avg", "inf_norm": "exp_inf"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class NAdam(_EitherDecay):
+    """`torch.optim.NAdam`, fused."""
+
+    _rule = with_decoupled_decay(optimizer.NAdam)
+    _renamed = _names("betas", "momentum_decay", eps="epsilon")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class RAdam(_EitherDecay):
+    """`torch.optim.RAdam`, fused."""
+
+    _rule = with_decoupled_decay(optimizer.RAdam)
+    _renamed = _names("betas", eps="epsilon")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Lion(Optimizer):
+    """`dualopt.optimizer.Lion` as a torch optimizer."""
+
+    _rule = optimizer.Lion
+    _renamed = _names("betas")
+    _state_names = {"moment": "exp_avg"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Lamb(Optimizer):
+    """`dualopt.optimizer.Lamb` as a torch optimizer."""
+
+    _rule = optimizer.Lamb
+    _renamed = _names("betas", "always_adapt", eps="epsilon", weight_decay="lamb_weight_decay")
+    _state_names = _MOMENTS
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        *,
+        always_adapt: bool = False,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
