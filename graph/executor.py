@@ -62,6 +62,7 @@ class Executor:
         fetch_list: Sequence[Tensor | str] | Tensor | str | None = None,
         *,
         return_numpy: bool = True,
+        use_program_cache: bool = False,
     ) -> list[Any]:
         """Run a program once, and return a copy of each fetch, which belongs to the caller.
 
@@ -71,6 +72,7 @@ class Executor:
                 float32 and int32 for int64 are converted; anything else must match.
             fetch_list: Variables, parameters or their names. Values are read after the updates.
             return_numpy: Whether to return NumPy arrays rather than tensors.
+            use_program_cache: Paddle's switch. Plans are kept with either value.
         """
         program = default_main_program() if program is None else program
         if not isinstance(program, Program):

@@ -1,12 +1,12 @@
 """Recording: the mode that appends ops to a program, and the calls that turn it on and off."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from dualopt.eager import dispatch
+from dualopt.eager.caller import users_frame
 from dualopt.eager.dispatch import EAGER, Origin, in_mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import float_dtype
@@ -21,9 +21,7 @@ _OUR_FRAMES = {"dualopt", "contextlib"}  # the second wraps what `no_grad` decor
 
 
 def _users_line() -> Line:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_FRAMES:
-        frame = frame.f_back
+    frame, _ = users_frame()
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 

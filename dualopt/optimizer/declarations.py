@@ -35,7 +35,9 @@ class Number:
     def checked(self, name: str, value: Any) -> float | Tensor:
         """Return a value that the user gave, if it is valid."""
         if isinstance(value, Tensor):
-            if isinstance(value, Variable) or value.size != 1:
+            if isinstance(value, Variable):
+                raise ValueError(f"{name} cannot be a program's variable: make it with to_tensor")
+            if value.size != 1:
                 raise ValueError(f"a tensor as {name} must hold one value, got {value!r}")
             self.checked(name, value.item())
             return value

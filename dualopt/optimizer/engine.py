@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
+from dualopt.eager.caller import users_frame
 from dualopt.eager.op import Op
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
@@ -111,7 +112,7 @@ class Engine:
                 f"{self.definition.name} updates {bare[0].signature.dtype} parameters without "
                 "masters, so small updates are rounded away. Pass multi_precision=True, or for "
                 "bfloat16 stochastic_rounding=True.",
-                stacklevel=8,
+                stacklevel=users_frame()[1],
             )
 
     def _replan(self, updating: Collection[Tensor]) -> UpdatePlan:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
 from dualopt.eager.dispatch import apply_write
@@ -302,6 +302,12 @@ class Optimizer:
         if self._function is None:
             raise RuntimeError("call init(params) before get_function()")
         return self._function
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer is bound to its parameters' memory, and cannot be copied or pickled. "
+            "Build another, and give it this one's state_dict()."
+        )
 
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""

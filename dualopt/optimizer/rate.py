@@ -3,6 +3,7 @@
 from typing import TypeAlias
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.cpu.device import CPU
 from dualopt.optimizer.declarations import RATE
 from dualopt.optimizer.lr import LRScheduler
 
@@ -24,4 +25,8 @@ class RateSource:
         """Return the rate of the next step."""
         if isinstance(self.given, LRScheduler):
             return RATE.checked("the scheduler's learning rate", self.given())
+        if (
+            isinstance(self.given, Tensor) and self.given._device is CPU
+        ):  # a GPU's would need a wait
+            RATE.checked("learning_rate", self.given)
         return self.given
