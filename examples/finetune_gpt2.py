@@ -1,0 +1,240 @@
+"""Fine-tune distilgpt2 on a text file, with Hugging Face's Trainer and 8-bit AdamW state.
+
+Run it as `python examples/finetune_gpt2.py`. With `python -m`, the repository's `kernels` folder
+would shadow Hugging Face's package of that name.
+"""
+
+import argparse
+import codecs
+import math
+import re
+import statistics
+import time
+from importlib import import_module
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+import dualopt.torch
+
+MODEL = "distilbert/distilgpt2"
+CONTEXT = 1024
+MOST_HELD_OUT = 8  # blocks
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class InputError(Exception):
+    """Something that the user gave cannot be used. The message says what to change."""
+
+
+def read_text(path: Path, encoding: str = "utf-8") -> str:
+    """Return a file's text with Unix line ends. A byte-order mark overrides `encoding`."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    marks = MARKS | {codecs.BOM_UTF8: "utf-8"}
+    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), encoding)
+    advice = "save it as UTF-8, or name its encoding, as in --encoding"
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise InputError(f"{encoding!r} is not a text encoding that Python knows") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} at byte {error.start}: {advice} cp1252"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{path} has NUL bytes. If it is text, {advice} utf-16-le")
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def split_blocks(tokens: list[int], size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return blocks to train on, and held-out ones from the end: a tenth, or `MOST_HELD_OUT`."""
+    count = len(tokens) // size
+    if count < 2:
+        raise InputError(
+            f"the text is too short: it has {len(tokens)} tokens, and one block to train on and "
+            f"one to hold out take {2 * size}. Give more text, or a smaller --block-size"
+        )
+    blocks = torch.tensor(tokens[: count * size]).view(count, size)
+    held = min(max(count // 10, 1), MOST_HELD_OUT)
+    return blocks[:-held], blocks[-held:]
+
+
+def find_checkpoint(folder: Path, steps: int) -> Path:
+    """Return the checkpoint that `folder` is, or else the newest one in it."""
+    # The Trainer writes this file last, so a checkpoint that was cut short lacks it.
+    name = "trainer_state.json"
+    found = [*folder.glob(name), *folder.glob(f"checkpoint-*/{name}")]
+    if not found:
+        raise InputError(f"there is no checkpoint to resume from in {folder}")
+    newest = max(found, key=lambda path: path.stat().st_mtime_ns)
+    done = transformers.TrainerState.load_from_json(str(newest)).global_step
+    if done >= steps:
+        raise InputError(f"{newest.parent} is at step {done} already: give --steps above {done}")
+    return newest.parent
+
+
+def choose_optimizer(name: str, lr: float) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    """Return the Trainer's `optimizer_cls_and_kwargs`."""
+    if name == "dualopt":
+        return dualopt.torch.AdamW8bit, {"lr": lr}
+    if name == "torch":
+        return torch.optim.AdamW, {"lr": lr, "fused": True}
+    try:
+        return import_module("bitsandbytes.optim").AdamW8bit, {"lr": lr}
+    except ModuleNotFoundError:
+        raise InputError("--optimizer bitsandbytes needs: pip install bitsandbytes") from None
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """Return the size of the state's tensors, counting a shared one once."""
+    values = (value for entry in optimizer.state.values() for value in entry.values())
+    return sum({v.data_ptr(): v.nbytes for v in values if torch.is_tensor(v)}.values())
+
+
+class Meter(transformers.TrainerCallback):
+    """Records each step's loss, and the time that the optimizer takes."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+        self._start = 0.0
+
+    @staticmethod
+    def _now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Start the clock."""
+        self._start = self._now()
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Stop the clock."""
+        self.seconds.append(self._now() - self._start)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        """Keep and show a training loss."""
+        if "loss" in logs:
+            self.losses.append(logs["loss"])
+            print(f"step {state.global_step}/{state.max_steps}: {logs['loss']:.4f}", flush=True)
+
+
+def collate(blocks: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return a batch. The model shifts the labels itself."""
+    tokens = torch.stack(blocks)
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+
+
+def finetune(options: argparse.Namespace) -> None:
+    """Train, save a checkpoint and print the figures."""
+    if options.text:
+        text = read_text(options.text, options.encoding)
+    else:
+        text = "\n".join(dict.fromkeys(topics.values()))
+    out = options.out or Path("out", "finetune_gpt2", options.optimizer)
+    checkpoint = None
+    if options.resume:
+        checkpoint = find_checkpoint(
+            out if options.resume is True else options.resume, options.steps
+        )
+        print(f"resuming from {checkpoint}")
+    optimizer = choose_optimizer(options.optimizer, options.lr)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    train, held_out = split_blocks(tokenizer(text, verbose=False).input_ids, options.block_size)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
+
+    arguments = transformers.TrainingArguments(
+        output_dir=str(out),
+        max_steps=options.steps,
+        per_device_train_batch_size=options.batch_size,
+        per_device_eval_batch_size=options.batch_size,
+        learning_rate=options.lr,
+        lr_scheduler_type="constant",  # so that a run can be resumed with more --steps
+        weight_decay=0.01,
+        save_steps=options.save_every or options.steps,
+        logging_steps=1,
+        prediction_loss_only=True,
+        disable_tqdm=True,
+        report_to="none",
+        use_cpu=not torch.cuda.is_available(),
+    )
+    model, meter = transformers.AutoModelForCausalLM.from_pretrained(MODEL), Meter()
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        data_collator=collate,
+        train_dataset=list(train),
+        eval_dataset=list(held_out),
+        processing_class=tokenizer,
+        callbacks=[meter],
+        optimizer_cls_and_kwargs=optimizer,
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    after = trainer.evaluate()["eval_loss"]
+
+    size, step = state_bytes(trainer.optimizer), 1000 * statistics.median(meter.seconds)
+    print(f"optimizer: {options.optimizer} {optimizer[0].__name__}")
+    print(f"training loss: first {meter.losses[0]:.4f}, last {meter.losses[-1]:.4f}")
+    print(f"held-out loss: pretrained {before:.4f}, fine-tuned {after:.4f}")
+    print(f"optimizer time: {step:.1f} ms per step, the median of {len(meter.seconds)}")
+    print(f"state: {size / 1e6:.1f} MB, {size / model.num_parameters():.2f} bytes per parameter")
+    print(f"checkpoint: {out / f'checkpoint-{options.steps}'}")
+
+
+def main() -> None:
+    """Read the command line, and fine-tune."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="a text file (default: Python's help topics)")
+    add("--encoding", default="utf-8", help="of a file without a byte-order mark (default: utf-8)")
+    add("--optimizer", choices=["dualopt", "torch", "bitsandbytes"], default="dualopt")
+    add("--steps", type=int, default=24, help="in all, resumed ones included (default: 24)")
+    add("--batch-size", type=int, default=2, help="blocks in a step (default: 2)")
+    add("--block-size", type=int, default=64, help="tokens in a block (default: 64)")
+    add("--lr", type=float, default=5e-5, help="the learning rate (default: 5e-5)")
+    add("--out", type=Path, help="for checkpoints (default: out/finetune_gpt2/OPTIMIZER)")
+    add("--save-every", type=int, metavar="STEPS", help="default: only at the end")
+    add(
+        "--resume",
+        nargs="?",
+        type=Path,
+        const=True,
+        metavar="CHECKPOINT",
+        help="go on from a checkpoint, at its learning rate (default: the newest in --out)",
+    )
+    options = parser.parse_args()
+    for name in ("steps", "batch_size", "save_every", "lr"):
+        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be a number above 0, got {value}")
+    if not 2 <= options.block_size <= CONTEXT:
+        parser.error(f"--block-size must be from 2 to {CONTEXT}, got {options.block_size}")
+    transformers.logging.disable_progress_bar()
+    try:
+        finetune(options)
+    except InputError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+if __name__ == "__main__":
+    main()
