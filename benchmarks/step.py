@@ -1,4 +1,4 @@
-"""Time `opt.step()` beside PyTorch and Optax, and print Markdown tables."""
+"""Time `opt.step()` beside PyTorch, Optax and bitsandbytes, and print Markdown tables."""
 
 import argparse
 import os
@@ -25,6 +25,9 @@ TARGETS = {
     Workload("gpt2"): 0.95,
     Workload("gpt2", mixed=True): 1.4,
 }
+
+ROUNDS = 5
+FEWER_ROUNDS = {"optimizers": 2, "eight-bit": 2}  # where a peer's step on gpt2 takes seconds
 
 
 def _libraries(*names: str) -> dict[str, ModuleType]:
@@ -81,6 +84,12 @@ def _print_table(title: str, header: str, rows: Iterable[Row]) -> None:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
+def _report_drop_in(name: str, sizes: Sequence[str], rounds: int) -> None:
+    drop_in = import_module("benchmarks.drop_in")
+    table = drop_in.TABLES[name]
+    _print_table(table.title, table.header, (drop_in.measure(table, s, rounds) for s in sizes))
+
+
 def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
     try:
         device = device_at("gpu")
@@ -93,7 +102,7 @@ def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
 
 def main() -> None:
     """Run the measurements that the command line asks for."""
-    tables = ["step", "training", "optimizers", "memory"]
+    tables = ["step", "training", "optimizers", "eight-bit", "adapter", "memory"]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.step",
         description=__doc__,
@@ -102,40 +111,51 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="on the CPU")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        help=f"turns that each library gets (default: {ROUNDS}, "
+        f"but fewer in {' and '.join(FEWER_ROUNDS)})",
+    )
     options = parser.parse_args()
-    if options.rounds < 1:
+    if options.rounds is not None and options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    rounds = {name: options.rounds or FEWER_ROUNDS.get(name, ROUNDS) for name in tables}
     workloads = [
         Workload(size, mixed, device=options.device)
         for mixed in (False, True)
         for size in options.sizes
     ]
     if options.device == "gpu":
-        _report_gpu(workloads, options.rounds)
+        _report_gpu(workloads, rounds["step"])
         return
 
-    peers = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "optax"))
+    peers = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "jax", "optax", "bitsandbytes")
+    )
     print(f"AdamW on {host().cpu}, {host().lanes} lanes, {_share_threads()} threads; {peers}")
     if "step" in options.tables:
         _print_table(
             "One step, median ms",
             "workload | gradient buffers | dualopt | torch | Optax | vs torch | vs Optax | target",
-            (row for workload in workloads for row in _step_rows(workload, options.rounds)),
+            (row for workload in workloads for row in _step_rows(workload, rounds["step"])),
         )
     if "training" in options.tables:
         _print_table(
             "One step inside a training loop, median ms",
             "perceptron | batch | dualopt | torch | vs torch",
-            (_training_row(Workload(size), options.rounds) for size in options.sizes),
+            (_training_row(Workload(size), rounds["training"]) for size in options.sizes),
         )
     if "optimizers" in options.tables:
         optimizers = import_module("benchmarks.optimizers")
         _print_table(
             "Every optimizer in float32, median ms",
             optimizers.HEADER,
-            (row for size in options.sizes for row in optimizers.rows(size, options.rounds)),
+            (row for size in options.sizes for row in optimizers.rows(size, rounds["optimizers"])),
         )
+    for name in ("eight-bit", "adapter"):
+        if name in options.tables:
+            _report_drop_in(name, options.sizes, rounds[name])
     if "memory" in options.tables and not memory.is_measurable():
         print("\nPeak memory is measured only on Linux.")
     elif "memory" in options.tables:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import optimizers, with_dualopt
+from benchmarks import drop_in, optimizers, with_dualopt
 from benchmarks.workloads import SIZES, Workload
 from dualopt import optimizer
 
@@ -71,6 +71,42 @@ def test_the_target_applies_to_foreach_on_gpt2(size, times, verdict):
     assert (len(row), row[-1]) == (optimizers.HEADER.count("|") + 1, verdict)
 
 
+@pytest.mark.parametrize(
+    ("name", "tolerance", "state"), [("eight-bit", 0.1, (1, 1.7)), ("adapter", 1e-4, (4, 4.01))]
+)
+def test_a_drop_in_class_and_its_peer_do_the_same_job(name, tolerance, state):
+    table = drop_in.TABLES[name]
+    updates = [drop_in.Update(make, TINY) for make in (table.ours, table.theirs)]
+    for update in updates * 10:
+        before = update.parameters[0].grad.data_ptr()
+        update.move_gradients()
+        assert update.parameters[0].grad.data_ptr() != before
+        update.step()
+    start = np.concatenate(list(TINY.parameters()), axis=None)
+    ours, theirs = (
+        np.concatenate([p.detach().numpy() for p in u.parameters], axis=None) for u in updates
+    )
+    assert np.linalg.norm(ours - theirs) < tolerance * np.linalg.norm(theirs - start)
+    for update in updates:  # the three small tensors keep 32-bit state in both libraries
+        assert state[0] <= update.bytes_per_value() < state[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "ratio", "verdict"),
+    [
+        ("eight-bit", "gpt2", 8.0, "8×: met"),
+        ("eight-bit", "gpt2", 7.9, "8×: MISSED"),
+        ("eight-bit", "many", 1.0, ""),
+        ("adapter", "many", 3.9, "4×: MISSED"),
+        ("adapter", "gpt2", 1.0, "1×: met"),
+    ],
+)
+def test_the_drop_in_targets(name, size, ratio, verdict):
+    table = drop_in.TABLES[name]
+    row = drop_in.row(table, size, [1.0, ratio], [1.0, 1.0])
+    assert (len(row), row[-1]) == (table.header.count("|") + 1, verdict)
+
+
 def test_the_report_has_a_row_for_each_measurement():
     command = [sys.executable, "-m", "benchmarks.step", "--sizes", "tiny", "--rounds", "1"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], encoding="utf-8")
@@ -80,4 +116,6 @@ def test_the_report_has_a_row_for_each_measurement():
     assert "| 4 tensors, 9,610 values |" in printed
     for name in optimizers.CASES:
         assert f"| tiny | {name} |" in printed
+    for table in drop_in.TABLES.values():
+        assert f"| {table.header} |\n{'|---' * 7}|\n| tiny |" in printed
     assert "memory" in printed

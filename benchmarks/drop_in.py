@@ -1,0 +1,89 @@
+"""The classes of `dualopt.torch` beside those that they replace, on torch's tensors."""
+
+import gc
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import bitsandbytes
+import torch
+
+import dualopt.torch
+from benchmarks.timing import medians
+from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
+
+Maker = Callable[..., torch.optim.Optimizer]
+
+
+class Table(NamedTuple):
+    """Our class and a peer's, and the least speed relative to the peer on some sizes."""
+
+    title: str
+    peer: str
+    ours: Maker
+    theirs: Maker
+    targets: Mapping[str, float]
+
+    @property
+    def header(self) -> str:
+        """The names of the columns."""
+        state = f"dualopt's bytes per state value | {self.peer}: bytes per state value"
+        return f"size | dualopt | {self.peer} | vs {self.peer} | {state} | target"
+
+
+TABLES = {
+    "eight-bit": Table(
+        "AdamW8bit with fresh gradient buffers, median ms",
+        "bitsandbytes",
+        dualopt.torch.AdamW8bit,
+        bitsandbytes.optim.AdamW8bit,
+        {"gpt2": 8},
+    ),
+    "adapter": Table(
+        "dualopt.torch.AdamW and torch's fused AdamW with fresh gradient buffers, median ms",
+        "torch",
+        dualopt.torch.AdamW,
+        partial(torch.optim.AdamW, fused=True),
+        {"many": 4, "gpt2": 1},
+    ),
+}
+
+
+class Update:
+    """Torch parameters with given gradients, and their optimizer."""
+
+    def __init__(self, make: Maker, workload: Workload) -> None:
+        self.parameters = [torch.nn.Parameter(torch.tensor(p)) for p in workload.parameters()]
+        for p, gradient in zip(self.parameters, workload.gradients(), strict=True):
+            p.grad = torch.tensor(gradient)
+        self.optimizer = make(self.parameters, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+        self.step = self.optimizer.step
+
+    def move_gradients(self) -> None:
+        """Give each gradient a new buffer, as a backward pass after `zero_grad()` does."""
+        for p in self.parameters:
+            p.grad = p.grad.clone()
+
+    def bytes_per_value(self) -> float:
+        """Return the state's size over the values of both moments. A shared tensor counts once."""
+        values = (value for entry in self.optimizer.state.values() for value in entry.values())
+        sizes = {value.data_ptr(): value.nbytes for value in values if torch.is_tensor(value)}
+        return sum(sizes.values()) / (2 * sum(p.numel() for p in self.parameters))
+
+
+def row(table: Table, size: str, times: list[float], state: list[float]) -> list[object]:
+    """Return the cells under the header, from milliseconds and bytes, with ours first in each."""
+    ratio, verdict = times[1] / times[0], ""
+    if target := table.targets.get(size):
+        verdict = f"{target}×: {'met' if ratio >= target else 'MISSED'}"
+    sizes = [f"{count:.3f}" for count in state]
+    return [size, *(f"{ms:.4g}" for ms in times), f"{ratio:.2f}×", *sizes, verdict]
+
+
+def measure(table: Table, size: str, rounds: int) -> list[object]:
+    """Time both classes in turns on one size, and return the row."""
+    gc.collect()  # a cycle could keep the last row's gigabytes
+    makers = {"dualopt": table.ours, table.peer: table.theirs}
+    updates = {name: Update(make, Workload(size)) for name, make in makers.items()}
+    times = medians({name: (u.move_gradients, u.step) for name, u in updates.items()}, rounds)
+    return row(table, size, list(times.values()), [u.bytes_per_value() for u in updates.values()])
