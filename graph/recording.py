@@ -17,8 +17,6 @@ from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
 
-_OUR_FRAMES = {"dualopt", "contextlib"}  # the second wraps what `no_grad` decorates
-
 
 def _users_line() -> Line:
     frame, _ = users_frame()

@@ -20,7 +20,8 @@ def linear(
     >>> nn.functional.linear(dualopt.ones([1, 3]), dualopt.ones([3, 2])).tolist()
     [[3.0, 3.0]]
     """
-    product = matmul(*cast_for("linear", as_tensor(x, weight), weight))
+    left, right = cast_for("linear", as_tensor(x, weight), weight)
+    product = matmul(left, right)
     if bias is None:
         return product
     (shift,) = cast_for("linear", as_tensor(bias, product))
