@@ -19,7 +19,7 @@ from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from dualopt.kernels.ir import BLOCK, Kernel, Level, Slot, Store, node
 from dualopt.kernels.launch import Array, Launch, count_blocks
 from dualopt.kernels.reductions import fold
-from dualopt.kernels.trace import Operand, Value, load, maximum, size, store, typed, where
+from dualopt.kernels.trace import Operand, Value, load, maximum, minimum, size, store, typed, where
 
 RANGE = ".range"
 """Added to the name of an array of codes, it names the ranges."""
@@ -65,6 +65,8 @@ class EightBit:
     def _encode(self, value: Operand) -> tuple[Value, Value, Value]:
         bits = typed(value, FLOAT32).view(UINT32)
         magnitude = bits & 0x7FFFFFFF
+        if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
+            magnitude = where((magnitude == 0) & (typed(value, self.dtype) != 0), 1, magnitude)
         top = fold("max", magnitude).view(INT32)
         least = (fold("min", magnitude - 1) + 1).view(INT32)  # zeros wrap around, and never win
         bottom = maximum(maximum(least, top - (24 if self.signed else 48) * _OCTAVE), 1)
@@ -72,7 +74,8 @@ class EightBit:
 
         below = (top - magnitude.view(INT32)).astype(FLOAT32) * (1 / gap.astype(FLOAT32))
         below = below + self.dither
-        below = where(below < self._codes - 1, below, self._codes - 1)
+        lowest = minimum(top - bottom, self._codes - 1).astype(FLOAT32)  # that sum can round up
+        below = where(below < lowest, below, lowest)
         rank = self._codes - Value(node("cast", INT32, below.node)).view(UINT32)  # it is in range
         if self.signed:
             code = where(magnitude.view(INT32) < bottom, 0, rank | ((bits >> 24) & 128))

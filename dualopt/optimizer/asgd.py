@@ -22,7 +22,10 @@ class ASGD(Optimizer):
     """
 
     hyperparameters = {"batch_num": Choice(1, at_least=1)}
-    accumulators = {"d": Accumulator(exact=True), "y": Accumulator(history="batch_num")}
+    accumulators = {
+        "d": Accumulator(exact=True, sum_of="y"),
+        "y": Accumulator(history="batch_num"),
+    }
 
     def __init__(
         self,

@@ -98,16 +98,20 @@ class Accumulator:
         initial: Its first value: a number, or the name of a hyperparameter, such as "lr".
         nonnegative: A promise that it is never below zero, which gives 8-bit state one more bit.
         exact: Whether it stays 32-bit under `optim_bits=8`, as one must whose errors never fade.
+            It may name the `Choice` that decides.
         scalar: Whether it is one float64 for the whole tensor, not one value for each element.
         history: The name of a `Choice` n. The accumulator then has n rows, of which step t reads
             and writes only row `(t - 1) % n`.
+        sum_of: The accumulator with a history whose rows this one adds up. It is added up anew
+            when loading rounds those rows to 8 bits.
     """
 
     initial: float | str = 0.0
     nonnegative: bool = False
-    exact: bool = False
+    exact: bool | str = False
     scalar: bool = False
     history: str | None = None
+    sum_of: str | None = None
 
 
 RATE = Number(at_least=0)

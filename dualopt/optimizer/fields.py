@@ -19,6 +19,8 @@ class Field(NamedTuple):
     leading: tuple[int, ...] = ()
     signed: bool | None = None
     """For an accumulator that 8 bits can hold, whether its codes have a sign."""
+    sum_of: str | None = None
+    """The field whose rows this one adds up."""
 
     def shape(self, of_parameter: tuple[int, ...]) -> tuple[int, ...]:
         """Return the array's shape."""

@@ -146,6 +146,16 @@ class Optimizer:
                     f"the history of accumulator {name!r} must name a Choice with at_least=1, "
                     "and cannot be scalar"
                 )
+            if isinstance(declared.exact, str) and not isinstance(
+                self.hyperparameters.get(declared.exact), Choice
+            ):
+                raise TypeError(f"exact of accumulator {name!r} must be a bool or name a Choice")
+            summed = self.accumulators.get(declared.sum_of or "")
+            if declared.sum_of and not (declared.exact and getattr(summed, "history", None)):
+                raise TypeError(
+                    f"accumulator {name!r} must be exact, and its sum_of must name an accumulator "
+                    "with a history"
+                )
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         """Return an element's new value, and a dict of its accumulators that change.

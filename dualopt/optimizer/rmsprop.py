@@ -40,8 +40,9 @@ class RMSProp(Optimizer):
         "centered": Choice(False),
     }
     accumulators = {
-        "mean_square": Accumulator(nonnegative=True),
-        "mean": Accumulator(),
+        # Centering subtracts these two, and their rounding to 8 bits could leave nothing.
+        "mean_square": Accumulator(nonnegative=True, exact="centered"),
+        "mean": Accumulator(exact=True),
         "velocity": Accumulator(),
     }
 

@@ -137,6 +137,14 @@ def _recoded(name: str, state: State, parameter: Tensor, fields: Layout) -> Stat
     return {n: Tensor(array, device) for n, array in made.items()}
 
 
+def _sum_of_rows(
+    name: str, state: State, parameter: Tensor, fields: Layout, dtype: DType
+) -> Tensor:
+    """Return the sum of an 8-bit history's rows, added in order on the host."""
+    rows = _recoded(name, state, parameter, {name: fields[name]._replace(dtype=dtype)})[name]
+    return _placed(np.asarray(sum(rows.numpy())), dtype, parameter._device)
+
+
 def loaded(saved: Mapping[str, Any], parameter: Tensor, fields: Layout) -> State:
     """Return a copy of checked state, on the parameter's device and in the optimizer's bits."""
     if not saved:
@@ -146,4 +154,7 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, fields: Layout) -> State
     state = {name: _placed(arrays[name], f.dtype, parameter._device) for name, f in layout.items()}
     for name in [n for n in layout if n in fields and layout[n].dtype != fields[n].dtype]:
         state |= _recoded(name, state, parameter, fields)
+        for total, field in fields.items():
+            if field.sum_of == name and fields[name].dtype == UINT8:
+                state[total] = _sum_of_rows(name, state, parameter, fields, field.dtype)
     return {name: state[name] for name in fields if name in state}

@@ -148,8 +148,10 @@ class _Step:
             return _PerTensor(name, self.updating)
         leading = () if declared.history is None else (self.choices[declared.history],)
         layer = self.count % leading[0] if leading else 0
-        signed = None if declared.exact else not declared.nonnegative
-        field = self.fields[name] = Field(dtype, declared.initial, "element", leading, signed)
+        exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
+        signed = None if exact else not declared.nonnegative
+        field = Field(dtype, declared.initial, "element", leading, signed, declared.sum_of)
+        self.fields[name] = field
         if signed is None or not self.signature.eight_bit:
             return Plain(state_slot(name), dtype, layer * size() if leading else 0)
         self.fields[name] = field._replace(dtype=UINT8)

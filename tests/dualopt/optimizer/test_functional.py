@@ -10,7 +10,14 @@ from tests.dualopt.optimizer.catalog import every_optimizer
 from tests.dualopt.optimizer.runs import SETUPS, Stepper, build, parameters, values
 
 
-@pytest.mark.parametrize("setup", ["float64-global-l2", "float16-masters-accumulated-scaled"])
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "float64-global-l2",
+        "float16-masters-accumulated-scaled",
+        "bfloat16-stochastic-8bit-percentile",
+    ],
+)
 @every_optimizer
 def test_the_function_leaves_the_bits_of_step_and_changes_no_input(case, setup):
     dtype = SETUPS[setup][0]

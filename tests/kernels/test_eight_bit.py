@@ -1,0 +1,110 @@
+"""The 8-bit codec, held to a NumPy reading of the format in docs/precision.md."""
+
+import numpy as np
+import pytest
+
+from dualopt.kernels.codecs import Plain
+from dualopt.kernels.eight_bit import EightBit
+from tests.bits import assert_same_bits
+from tests.kernels.harness import EDGE_SIZES, run_against_reference
+
+both_kinds = pytest.mark.parametrize("signed", [False, True], ids=["unsigned", "signed"])
+ALMOST_ONE = 1 - 2.0**-23
+
+
+def decode(codes, ranges, signed):
+    """Return the float32 values of one tensor's codes."""
+    flat = np.asarray(codes).astype(np.int64).ravel()
+    top, gap = np.asarray(ranges).astype(np.int64).reshape(2, -1)[:, np.arange(flat.size) // 256]
+    n = 127 if signed else 255
+    rank = flat % (n + 1)
+    sizes = np.where(rank == 0, 0, top - (n - rank) * gap).astype(np.uint32).view(np.float32)
+    return np.where(flat > n, -sizes, sizes).reshape(np.shape(codes))
+
+
+def round_trip(device, x, signed, dither=0.5):
+    """Return what `x` reads as once stored, which NumPy, `read` and `rounded` must agree on."""
+    codec = EightBit("codes", x.dtype, signed, Plain("dither", np.dtype("float32")).read())
+    given, out = Plain("x", x.dtype).read(), Plain("out", x.dtype)
+    row = {
+        "x": x,
+        "out": np.zeros_like(x),
+        "dither": np.full(x.size, dither, np.float32),
+        "codes": np.zeros(x.size, np.uint8),
+        "codes.range": np.zeros(2 * -(-x.size // 256), np.int32),
+    }
+    stores = [*codec.write(given), *out.write(codec.rounded(given))]
+    (written,) = run_against_reference(device, stores, [x.size], [row])
+    blank = written | {"out": row["out"]}
+    (read,) = run_against_reference(device, out.write(codec.read()), [x.size], [blank])
+    decoded = decode(written["codes"], written["codes.range"], signed).astype(x.dtype)
+    assert_same_bits([written["out"], read["out"]], [decoded, decoded])
+    return decoded
+
+
+def spread(count, octaves, signed):
+    random = np.random.default_rng(count)
+    signs = random.choice([-1, 1], count) if signed else 1
+    return (signs * 2 ** random.uniform(-octaves, 0, count)).astype(np.float32)
+
+
+def bits(x):
+    return abs(x).view(np.int32).astype(np.int64)
+
+
+@both_kinds
+@pytest.mark.parametrize("count", EDGE_SIZES[1:])
+def test_a_value_lands_within_half_a_gap_and_the_largest_is_exact(device, signed, count):
+    x = spread(count, 20, signed)
+    stored = round_trip(device, x, signed)
+    assert (np.sign(stored) == np.sign(x)).all()
+    for at in range(0, count, 256):
+        given, got = bits(x[at : at + 256]), bits(stored[at : at + 256])
+        gap = np.ptp(given) / (126 if signed else 254)
+        assert abs(got - given).max() <= gap / 2 + 254  # the gap is rounded down to an integer
+        assert got.max() == given.max()
+
+
+@both_kinds
+def test_rounding_averages_to_the_value_over_the_dither(device, signed):
+    x, draws = spread(256, 8, signed), 256
+    dither = np.repeat((np.arange(draws) + 0.5) / draws, 256)
+    stored = round_trip(device, np.tile(x, draws), signed, dither).reshape(draws, 256)
+    gap = 8 * 2**23 / (126 if signed else 254)
+    assert abs(bits(stored).mean(0) - bits(x)).max() <= gap / draws
+    assert abs(np.mean(stored / x) - 1) < 1e-4
+
+
+@both_kinds
+def test_zeros_stay_zero_and_cost_their_neighbours_nothing(device, signed):
+    x = np.zeros(600, np.float32)
+    x[[300, 301, 599]] = 3, -0.0, 1e-30
+    assert (round_trip(device, x, signed, ALMOST_ONE) == x).all()
+
+
+@both_kinds
+@pytest.mark.parametrize("dither", [0, 0.5, ALMOST_ONE])
+def test_the_smallest_subnormal_survives_any_dither(device, signed, dither):
+    x = np.array([1, 100, 0], np.int32).view(np.float32)
+    assert_same_bits(round_trip(device, x, signed, dither), x)
+
+
+def test_below_the_span_an_unsigned_value_rounds_up_and_a_signed_one_vanishes(device):
+    x = np.array([1, 2.0**-24, 2.0**-25, 2.0**-100], np.float32)
+    assert round_trip(device, x, False, ALMOST_ONE)[3] == pytest.approx(2.0**-48, rel=1e-4, abs=0)
+    assert (round_trip(device, x, True, ALMOST_ONE) != 0).tolist() == [True, True, False, False]
+
+
+def test_an_unsigned_float64_too_small_for_float32_does_not_vanish(device):
+    assert (round_trip(device, np.array([1e-60, 0.0]), False) > 0).tolist() == [True, False]
+
+
+@both_kinds
+@pytest.mark.parametrize("bad", [np.inf, np.nan, np.finfo(np.float32).max])
+def test_an_extreme_value_is_kept_and_spares_other_blocks(device, signed, bad):
+    x = np.ones(512, np.float32)
+    x[7] = bad
+    stored = round_trip(device, x, signed, ALMOST_ONE)
+    assert_same_bits(stored[7], x[7])
+    assert np.isfinite(np.delete(stored, 7)).all()
+    assert (stored[256:] == 1).all()
