@@ -14,10 +14,11 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
-lint: .venv/installed
+# mypy runs where torch is installed, so that it checks dualopt.torch against torch's own types.
+lint: .venv/installed .venv-peers/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(PEERS)/mypy
 	$(BIN)/lint-imports
 
 # Naming the folder overrides the default options' --ignore.
@@ -40,7 +41,7 @@ bench: .venv-peers/installed
 	$(PEERS)/python -m benchmarks.step $(ARGS)
 
 .venv/installed: EXTRAS := test,lint
-.venv-peers/installed: EXTRAS := peers
+.venv-peers/installed: EXTRAS := peers,lint
 .venv-cuda/installed: EXTRAS := test-cuda
 .venv/installed .venv-peers/installed .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)

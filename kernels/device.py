@@ -109,7 +109,7 @@ class Device(ABC):
         return _ALWAYS_ACTIVE
 
     def on_stream(self, handle: int) -> AbstractContextManager[Any]:
-        """Return the context in which this device is active, and works on another library's stream."""
+        """Return the context in which this device is active, on another library's stream."""
         return self.active()
 
     def upload(self, source: HostArray) -> Array:

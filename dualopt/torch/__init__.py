@@ -1,4 +1,4 @@
-"""`torch.optim` optimizers that update torch's tensors in place, with dualopt's rules and kernels."""
+"""`torch.optim` optimizers that update torch's tensors in place, with our rules and kernels."""
 
 try:
     import torch as _torch  # noqa: F401

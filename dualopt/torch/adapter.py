@@ -13,8 +13,11 @@ from dualopt.optimizer.groups import SHARED_OPTIONS
 from dualopt.optimizer.optimizer import refuse
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.memory import from_torch, on_stream_of
+from dualopt.torch.translation import Dialect
 
-_OURS = {name: kind.default for name, kind in SHARED_OPTIONS.items() if name != "maximize"}
+_OURS: dict[str, Any] = {
+    name: kind.default for name, kind in SHARED_OPTIONS.items() if name != "maximize"
+}
 _OURS["max_grad_norm"] = None
 """Our keyword options, with their defaults. A loaded state dict leaves them as they are."""
 
@@ -38,6 +41,10 @@ class Optimizer(torch.optim.Optimizer):
     """Our name for each of torch's options. "betas" becomes two."""
     _state_names: ClassVar[Mapping[str, str]] = {}
     """Torch's name for each of our accumulators."""
+    _counts: ClassVar[bool] = True
+    """Whether torch's class keeps a step count."""
+    _fixed: ClassVar[Sequence[str]] = ()
+    """Those of torch's options that the class's name settles, whatever a state dict says."""
 
     # Class-level, since torch pickles only the defaults, the groups and the state.
     _bridge: Bridge | None = None
@@ -77,20 +84,24 @@ class Optimizer(torch.optim.Optimizer):
             self._checked(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    def _new_bridge(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> Bridge:
+    def _new_bridge(
+        self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], earlier: Bridge | None
+    ) -> Bridge:
         inner = self._new_inner(grad_clip=_clip(self.defaults["max_grad_norm"]))
         inner._engine.definition = replace(inner._engine.definition, seed=torch.initial_seed())
-        bridge = Bridge(inner, [(g["params"], self._options(g)) for g in groups], self._state_names)
-        bridge.take_state(state, self._bridge)
+        dialect = Dialect(self._state_names, self._counts)
+        bridge = Bridge(inner, [(g["params"], self._options(g)) for g in groups], dialect)
+        bridge.take_state(state, earlier)
         return bridge
 
     def _values(self) -> list[list[Any]]:
-        """Return each group's values, with a pair's items one by one: a list can change in place."""
+        """Return each group's values, and its betas one by one: a list can change in place."""
         return [[*group.values(), *group.get("betas", ())] for group in self.param_groups]
 
     def _use(self, bridge: Bridge) -> Bridge:
         bridge.publish(self.state)
-        self._bridge, self._seen = bridge, self._values()
+        # Nothing counts as seen, since torch's load copies the groups, tensor rates included.
+        self._bridge, self._seen = bridge, [[] for _ in self.param_groups]
         return bridge
 
     def _current_bridge(self) -> Bridge | None:
@@ -119,11 +130,12 @@ class Optimizer(torch.optim.Optimizer):
         with self._stream():
             bridge = self._current_bridge()
             if bridge is None or not bridge.step(self.state):
-                self._use(self._new_bridge(self.param_groups, self.state)).step(self.state)
+                bridge = self._new_bridge(self.param_groups, self.state, self._bridge)
+                self._use(bridge).step(self.state)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does. A 32-bit one loads into torch's class of the same name."""
+        """Return the state as torch does. In 32 bits, it loads into torch's class of this name."""
 
         def count_in_floats(_: Any, packed: dict[str, Any]) -> None:
             for key, entry in packed["state"].items():
@@ -145,18 +157,21 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(
                     "the state dict's groups do not have the sizes of this optimizer's"
                 )
-            groups, state = [], {}
+            if strays := set(given["state"]).difference(*(g["params"] for g in saved)):
+                raise ValueError(f"the state dict has state for {strays}, which no group lists")
+            groups: list[dict[str, Any]] = []
+            state: dict[torch.Tensor, Any] = {}
             for old, new in zip(self.param_groups, saved, strict=True):
                 if lacking := [k for k in self._renamed if k not in new]:
                     raise ValueError(f"the state dict is of another optimizer: it lacks {lacking}")
-                groups.append({**old, **new, **{name: old[name] for name in _OURS}})
+                groups.append(
+                    {**old, **new, **{name: old[name] for name in (*_OURS, *self._fixed)}}
+                )
                 entries = (given["state"].get(index, {}) for index in new["params"])
                 state.update(zip(old["params"], entries, strict=True))
             pairs = zip(groups, self.param_groups, strict=True)
-            self._bridge = None  # what is loaded is copied, even if it is a view of our own state
-            built.append(
-                self._new_bridge([{**g, "params": old["params"]} for g, old in pairs], state)
-            )
+            filled = [{**group, "params": old["params"]} for group, old in pairs]
+            built.append(self._new_bridge(filled, state, None))
             return {"state": {}, "param_groups": groups}
 
         def install(_: Any) -> None:

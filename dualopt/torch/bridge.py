@@ -6,64 +6,47 @@ views. Whenever either is changed from outside, the adapter builds a new bridge 
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import chain
-from operator import attrgetter, is_
-from typing import Any, NamedTuple
+from operator import is_
+from typing import Any
 
 import torch
 
-from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.eight_bit import RANGE
 from dualopt.optimizer.declarations import Choice
 from dualopt.optimizer.optimizer import Optimizer
 from dualopt.optimizer.plan import UpdatePlan
-from dualopt.optimizer.state import Layout, State, check_saved, loaded
-from dualopt.torch.memory import check_supported, from_torch, memory_order, to_torch
+from dualopt.optimizer.state import Layout
+from dualopt.torch.link import Link, link_to
+from dualopt.torch.memory import check_supported, to_torch
+from dualopt.torch.translation import Dialect, taken
 
 TorchState = MutableMapping[torch.Tensor, Any]
 
 _address = torch.Tensor.data_ptr
-_form = attrgetter("dtype", "shape", "device")
+_is_contiguous = torch.Tensor.is_contiguous
 
 
-class Link(NamedTuple):
-    """A torch parameter, and ours on its memory, with the axes in the order of that memory."""
-
-    theirs: torch.Tensor
-    ours: Parameter
-    order: tuple[int, ...] | None
-
-    def inward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a tensor of the parameter's shape, after any leading axes, in memory order."""
-        return self._permuted(tensor, self.order)
-
-    def outward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Undo `inward`."""
-        return self._permuted(tensor, self.order and sorted(self.order, key=self.order.__getitem__))
-
-    @staticmethod
-    def _permuted(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
-        if order is None or (leading := tensor.dim() - len(order)) < 0:
-            return tensor
-        return tensor.permute(*range(leading), *(leading + axis for axis in order))
+def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+    """Return the dtypes, shapes, devices and layouts. Columns are cheaper to build than rows."""
+    on_cpu = all([t.is_cpu for t in tensors])  # noqa: C419 - a list is faster
+    return [
+        [t.dtype for t in tensors],
+        [t.shape for t in tensors],
+        ["cpu"] * len(tensors) if on_cpu else ["cpu" if t.is_cpu else t.device for t in tensors],
+        [t.layout for t in tensors],
+    ]
 
 
-def _link(parameter: torch.Tensor) -> Link:
-    check_supported(parameter, "a parameter")
-    order = memory_order(parameter)
-    if (
-        any(
-            stride == 0 and size > 1
-            for size, stride in zip(parameter.shape, parameter.stride(), strict=True)
-        )
-        and parameter.numel()
-    ):
-        raise RuntimeError("a parameter is an expanded tensor, whose elements share memory")
-    return Link(
-        parameter,
-        Parameter(from_torch(parameter if order is None else parameter.permute(order))),
-        order,
-    )
+def _links(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, Link]:
+    """Link each parameter. One that no kernel can update is an error only if it has a gradient."""
+    links = {}
+    for parameter in dict.fromkeys(parameters):
+        try:
+            links[parameter] = link_to(parameter)
+        except RuntimeError:
+            if parameter.grad is not None:
+                raise
+    return links
 
 
 def _entries(state: TorchState) -> Iterator[Any]:
@@ -77,18 +60,23 @@ class Bridge:
         self,
         inner: Optimizer,
         groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]],
-        names: Mapping[str, str],
+        dialect: Dialect,
     ) -> None:
-        self._inner, self._engine, self._names = inner, inner._engine, names
+        self._inner, self._engine, self._dialect = inner, inner._engine, dialect
         self.parameters = [p for parameters, _ in groups for p in parameters]
-        links = {p: _link(p) for p in self.parameters}
+        links = _links(self.parameters)
+        self._unlinked = [p for p in self.parameters if p not in links]
         for parameters, options in groups:
-            inner.add_param_group({"params": [links[p].ours for p in parameters], **options})
+            ours = [links[p].ours for p in parameters if p in links]
+            inner.add_param_group({"params": ours, **options})
         self._options = [options for _, options in groups]
         self._sizes = [len(parameters) for parameters, _ in groups]
         self._links, self.distinct = list(links.values()), list(links)
         self._addresses = list(map(_address, self.distinct))
-        self._forms = list(map(_form, self.distinct))
+        self._forms = _forms(self.distinct)
+        self._contiguous = list(map(_is_contiguous, self.distinct))
+        self._strided = [p for p in self.distinct if not p.is_contiguous()]
+        self._strides = [p.stride() for p in self._strided]
         self._permuted = any(link.order for link in self._links)
         self._published: list[Any] = []
         self._published_from: UpdatePlan | None = None
@@ -98,44 +86,19 @@ class Bridge:
         member = self._engine.groups.members[link.ours]
         return self._engine.traced(self._engine.row(member).signature).fields
 
-    def _their_name(self, name: str) -> str:
-        stem = name.removesuffix(RANGE)
-        return self._names.get(stem, stem) + name[len(stem) :]
-
-    def _taken(self, link: Link, saved: Mapping[str, Any], views: Mapping[Any, Tensor]) -> State:
-        """Return our state for what torch holds, copying only what is not a view of ours."""
-        fields = self._fields(link)
-        ours = {self._their_name(name): name for name in fields}
-        ours |= {theirs + RANGE: name + RANGE for theirs, name in ours.items()}
-        given = {ours.get(name, name): value for name, value in saved.items() if value is not None}
-        if not given:
-            return {}
-        state: dict[str, Any] = {}
-        for name, value in {"step": 1, **given}.items():  # torch's SGD does not count
-            tensor = torch.as_tensor(value)
-            per_element = name in fields and fields[name].per == "element"
-            if name == "step" and tensor.dtype != torch.int64:
-                tensor = tensor.to(torch.int64)
-            state[name] = from_torch(link.inward(tensor) if per_element else tensor)
-        check_saved(self._engine.groups.members[link.ours].key, state, link.ours, fields)
-        is_ours = all(
-            isinstance(value, torch.Tensor) and value in views for value in given.values()
-        )
-        if is_ours and set(given) == set(fields):
-            kept = {name: views[value] for name, value in given.items()}
-            if all(_lies_as(kept[name], state[name], fields[name].dtype) for name in kept):
-                return kept
-        return loaded(state, link.ours, fields)
-
     def take_state(self, state: Mapping[torch.Tensor, Any], earlier: "Bridge | None") -> None:
-        """Take torch's state as ours. It raises, and changes nothing of torch's, if that is unfit."""
+        """Take torch's state as ours, or raise if it is unfit. Nothing of torch's changes."""
+        for parameter in self._unlinked:
+            if state.get(parameter):
+                link_to(parameter)  # raises, with the reason
         views = {} if earlier is None else earlier._views
-        self._engine.replace_state(
-            {
-                link.ours: self._taken(link, state.get(link.theirs, {}), views)
-                for link in self._links
-            }
-        )
+        optional, states = [*self._inner.accumulators, "master"], {}
+        for link in self._links:
+            if (entry := state.get(link.theirs, {})) != {}:
+                fields, member = self._fields(link), self._engine.groups.members[link.ours]
+                given = self._dialect.read(entry, fields, optional)
+                states[member.parameter] = taken(member.key, link, given, fields, views)
+        self._engine.replace_state(states)
 
     def publish(self, state: TorchState) -> None:
         """Put views of our state into torch's."""
@@ -149,7 +112,7 @@ class Bridge:
                     if view is None:
                         view = to_torch(tensor)
                         view = link.outward(view) if fields[name].per == "element" else view
-                    entry[self._their_name(name)] = view
+                    entry[self._dialect.theirs(name)] = view
                     self._views[view] = tensor
         self._published = list(_entries(state))
 
@@ -161,6 +124,9 @@ class Bridge:
             list(map(len, lists)) == self._sizes
             and all(map(is_, chain.from_iterable(lists), self.parameters))
             and list(map(_address, self.distinct)) == self._addresses
+            and list(map(_is_contiguous, self.distinct)) == self._contiguous
+            and [p.stride() for p in self._strided] == self._strides
+            and all(p.grad is None for p in self._unlinked)
             and len(entries) == len(self._published)
             and all(map(is_, entries, self._published))
         )
@@ -177,6 +143,8 @@ class Bridge:
         }
         if any(isinstance(self._engine.groups.declared.get(name), Choice) for name in changed):
             return False
+        if not self._dialect.counts and bool(old["momentum"]) != bool(options["momentum"]):
+            return False  # SGD dampens neither without a momentum nor on its first step with one
         group.update(changed)
         self._options[number] = options
         return True
@@ -184,10 +152,11 @@ class Bridge:
     def _walkable(self, link: Link, gradient: torch.Tensor) -> torch.Tensor:
         """Return a gradient laid out as its parameter is, copying it only if it is not."""
         check_supported(gradient, "a gradient")
-        if _form(gradient) != _form(link.theirs):
+        found, wanted = ((t.dtype, t.shape, t.device) for t in (gradient, link.theirs))
+        if found != wanted:
             raise RuntimeError(
-                f"a gradient has the dtype, shape and device {_form(gradient)}, but its parameter "
-                f"has {_form(link.theirs)}"
+                f"a gradient has the dtype, shape and device {found}, but its "
+                f"parameter has {wanted}"
             )
         return link.inward(gradient.detach().resolve_neg()).contiguous()
 
@@ -199,14 +168,19 @@ class Bridge:
         ours: list[Tensor] = self._engine.groups.parameters
         if len(gradients) < len(found):
             kept = [at for at, gradient in enumerate(found) if gradient is not None]
-            links, forms = [links[at] for at in kept], [forms[at] for at in kept]
+            links, forms = [links[at] for at in kept], [[of[at] for at in kept] for of in forms]
             ours, theirs = [link.ours for link in links], [link.theirs for link in links]
         if not gradients:
             return True
-        if self._permuted or list(map(_form, gradients)) != forms or not _are_plain(gradients):
-            if list(map(_form, theirs)) != forms:
+        if _forms(gradients) != forms:
+            if _forms(theirs) != forms:
                 return False
             gradients = list(map(self._walkable, links, gradients))
+        elif self._permuted or not all(map(_is_contiguous, gradients)):
+            gradients = [
+                g if _lies_like(g, link) else self._walkable(link, g)
+                for link, g in zip(links, gradients, strict=True)
+            ]
         addresses = list(map(_address, gradients))
         if 0 in addresses:
             if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
@@ -222,14 +196,7 @@ class Bridge:
         return True
 
 
-def _lies_as(own: Tensor, seen: Tensor, dtype: Any) -> bool:
-    """Return whether torch's view, in a parameter's present order, is still our whole array."""
-    address = (
-        own._device.addresses([own._data, seen._data]) if own._device is seen._device else [0, 1]
-    )
-    return own.dtype == dtype and own._shape == seen._shape and address[0] == address[1]
-
-
-def _are_plain(gradients: list[torch.Tensor]) -> bool:
-    dense = set(map(attrgetter("layout"), gradients)) == {torch.strided}
-    return dense and all(map(torch.Tensor.is_contiguous, gradients))
+def _lies_like(gradient: torch.Tensor, link: Link) -> bool:
+    if link.order is None:
+        return gradient.is_contiguous()
+    return gradient.stride() == link.theirs.stride()

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BFLOAT16
@@ -31,7 +32,8 @@ def check_supported(tensor: torch.Tensor, what: str) -> None:
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """Return the permutation that makes a dense tensor contiguous, or None if none is needed."""
-    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    strides = tensor.stride()
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -strides[axis]))
     return None if tensor.is_contiguous() or not tensor.permute(order).is_contiguous() else order
 
 
@@ -48,7 +50,7 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
 def to_torch(tensor: Tensor) -> torch.Tensor:
     """Return a torch tensor on the memory of one of ours."""
     with tensor._device.active():
-        return torch.from_dlpack(tensor._data)
+        return from_dlpack(tensor._data)
 
 
 def on_stream_of(place: torch.device) -> AbstractContextManager[Any]:

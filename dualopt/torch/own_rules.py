@@ -7,6 +7,8 @@ from dualopt.optimizer.groups import SHARED_OPTIONS
 from dualopt.optimizer.optimizer import refuse
 from dualopt.torch.adapter import Optimizer
 
+_CLASSES: dict[type[optimizer.Optimizer], type[Optimizer]] = {}
+
 
 def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
     """Return the torch optimizer class of a `dualopt.optimizer.Optimizer` subclass.
@@ -16,6 +18,17 @@ def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
     """
     if not (isinstance(rule, type) and issubclass(rule, optimizer.Optimizer)):
         raise TypeError(f"from_rule takes a subclass of dualopt.optimizer.Optimizer, got {rule!r}")
+    if rule not in _CLASSES:
+        _CLASSES[rule] = _adapted(rule)
+    return _CLASSES[rule]
+
+
+def _blank(rule: type[optimizer.Optimizer]) -> Optimizer:
+    """Return an instance for pickle to fill, which cannot find the class by its name."""
+    return object.__new__(from_rule(rule))
+
+
+def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
     names = list(dict.fromkeys([*rule.hyperparameters, "weight_decay"]))
 
     class Adapted(Optimizer):
@@ -35,9 +48,7 @@ def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 "lr": lr,
                 "maximize": ours.pop("maximize", False),
             }
-            if (
-                "weight_decay" not in rule.hyperparameters
-            ):  # as the user gave it, for plain state dicts
+            if "weight_decay" not in rule.hyperparameters:  # a number keeps state dicts plain
                 defaults["weight_decay"] = options.get(
                     "weight_decay", found["weight_decay"] and found["weight_decay"].coeff
                 )
@@ -50,6 +61,11 @@ def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
 
         def __getstate__(self) -> dict[str, Any]:
             return {**super().__getstate__(), "_arguments": self._arguments}
+
+        def __reduce__(self) -> str | tuple[Any, ...]:
+            if type(self) is Adapted:
+                return _blank, (rule,), self.__getstate__()
+            return object.__new__, (type(self),), self.__getstate__()
 
     Adapted.__name__ = Adapted.__qualname__ = rule.__name__
     Adapted.__doc__ = rule.__doc__

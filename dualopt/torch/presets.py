@@ -81,3 +81,4 @@ class AdamW8bit(Adam8bit):
     """`AdamW` with 8-bit state, under bitsandbytes' signature. The default decay is 0.01."""
 
     _decoupled = True
+    _fixed = ("decoupled_weight_decay",)

@@ -1,4 +1,4 @@
-"""torch.optim's classes, with Lion and Lamb: each is a signature, and names for one of our rules."""
+"""torch.optim's classes, with Lion and Lamb: each a signature, and names for one of our rules."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +42,7 @@ class SGD(Optimizer):
     _rule = TorchSGD
     _renamed = _names("momentum", "dampening", "nesterov")
     _state_names = {"velocity": "momentum_buffer"}
+    _counts = False
 
     def __init__(
         self,
@@ -91,6 +92,8 @@ class Adam(_EitherDecay):
 
 class AdamW(Adam):
     """`torch.optim.AdamW`, fused."""
+
+    _fixed = ("decoupled_weight_decay",)
 
     def __init__(
         self,
