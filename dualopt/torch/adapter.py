@@ -139,9 +139,10 @@ class Optimizer(torch.optim.Optimizer):
 
         def count_in_floats(_: Any, packed: dict[str, Any]) -> None:
             for key, entry in packed["state"].items():
+                packed["state"][key] = dict(entry)
                 if isinstance(step := entry.get("step"), torch.Tensor):
                     exact = torch.float32 if step < 2**24 else torch.float64
-                    packed["state"][key] = {**entry, "step": step.to("cpu", exact)}
+                    packed["state"][key]["step"] = step.to("cpu", exact)
 
         with self.register_state_dict_post_hook(count_in_floats, prepend=True):
             return super().state_dict()

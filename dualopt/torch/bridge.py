@@ -4,9 +4,9 @@ It is built from torch's `param_groups` and `state`, and publishes its own state
 views. Whenever either is changed from outside, the adapter builds a new bridge from what is there.
 """
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import chain
-from operator import is_
+from operator import attrgetter, eq, is_
 from typing import Any
 
 import torch
@@ -19,22 +19,24 @@ from dualopt.optimizer.state import Layout
 from dualopt.torch.link import Link, link_to
 from dualopt.torch.memory import check_supported, to_torch
 from dualopt.torch.translation import Dialect, taken
+from dualopt.torch.watching import Edits, WatchedDict, form_guard
 
 TorchState = MutableMapping[torch.Tensor, Any]
 
 _address = torch.Tensor.data_ptr
 _is_contiguous = torch.Tensor.is_contiguous
+_TRAITS = [attrgetter(name) for name in ("dtype", "shape", "device", "layout")]
 
 
 def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
-    """Return the dtypes, shapes, devices and layouts. Columns are cheaper to build than rows."""
-    on_cpu = all([t.is_cpu for t in tensors])  # noqa: C419 - a list is faster
-    return [
-        [t.dtype for t in tensors],
-        [t.shape for t in tensors],
-        ["cpu"] * len(tensors) if on_cpu else ["cpu" if t.is_cpu else t.device for t in tensors],
-        [t.layout for t in tensors],
-    ]
+    """Return the dtypes, shapes, devices and layouts. Columns are cheaper to check than rows."""
+    return [list(map(trait, tensors)) for trait in _TRAITS]
+
+
+def _have_forms(tensors: Sequence[torch.Tensor], forms: list[list[Any]]) -> bool:
+    # One at a time: a thousand live shapes would set off Python's collector at every step.
+    columns = zip(_TRAITS, forms, strict=True)
+    return all(all(map(eq, map(trait, tensors), column)) for trait, column in columns)
 
 
 def _links(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, Link]:
@@ -47,10 +49,6 @@ def _links(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, Link]:
             if parameter.grad is not None:
                 raise
     return links
-
-
-def _entries(state: TorchState) -> Iterator[Any]:
-    return chain(state, state.values(), chain.from_iterable(map(dict.values, state.values())))
 
 
 class Bridge:
@@ -77,7 +75,9 @@ class Bridge:
         self._contiguous = list(map(_is_contiguous, self.distinct))
         self._strided = [p for p in self.distinct if not p.is_contiguous()]
         self._strides = [p.stride() for p in self._strided]
-        self._permuted = any(link.order for link in self._links)
+        self._dense = all(link.order or link.theirs.is_contiguous() for link in self._links)
+        self._edits = Edits()
+        self._fit_the_kernels = form_guard([p.detach() for p in self.distinct])
         self._published: list[Any] = []
         self._published_from: UpdatePlan | None = None
         self._views: dict[torch.Tensor, Tensor] = {}
@@ -114,12 +114,15 @@ class Bridge:
                         view = link.outward(view) if fields[name].per == "element" else view
                     entry[self._dialect.theirs(name)] = view
                     self._views[view] = tensor
-        self._published = list(_entries(state))
+        for parameter, given in state.items():
+            state[parameter] = given if isinstance(given, WatchedDict) else WatchedDict(given)
+            state[parameter].edits = self._edits
+        self._edits.seen = False
+        self._published = [*state, *state.values()]
 
     def fits(self, groups: Sequence[Mapping[str, Any]], state: TorchState) -> bool:
         """Return whether torch's parameters and state are still those that this was built on."""
         lists = [group["params"] for group in groups]
-        entries = list(_entries(state))
         return (
             list(map(len, lists)) == self._sizes
             and all(map(is_, chain.from_iterable(lists), self.parameters))
@@ -127,8 +130,9 @@ class Bridge:
             and list(map(_is_contiguous, self.distinct)) == self._contiguous
             and [p.stride() for p in self._strided] == self._strides
             and all(p.grad is None for p in self._unlinked)
-            and len(entries) == len(self._published)
-            and all(map(is_, entries, self._published))
+            and not self._edits.seen
+            and 2 * len(state) == len(self._published)
+            and all(map(is_, chain(state, state.values()), self._published))
         )
 
     def set_options(self, number: int, options: dict[str, Any]) -> bool:
@@ -172,15 +176,14 @@ class Bridge:
             ours, theirs = [link.ours for link in links], [link.theirs for link in links]
         if not gradients:
             return True
-        if _forms(gradients) != forms:
-            if _forms(theirs) != forms:
+        if not (self._dense and theirs is self.distinct and self._fit_the_kernels(*gradients)):
+            if _have_forms(gradients, forms):
+                pairs = zip(links, gradients, strict=True)
+                gradients = [g if _lies_like(g, k) else self._walkable(k, g) for k, g in pairs]
+            elif _have_forms(theirs, forms):
+                gradients = list(map(self._walkable, links, gradients))
+            else:
                 return False
-            gradients = list(map(self._walkable, links, gradients))
-        elif self._permuted or not all(map(_is_contiguous, gradients)):
-            gradients = [
-                g if _lies_like(g, link) else self._walkable(link, g)
-                for link, g in zip(links, gradients, strict=True)
-            ]
         addresses = list(map(_address, gradients))
         if 0 in addresses:
             if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
