@@ -1,7 +1,7 @@
 """The host as a device: NumPy arrays and LLVM kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array, Launch, Runner
 
 _CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 14  # elements; aligning costs a microsecond
+
+
+def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return an array that starts on a cache line, so that no vector straddles two."""
+    raw = allocate(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -read_addresses([raw])[0] % _CACHE_LINE)
 
 
 class CpuDevice(Device):
@@ -22,12 +29,12 @@ class CpuDevice(Device):
     xp = np
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return np.empty(shape, dtype)
+        if math.prod(shape) < _WORTH_ALIGNING:
+            return np.empty(shape, dtype)
+        return _aligned(np.empty, shape, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        length = math.prod(shape) * dtype.itemsize
-        raw = np.zeros(length + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -self.address(raw) % _CACHE_LINE)
+        return _aligned(np.zeros, shape, dtype)
 
     def write(self, target: Array, source: HostArray) -> None:
         target[...] = source

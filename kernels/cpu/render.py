@@ -17,6 +17,7 @@ from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_id
 from dualopt.kernels.trace import Value
 
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
+_UNROLLED_OPS = 6  # a sweep this short, such as a norm's, then folds its terms in registers
 
 
 def render(kernel: Kernel, target: Target) -> str:
@@ -138,22 +139,30 @@ class _Function:
         self.call_memory("memcpy.p0.p0.i64", to, source, length)
 
     def emit_sweep(self, sweep: Sweep) -> None:
+        if sweep.folds and len(sweep.elements) <= _UNROLLED_OPS:
+            for at in range(0, BLOCK, self.lanes):
+                self.emit_vector(sweep, I64(at))
+        else:
+            with self.b.loop(
+                I64(0), I64(BLOCK) if self.kept else self.count, self.lanes, name="at"
+            ) as at:
+                self.emit_vector(sweep, at)
+
+    def emit_vector(self, sweep: Sweep, at: Any) -> None:
         b = self.b
-        end = I64(BLOCK) if self.kept else self.count
-        with b.loop(I64(0), end, self.lanes, name="at") as at:
-            self.at, self.vectors = at, dict[Node, Any]()
-            for n in sweep.elements:
-                self.vectors[n] = self.element(n)
-                if n in self.kept:
-                    self.write_vector(self.vectors[n], self.kept[n], n.dtype)
-            for n in sweep.folds:
-                limit = b.splat(b.trunc(b.sub(self.count, at), I32), self.lanes)
-                inside = b.icmp_signed("<", self.lane_numbers(I32), limit)
-                padding = b.splat(self.scalar(fold_identity(n), at), self.lanes)
-                term = b.select(inside, self.vector(n.args[0]), padding)
-                self.write_vector(term, self.kept[n], n.dtype)
-            for s in sweep.stores:
-                self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
+        self.at, self.vectors = at, dict[Node, Any]()
+        for n in sweep.elements:
+            self.vectors[n] = self.element(n)
+            if n in self.kept:
+                self.write_vector(self.vectors[n], self.kept[n], n.dtype)
+        for n in sweep.folds:
+            limit = b.splat(b.trunc(b.sub(self.count, at), I32), self.lanes)
+            inside = b.icmp_signed("<", self.lane_numbers(I32), limit)
+            padding = b.splat(self.scalar(fold_identity(n), at), self.lanes)
+            term = b.select(inside, self.vector(n.args[0]), padding)
+            self.write_vector(term, self.kept[n], n.dtype)
+        for s in sweep.stores:
+            self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
 
     def lane_numbers(self, kind: Any) -> Any:
         return ir.VectorType(kind, self.lanes)(list(range(self.lanes)))
