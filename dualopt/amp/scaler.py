@@ -8,6 +8,7 @@ from dualopt.eager import autodiff
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import no_grad
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
+from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.tensor import Tensor
@@ -133,7 +134,7 @@ class GradScaler:
                 )
                 assign(where(grows, 0, good), self._state["incr_count"])
                 assign(where(shrinks, 0, bad), self._state["decr_count"])
-            assign(False, overflowed)
+            assign(zeros_like(overflowed), overflowed)
 
     def last_step_skipped(self) -> bool:
         """Return whether the last step, or its window of accumulation, was dropped. It waits."""

@@ -52,6 +52,17 @@ def test_a_steady_step_allocates_nothing_and_never_waits(case):
     assert counts["copies"] == 2 * 4
 
 
+def test_a_scaled_step_and_the_scales_update_never_wait():
+    training = Training(CASES[0], shapes=_FILLED).step(0)
+    scaler = dualopt.amp.GradScaler()
+    for _ in range(2):  # the first round plans
+        with machine.counting() as counts:
+            scaler.step(training.opt)
+            scaler.update()
+    assert counts["launches"] > 0
+    assert counts["waits"] == 0
+
+
 def test_many_tensors_take_no_more_launches_than_one():
     launches = []
     for count in (1, 50):
