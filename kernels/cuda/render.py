@@ -36,7 +36,9 @@ class _Function:
         self.depth = 0
         self.names: dict[Node, str] = {}
         second = "const i64* pieces" if kernel.over_blocks else "i64 rows"
-        self.emit(f'extern "C" __global__ void __launch_bounds__({THREADS})')
+        # A row kernel has few threads, so the assembler need not spill to fit more blocks at once.
+        bounds = f"{THREADS}" if kernel.over_blocks else f"{THREADS}, 1"
+        self.emit(f'extern "C" __global__ void __launch_bounds__({bounds})')
         with self.nested(f"{kernel.symbol}(const i64* table, {second})"):
             if kernel.over_blocks:
                 self.emit("const i64* piece = pieces + 3 * i64(blockIdx.x);")
