@@ -2,7 +2,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define memcpy __builtin_memcpy
 #define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
