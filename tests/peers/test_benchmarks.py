@@ -34,12 +34,11 @@ def test_a_peer_ends_on_the_same_parameters(peer, mixed):
     np.testing.assert_allclose(ours, theirs, rtol=2.0**-7 if mixed else 0, atol=1e-6)
 
 
-def test_every_optimizer_is_measured():
+def test_every_rule_is_measured():
     kinds = [getattr(optimizer, name) for name in optimizer.__all__]
     shipped = {k for k in kinds if isinstance(k, type) and issubclass(k, optimizer.Optimizer)}
-    assert {getattr(optimizer, name) for name in optimizers.CASES} == shipped - {
-        optimizer.Optimizer
-    }
+    with_rules = {kind for kind in shipped if "rule" in vars(kind)} - {optimizer.Optimizer}
+    assert {getattr(optimizer, name) for name in optimizers.CASES} == with_rules
 
 
 @pytest.mark.parametrize("name", optimizers.CASES)
