@@ -14,12 +14,17 @@ from tests.dualopt.optimizer.catalog import CASES
 
 
 @pytest.mark.parametrize(("first", "second"), [("eager", "static"), ("static", "eager")])
-def test_every_optimizer_resumes_in_the_middle_of_an_accumulation(first, second, tmp_path):
+def test_every_optimizer_resumes_in_the_middle_of_an_accumulation(
+    first, second, tmp_path, pytestconfig
+):
     for case in CASES:
         state = Run(case, seed=1).train(first, range(SAVED_AT)).state()
         assert state["opt"]["accumulation"]["calls"] == 1
         dualopt.save(state, tmp_path / case.id)
-    command = [sys.executable, "-m", training.__name__, tmp_path, second, dualopt.get_device()]
+    # A new process has the emulated GPU only if it is started within it.
+    within = ["tests.cuda.emulator"] if pytestconfig.getoption("device") == "emulated" else []
+    arguments = [training.__name__, tmp_path, second, dualopt.get_device()]
+    command = [sys.executable, "-m", *within, *arguments]
     subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     for case in CASES:
         unbroken = Run(case, seed=1).train(first, range(STEPS)).state()
