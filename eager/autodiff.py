@@ -19,7 +19,7 @@ def _check_usable(origin: Origin, current: Mode) -> Tensor:
             "backward() has already run through this graph, and freed it. "
             "Pass retain_graph=True to the earlier call to keep it."
         )
-    for tensor in (*origin.inputs, origin.result):
+    for tensor in (*origin.inputs, origin.result) if origin.op.reads_values else ():
         if current.last_write(tensor._memory) > origin.time:
             what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
             raise RuntimeError(

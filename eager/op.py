@@ -32,6 +32,7 @@ class Op:
         writes: `(*inputs)` gives the tensors that the op changes. Such an op has no result, and
             its `out` is None.
         trains: Whether the op is left out of a program that is cloned for evaluation.
+        reads_values: False if the gradient reads no input's values, which may then change.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Op:
     random: bool = False
     writes: Callable[..., Iterable[Tensor]] | None = None
     trains: bool = False
+    reads_values: bool = True
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

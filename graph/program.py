@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dualopt.eager.op import Op
+from dualopt.eager.ops.training import ALIAS, WHEN_TRAINING
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import size_sources
 from dualopt.eager.tensor import Memory, Scalar, Tensor
@@ -107,7 +108,8 @@ class Program:
     def clone(self, for_test: bool = False) -> Program:
         """Return a program with the same ops, variables and parameters, that grows by itself.
 
-        With `for_test`, the backward ops and the optimizers' updates are left out.
+        With `for_test`, the backward ops and the optimizers' updates are left out, dropout passes
+        its input on, and batch normalization uses its running statistics and leaves them alone.
         """
         twin = Program()
         twin._feeds = dict(self._feeds)
@@ -117,8 +119,9 @@ class Program:
             parts = vars(self._backward).items()
             twin._backward = replace(self._backward, **{name: part.copy() for name, part in parts})
         for instruction in self._instructions:
-            if not for_test or twin._evaluates(instruction, self._backward.spans):
-                twin._append(instruction)
+            step = _in_evaluation(instruction) if for_test else instruction
+            if not for_test or twin._evaluates(step, self._backward.spans):
+                twin._append(step)
         twin._left_out = self._left_out + len(self) - len(twin)
         return twin
 
@@ -158,6 +161,12 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self)} ops, fed by {list(self._feeds)}>"
+
+
+def _in_evaluation(step: Instruction) -> Instruction:
+    if step.op is not WHEN_TRAINING:
+        return step
+    return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])
 
 
 def _type(tensor: Tensor) -> str:
