@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
 from typing import Any, TypeAlias
 
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device
+from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import FLOAT32, HALVES, DType
 from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import Formula
 
 Inferred: TypeAlias = tuple[Shape, DType]
 Forward: TypeAlias = Callable[..., None]
+Bind: TypeAlias = Callable[..., Call]
 Gradient: TypeAlias = Callable[..., Tensor]
+
+
+def _at_once(bind: Bind) -> Forward:
+    @wraps(bind)
+    def forward(*args: Any, **attrs: Any) -> None:
+        bind(*args, **attrs)()
+
+    return forward
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +42,10 @@ class Op:
         writes: `(*inputs)` gives the tensors that the op changes. Such an op has no result, and
             its `out` is None.
         trains: Whether the op is left out of a program that is cloned for evaluation.
+        bind: Takes what `forward` takes, and returns the call that does it, with all that is the
+            same from run to run already worked out. `forward` defaults to making that call.
+        formula: What an elementwise op computes, on traced values. It has the bits of `forward`
+            wherever `exact(result's dtype, *inputs' dtypes)`, and a program may then fuse it.
         reads_values: False if the gradient reads no input's values, which may then change.
     """
 
@@ -44,8 +58,13 @@ class Op:
     writes: Callable[..., Iterable[Tensor]] | None = None
     trains: bool = False
     reads_values: bool = True
+    bind: Bind | None = None
+    formula: Formula | None = None
+    exact: Callable[..., bool] = field(default=lambda *dtypes: True)
 
     def __post_init__(self) -> None:
+        if self.forward is None and self.bind is not None:
+            object.__setattr__(self, "forward", _at_once(self.bind))
         OPS[self.name] = self
 
     @cached_property

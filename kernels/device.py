@@ -1,7 +1,7 @@
 """What the layers above need from a device: arrays, their addresses, and a way to run kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.lines import LineKernel
 
 HostArray: TypeAlias = NDArray[Any]
+Call: TypeAlias = Callable[[], object]
+"""Work with all its arguments in place."""
+LineLauncher: TypeAlias = Callable[..., Call]
+"""Given a word for each slot of a line kernel, it returns the call that runs the kernel."""
 
 _ALWAYS_ACTIVE = nullcontext()
 
@@ -59,6 +64,12 @@ class Device(ABC):
     place: Place
     xp: Any
     """The array library: NumPy, or one with its interface."""
+    alignment: int
+    """The number of bytes that the address of a large array is a multiple of."""
+    span: int
+    """How many elements make a line, where a kernel is free to choose."""
+    library_limit: int
+    """Below this many elements, `xp` does an exactly rounded op faster and to the same bits."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -85,6 +96,10 @@ class Device(ABC):
         """Return each array's address, or 0 for one that a kernel cannot walk from there."""
 
     @abstractmethod
+    def starts(self, arrays: list[Array]) -> list[int]:
+        """Return the address of each array's first element, whatever its layout."""
+
+    @abstractmethod
     def is_writable(self, array: Array) -> bool:
         """Return whether an array's memory may be written."""
 
@@ -99,6 +114,13 @@ class Device(ABC):
     @abstractmethod
     def runner(self, launches: Sequence[Launch]) -> Runner:
         """Compile launches, and make them ready to be run many times."""
+
+    @abstractmethod
+    def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
+        """Compile a line kernel, for so many lines of up to `width` elements."""
+
+    def wait(self) -> None:  # noqa: B027 - the host's work is done when its calls return
+        """Return when all queued work is done."""
 
     @abstractmethod
     def describe(self) -> str:

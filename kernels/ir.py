@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -96,6 +96,8 @@ def fold_identity(fold: Node) -> Node:
     """Return what stands in for the elements that a row's last block lacks."""
     if fold.op == "block_sum":
         return constant(-0.0, fold.dtype)  # x + -0.0 is x for every x; x + 0.0 is not, for -0.0
+    if fold.dtype.kind == "f":
+        return constant(np.inf if fold.op == "block_min" else -np.inf, fold.dtype)
     limits = np.iinfo(fold.dtype)
     return constant(limits.max if fold.op == "block_min" else limits.min, fold.dtype)
 
@@ -202,7 +204,7 @@ class Kernel:
         """The function's name in generated source. The prefix keeps it apart from libraries'."""
         return _identifier("kernel", self.name)
 
-    def substituted(self, mapping: Mapping[Node, Node]) -> Kernel:
+    def substituted(self, mapping: Mapping[Node, Node]) -> Self:
         """Return this kernel with each node of `mapping` replaced."""
         new = dict(mapping)
 
@@ -221,12 +223,14 @@ def _identifier(prefix: str, text: str) -> str:
     return "_".join([prefix, *re.findall("[A-Za-z0-9]+", text)])
 
 
-def ordered(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Return the roots and all that they depend on, each after its arguments."""
+def ordered(
+    roots: Iterable[Node], among: Callable[[Node], bool] = lambda n: True
+) -> tuple[Node, ...]:
+    """Return the roots and all that they depend on, each after its arguments, within `among`."""
     done: dict[Node, None] = {}
-    stack = list(roots)[::-1]
+    stack = list(filter(among, roots))[::-1]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in done]
+        waiting = [arg for arg in stack[-1].args if arg not in done and among(arg)]
         if waiting:
             stack.extend(reversed(waiting))
         else:

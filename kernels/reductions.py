@@ -26,6 +26,16 @@ def fold(kind: str, x: Value) -> Value:
     return Value(node(f"block_{kind}", x.dtype, x.node, level=Level.BLOCK))
 
 
+def line_sum(x: Value) -> Value:
+    """Return the sum of floats along a line."""
+    return fold("sum", x)
+
+
+def line_max(x: Value) -> Value:
+    """Return the largest float along a line. A NaN may or may not be passed over."""
+    return Value(node("block_max", x.dtype, x.node, level=Level.BLOCK))
+
+
 def total(x: Operand) -> Value:
     """Return the sum of `x` over the whole tensor, in float64."""
     return Value(node("row_sum", FLOAT64, typed(x, FLOAT64).node, level=Level.ROW))

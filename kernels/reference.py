@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
 from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
 from dualopt.kernels.launch import Array, Launch, Table, Words, count_blocks
+from dualopt.kernels.lines import PARTIALS, LineKernel
 
 
 def _powi(base: Any, count: Any) -> Any:
@@ -116,6 +118,54 @@ class _Row:
                 return terms
             case op:
                 return _FUNCTIONS[op](*args)
+
+
+class _Line(_Row):
+    """One line of a line kernel. Element values have the shape (length,)."""
+
+    def __init__(self, kernel: LineKernel, words: Words, number: int) -> None:
+        super().__init__(kernel, words)
+        self.number, self.length = np.int64(number), kernel.length
+
+    def run(self) -> None:
+        for n in self.kernel.nodes:
+            self.values[n] = self.evaluate(n)
+        for store in self.kernel.stores:
+            self.memory(store.target)[...] = self.values[store.value]
+
+    def memory(self, n: Node) -> Array:
+        first = self.array(n, int(self.values[n.args[0]]), 1)
+        if n.level is not Level.ELEMENT:
+            return first.reshape(())
+        stride = int(self.values[n.args[1]]) if n.args[1:] else 1
+        return as_strided(first, (int(self.values[self.length]),), (stride * first.itemsize,))
+
+    def positions(self) -> Array:
+        return np.arange(int(self.values[self.length]))
+
+    def evaluate(self, n: Node) -> Any:
+        if n.op == "line":
+            return self.number
+        if n.op == "at":
+            return self.memory(n).copy()
+        if n.op not in FOLDS:
+            return super().evaluate(n)
+        join = np.add if n.op == "block_sum" else lambda a, b: np.where(a < b, b, a)
+        terms = np.broadcast_to(self.values[n.args[0]], self.positions().shape)
+        partials = np.full(PARTIALS, fold_identity(n).number)
+        for start in range(0, terms.size, PARTIALS):
+            part = terms[start : start + PARTIALS]
+            partials[: part.size] = join(partials[: part.size], part)
+        while partials.size > 1:
+            partials = join(*np.split(partials, 2))
+        return partials[0]
+
+
+@np.errstate(all="ignore")
+def run_lines(kernel: LineKernel, lines: int, *words: int) -> None:
+    """Run a line kernel on host memory, one line at a time."""
+    for number in range(lines):
+        _Line(kernel, np.array([lines, *words], np.int64), number).run()
 
 
 class ReferenceRunner:

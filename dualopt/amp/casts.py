@@ -11,7 +11,7 @@ from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import FLOAT32, HALVES, DType, DTypeLike, as_dtype
 
 _WHITE = frozenset({"matmul", "linear"})
-_BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax"})
+_BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
     "elementwise_add": "add",
@@ -21,7 +21,6 @@ _PADDLE_NAMES = {
     "elementwise_pow": "pow",
     "reduce_sum": "sum",
     "reduce_mean": "mean",
-    "log_softmax": "softmax",
 }
 
 

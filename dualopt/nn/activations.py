@@ -5,9 +5,9 @@ from typing import Any
 
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.normalizing import log_softmax, softmax
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, silu, tanh
-from dualopt.eager.ops.reductions import log_softmax, softmax
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import compute_dtype
 from dualopt.nn.layer import Layer

@@ -1,7 +1,7 @@
 """Layers' computations as functions, with no parameters of their own."""
 
+from dualopt.eager.ops.normalizing import log_softmax, softmax
 from dualopt.eager.ops.pointwise import gelu, relu, sigmoid, silu, tanh
-from dualopt.eager.ops.reductions import log_softmax, softmax
 from dualopt.nn.activations import elu, leaky_relu, relu6, softplus
 from dualopt.nn.labels import one_hot
 from dualopt.nn.linear import linear

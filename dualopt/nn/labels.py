@@ -3,13 +3,19 @@
 from typing import Any
 
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.op import Bind, Inferred, Op, each, like_input
+from dualopt.eager.ops.layout import flatten
+from dualopt.eager.ops.normalizing import softmax_of
 from dualopt.eager.ops.operands import as_tensor
-from dualopt.eager.shapes import Dim, Shape, Spec, as_int, differ
+from dualopt.eager.shapes import Dim, Spec, as_int, differ
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT32, INT64, INTEGERS
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
+from dualopt.kernels.elementary import exp, log
 from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import Formula, bind_pointwise
+from dualopt.kernels.reductions import line_max, line_sum
+from dualopt.kernels.trace import Value, index, maximum, where
 
 
 def as_labels(label: Any, beside: Tensor | None = None) -> Tensor:
@@ -22,27 +28,29 @@ def as_labels(label: Any, beside: Tensor | None = None) -> Tensor:
     return tensor
 
 
-def _positions(
-    device: Device, label: Array, classes: int, ignore_index: int | None
-) -> tuple[Array, Array]:
-    """Return the rows that count, and where their labels lie in the flattened matrix of scores."""
-    flat = label.reshape(-1).astype(INT64, copy=False)
-    rows = (
-        device.xp.arange(flat.size) if ignore_index is None else (flat != ignore_index).nonzero()[0]
-    )
-    kept = flat if rows.size == flat.size else flat[rows]
-    if kept.size:
-        lowest, highest = int(kept.min()), int(kept.max())
-        if lowest < 0 or highest >= classes:
-            spared = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
-            raise ValueError(
-                f"with {classes} classes, a label must be in [0, {classes}){spared}, "
-                f"got {lowest if lowest < 0 else highest}"
-            )
-    return rows, rows * classes + kept
+def _check_range(label: Array, classes: int, ignore_index: int | None) -> None:
+    # As unsigned, a negative label is huge, so one pass clears the usual case.
+    if not label.size or (label.dtype == INT64 and int(label.view(UINT64).max()) < classes):
+        return
+    wide = label.astype(INT64, copy=False)
+    bad = (wide < 0) | (wide >= classes)
+    if (bad := bad if ignore_index is None else bad & (wide != ignore_index)).any():
+        spared = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
+        raise ValueError(
+            f"with {classes} classes, a label must be in [0, {classes}){spared}, "
+            f"got {int(wide[bad][0])}"
+        )
 
 
-def _infer_nll(scores: Spec, label: Spec, *, ignore_index: int | None, mean: bool) -> Inferred:
+def _checked(call: Call, label: Array, classes: int, ignore_index: int | None) -> Call:
+    def run() -> None:
+        _check_range(label, classes, ignore_index)
+        call()
+
+    return run
+
+
+def _infer_nll(scores: Spec, label: Spec, *, ignore_index: int | None, softmax: bool) -> Inferred:
     batch, given = scores.shape[:-1], label.shape
     wanted = (*batch, 1) if len(given) > len(batch) else batch
     if len(given) != len(wanted) or any(map(differ, given, wanted)):
@@ -50,63 +58,141 @@ def _infer_nll(scores: Spec, label: Spec, *, ignore_index: int | None, mean: boo
             f"scores of shape {scores.shape} need labels of shape {batch} or {(*batch, 1)}, "
             f"got {given}"
         )
-    return () if mean else given, scores.dtype
+    return given, scores.dtype
 
 
-def _nll(
-    device: Device, out: Array, scores: Array, label: Array, *, ignore_index: int | None, mean: bool
-) -> None:
-    rows, positions = _positions(device, label, scores.shape[-1], ignore_index)
-    picked = scores.reshape(-1)[positions]
-    if mean:
-        out[...] = (0 - picked.sum()) / out.dtype.type(max(rows.size, 1))
-    else:
-        out[...] = 0
-        out.reshape(-1)[rows] = 0 - picked
+def _column(array: Array, scores: Array) -> Array:
+    return array if array.ndim == scores.ndim else array[..., None]
 
 
-def _nll_backward(
+def _picked(x: Value, label: Value) -> Value:
+    return line_sum(where(index() == label, x, 0))
+
+
+def _nll(x: Value, label: Value, ignored: Value) -> Value:
+    return where(label.astype(INT64) == ignored, 0, 0 - _picked(x, label))
+
+
+def _softmax_nll(x: Value, label: Value, ignored: Value) -> Value:
+    largest = line_max(x)
+    loss = log(line_sum(exp(x - largest))) - (_picked(x, label) - largest)
+    return where(label.astype(INT64) == ignored, 0, loss)
+
+
+def _nll_slope(x: Value, label: Value, g: Value, ignored: Value) -> Value:
+    return where((index() == label) & (label.astype(INT64) != ignored), -g, 0)
+
+
+def _softmax_nll_slope(x: Value, label: Value, g: Value, ignored: Value) -> Value:
+    return where(label.astype(INT64) == ignored, 0, (softmax_of(x) - (index() == label)) * g)
+
+
+def _bind_nll(
     device: Device,
     out: Array,
-    g: Array,
+    scores: Array,
     label: Array,
     *,
-    to: Shape,
     ignore_index: int | None,
-    mean: bool,
-) -> None:
-    rows, positions = _positions(device, label, to[-1], ignore_index)
-    out[...] = 0
-    share = g / out.dtype.type(max(rows.size, 1)) if mean else g.reshape(-1)[rows]
-    out.reshape(-1)[positions] = -share
+    softmax: bool,
+) -> Call:
+    call = bind_pointwise(
+        device,
+        _softmax_nll if softmax else _nll,
+        _column(out, scores),
+        scores,
+        _column(label, scores),
+        -1 if ignore_index is None else ignore_index,  # -1 does not pass the check
+        along=scores.ndim - 1,
+    )
+    return _checked(call, label, scores.shape[-1], ignore_index)
 
 
-NLL_GRAD = Op("nll_grad", lambda g, label, to, **attrs: (to, g.dtype), _nll_backward)
-NLL = Op(
+def _bind_nll_grad(
+    device: Device,
+    out: Array,
+    x: Array,
+    label: Array,
+    g: Array,
+    *,
+    ignore_index: int,
+    softmax: bool,
+) -> Call:
+    formula = _softmax_nll_slope if softmax else _nll_slope
+    columns = (_column(label, x), _column(g, x))
+    return bind_pointwise(device, formula, out, x, *columns, ignore_index, along=x.ndim - 1)
+
+
+_NLL_GRAD = Op("nll_grad", like_input, bind=_bind_nll_grad)
+_NLL = Op(
     "nll",
     _infer_nll,
-    _nll,
-    each(lambda g, out, x, label, **attrs: apply(NLL_GRAD, g, label, to=x._shape, **attrs), None),
+    gradient=each(lambda g, out, x, label, **attrs: apply(_NLL_GRAD, x, label, g, **attrs), None),
+    bind=_bind_nll,
 )
 
 
 def negated_pick(
-    scores: Tensor, label: Tensor, ignore_index: int | None = None, *, mean: bool = False
+    scores: Tensor, label: Tensor, ignore_index: int | None, *, softmax: bool
 ) -> Tensor:
     """Return minus the score, on the last axis, of each label, and 0 for an ignored one.
 
-    With `mean`, return their mean over the labels that are not ignored, or 0 if all are.
+    With `softmax`, it picks from the scores' `log_softmax`, which is never stored.
     """
-    return apply(NLL, scores, label, ignore_index=ignore_index, mean=mean)
+    return apply(_NLL, scores, label, ignore_index=ignore_index, softmax=softmax)
 
 
-def _one_hot(device: Device, out: Array, label: Array, *, classes: int) -> None:
-    _, positions = _positions(device, label, classes, None)
-    out[...] = 0
-    out.reshape(-1)[positions] = 1
+def _counted(label: Value, ignored: Value) -> Value:
+    return maximum(line_sum((label.astype(INT64) != ignored).astype(FLOAT64)), 1)
 
 
-ONE_HOT = Op("one_hot", lambda label, classes: ((*label.shape, classes), FLOAT32), _one_hot)
+def _mean(losses: Value, label: Value, ignored: Value) -> Value:
+    return line_sum(losses.astype(FLOAT64)) / _counted(label, ignored)
+
+
+def _mean_slope(g: Value, label: Value, ignored: Value) -> Value:
+    return g / _counted(label, ignored)
+
+
+def _over_labels(formula: Formula) -> Bind:
+    def bind(device: Device, out: Array, x: Array, label: Array, *, ignore_index: int) -> Call:
+        return bind_pointwise(device, formula, out.reshape(-1), x, label, ignore_index, along=0)
+
+    return bind
+
+
+_MEAN_GRAD = Op(
+    "labelled_mean_grad",
+    lambda g, label, ignore_index: (label.shape, g.dtype),
+    bind=_over_labels(_mean_slope),
+)
+_MEAN = Op(
+    "labelled_mean",
+    lambda losses, label, ignore_index: ((), losses.dtype),
+    gradient=each(lambda g, out, x, label, **attrs: apply(_MEAN_GRAD, g, label, **attrs), None),
+    bind=_over_labels(_mean),
+)
+
+
+def labelled_mean(losses: Tensor, label: Tensor, ignore_index: int) -> Tensor:
+    """Return the losses' sum over the number of labels that are not ignored, or over 1."""
+    if len(label._shape) != 1:
+        losses, label = flatten(losses), flatten(label)
+    return apply(_MEAN, losses, label, ignore_index=ignore_index)
+
+
+def _is_label(label: Value) -> Value:
+    return index() == label
+
+
+def _bind_one_hot(device: Device, out: Array, label: Array, *, classes: int) -> Call:
+    call = bind_pointwise(device, _is_label, out, label[..., None], along=label.ndim)
+    return _checked(call, label, classes, None)
+
+
+ONE_HOT = Op(
+    "one_hot", lambda label, classes: ((*label.shape, classes), FLOAT32), bind=_bind_one_hot
+)
 
 
 def one_hot(x: Tensor, num_classes: Dim = -1, name: str | None = None) -> Tensor:

@@ -3,17 +3,18 @@
 import numbers
 from typing import Any
 
+from dualopt.eager.autocast import casting
 from dualopt.eager.ops.arithmetic import equal, not_equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.indexing import gather
 from dualopt.eager.ops.layout import flatten, move_axis, reshape_to, unsqueeze
+from dualopt.eager.ops.normalizing import log_softmax
 from dualopt.eager.ops.operands import as_float, as_tensor, promoted
 from dualopt.eager.ops.pointwise import isinf, log
-from dualopt.eager.ops.reductions import log_softmax
 from dualopt.eager.shapes import as_axis, as_int, differ, padded
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
-from dualopt.nn.labels import as_labels, negated_pick
+from dualopt.nn.labels import as_labels, labelled_mean, negated_pick
 from dualopt.nn.layer import Layer
 
 
@@ -60,9 +61,7 @@ def _with_hard_labels(
     reduction: str,
     smoothing: float,
 ) -> Tensor:
-    if weight is None and not smoothing and reduction == "mean":
-        return negated_pick(logp, label, ignore_index, mean=True)
-    losses = negated_pick(logp, label, ignore_index)
+    losses = negated_pick(logp, label, ignore_index, softmax=False)
     label = cast(label, INT64)
     kept = not_equal(label, ignore_index)
     if smoothing:
@@ -141,14 +140,23 @@ def cross_entropy(
     if moved:
         scores = move_axis(scores, axis, -1)
         label = move_axis(label, axis, -1) if keeps_axis else label
-    # The `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
-    logp = log_softmax(scores) if use_softmax else log(where(equal(scores, 0), 0, scores))
-    weight = None if weight is None else _class_weights(weight, logp)
-    if soft:
-        loss = _with_soft_labels(logp, label, weight, reduction, label_smoothing)
+    ignored = int(ignore_index)
+    if use_softmax and weight is None and not (soft or label_smoothing):
+        label = as_labels(label)
+        with casting(None):
+            loss = negated_pick(scores, label, ignored, softmax=True)
+            if reduction == "mean":
+                loss = labelled_mean(loss, label, ignored)
+        loss = loss.sum() if reduction == "sum" else loss
     else:
-        hard = as_labels(label)
-        loss = _with_hard_labels(logp, hard, weight, ignore_index, reduction, label_smoothing)
+        # The `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
+        logp = log_softmax(scores) if use_softmax else log(where(equal(scores, 0), 0, scores))
+        weight = None if weight is None else _class_weights(weight, logp)
+        if soft:
+            loss = _with_soft_labels(logp, label, weight, reduction, label_smoothing)
+        else:
+            hard = as_labels(label)
+            loss = _with_hard_labels(logp, hard, weight, ignored, reduction, label_smoothing)
     if moved and keeps_axis and reduction == "none":
         loss = move_axis(loss, -1, axis)
     return cast(loss, given._dtype)

@@ -1,5 +1,6 @@
 """Broadcasting ops of two or three operands: arithmetic, comparisons, logic and `where`."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,23 +10,16 @@ from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
 from dualopt.eager.ops.creation import CAST, cast
+from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
 from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.kernels import trace
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES
 from dualopt.kernels.launch import Array
-
-
-def library(function: str) -> Forward:
-    """Return the forward function that calls a ufunc of the device's array library."""
-
-    @widened
-    def forward(device: Device, out: Array, *inputs: Array) -> None:
-        getattr(device.xp, function)(*inputs, out=out)
-
-    return forward
+from dualopt.kernels.pointwise import Formula
 
 
 def _infer(x: Spec, y: Spec) -> Inferred:
@@ -82,19 +76,23 @@ def _by_exponent(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 _same: Gradient = lambda g, *rest: g  # noqa: E731
 
-ADD = Op("add", _infer, library("add"), _broadcasting(_same, _same))
-SUBTRACT = Op("subtract", _infer, library("subtract"), _broadcasting(_same, lambda g, *rest: -g))
-MULTIPLY = Op(
-    "multiply",
-    _infer,
-    library("multiply"),
-    _broadcasting(lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
+
+def _exact(name: str, formula: Formula, small: str | Forward, *gradients: Gradient) -> Op:
+    gradient = _broadcasting(*gradients)
+    return elementwise(name, _infer, formula, gradient, small=small, exact=on_numbers)
+
+
+ADD = _exact("add", operator.add, "add", _same, _same)
+SUBTRACT = _exact("subtract", operator.sub, "subtract", _same, lambda g, *rest: -g)
+MULTIPLY = _exact(
+    "multiply", operator.mul, "multiply", lambda g, out, x, y: g * y, lambda g, out, x, y: g * x
 )
-DIVIDE = Op(
+DIVIDE = _exact(
     "divide",
-    _infer,
-    library("true_divide"),
-    _broadcasting(lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out) / y),
+    operator.truediv,
+    "true_divide",
+    lambda g, out, x, y: g / y,
+    lambda g, out, x, y: -(g * out) / y,
 )
 FLOOR_DIVIDE = Op("floor_divide", _infer, library("floor_divide"))
 REMAINDER = Op(
@@ -105,21 +103,19 @@ REMAINDER = Op(
 )
 POW = Op("pow", _infer, library("power"), _broadcasting(_by_base, _by_exponent))
 LOG = Op("log", like_input, library("log"), lambda k, g, out, x: g / x)
-MAXIMUM = Op(
+MAXIMUM = _exact(
     "maximum",
-    _infer,
+    trace.maximum,
     _selecting("greater"),
-    _broadcasting(
-        lambda g, out, x, y: _share(g, x > y, x, y), lambda g, out, x, y: _share(g, y > x, x, y)
-    ),
+    lambda g, out, x, y: _share(g, x > y, x, y),
+    lambda g, out, x, y: _share(g, y > x, x, y),
 )
-MINIMUM = Op(
+MINIMUM = _exact(
     "minimum",
-    _infer,
+    trace.minimum,
     _selecting("less"),
-    _broadcasting(
-        lambda g, out, x, y: _share(g, x < y, x, y), lambda g, out, x, y: _share(g, y < x, x, y)
-    ),
+    lambda g, out, x, y: _share(g, x < y, x, y),
+    lambda g, out, x, y: _share(g, y < x, x, y),
 )
 
 
@@ -139,8 +135,12 @@ def _binary(op: Op, doc: str, **promotion: bool) -> Callable[..., Tensor]:
     return function
 
 
-def _truth(name: str, function: str, doc: str) -> Callable[..., Tensor]:
-    return _binary(Op(name, _infer_truth, library(function)), doc, precise=False)
+def _truth(name: str, formula: Formula, ufunc: str, doc: str) -> Callable[..., Tensor]:
+    return _binary(elementwise(name, _infer_truth, formula, small=ufunc), doc, precise=False)
+
+
+def _logic(name: str, join: Formula, doc: str) -> Callable[..., Tensor]:
+    return _truth(name, lambda x, y: join(x.astype(BOOL), y.astype(BOOL)), name, doc)
 
 
 add = _binary(ADD, "Return `x + y`.")
@@ -151,15 +151,15 @@ floor_divide = _binary(FLOOR_DIVIDE, "Return `x // y`.")
 remainder = _binary(REMAINDER, "Return `x % y`, which has the sign of `y`.")
 maximum = _binary(MAXIMUM, "Return the larger of each pair, or NaN.", precise=False)
 minimum = _binary(MINIMUM, "Return the smaller of each pair, or NaN.", precise=False)
-equal = _truth("equal", "equal", "Return `x == y`.")
-not_equal = _truth("not_equal", "not_equal", "Return `x != y`.")
-less_than = _truth("less_than", "less", "Return `x < y`.")
-less_equal = _truth("less_equal", "less_equal", "Return `x <= y`.")
-greater_than = _truth("greater_than", "greater", "Return `x > y`.")
-greater_equal = _truth("greater_equal", "greater_equal", "Return `x >= y`.")
-logical_and = _truth("logical_and", "logical_and", "Return whether both are non-zero.")
-logical_or = _truth("logical_or", "logical_or", "Return whether either is non-zero.")
-logical_xor = _truth("logical_xor", "logical_xor", "Return whether just one is non-zero.")
+equal = _truth("equal", operator.eq, "equal", "Return `x == y`.")
+not_equal = _truth("not_equal", operator.ne, "not_equal", "Return `x != y`.")
+less_than = _truth("less_than", operator.lt, "less", "Return `x < y`.")
+less_equal = _truth("less_equal", operator.le, "less_equal", "Return `x <= y`.")
+greater_than = _truth("greater_than", operator.gt, "greater", "Return `x > y`.")
+greater_equal = _truth("greater_equal", operator.ge, "greater_equal", "Return `x >= y`.")
+logical_and = _logic("logical_and", operator.and_, "Return whether both are non-zero.")
+logical_or = _logic("logical_or", operator.or_, "Return whether either is non-zero.")
+logical_xor = _logic("logical_xor", operator.xor, "Return whether just one is non-zero.")
 
 
 def pow(x: Operand, y: Operand, name: str | None = None) -> Tensor:
@@ -173,13 +173,14 @@ def _where(device: Device, out: Array, condition: Array, x: Array, y: Array) -> 
     out[...] = device.xp.where(condition, x, y)
 
 
-WHERE = Op(
+WHERE = elementwise(
     "where",
     lambda c, x, y: (shapes.broadcast(c.shape, x.shape, y.shape), x.dtype),
-    widened(_where),
+    trace.where,
     _broadcasting(
         None, lambda g, out, c, x, y: where(c, g, 0), lambda g, out, c, x, y: where(c, 0, g)
     ),
+    small=widened(_where),
 )
 
 

@@ -8,10 +8,22 @@ import numpy as np
 
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, as_given, each
+from dualopt.eager.ops.elementwise import elementwise
 from dualopt.eager.shapes import Dim, FreeDim, Spec, as_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device, HostArray, Place
-from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, DTypeLike, as_dtype
+from dualopt.kernels.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT64,
+    INTEGERS,
+    DType,
+    DTypeLike,
+    as_dtype,
+)
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
 
@@ -204,7 +216,21 @@ def _infer_cast(x: Spec, *, dtype: DType) -> Inferred:
     return x.shape, dtype
 
 
-CAST = Op("cast", _infer_cast, copy_forward, each(lambda g, out, x, dtype: cast(g, x._dtype)))
+def _converts_exactly(result: DType, source: DType) -> bool:
+    """A kernel saturates integers, and rounds to half precision by way of float32."""
+    if result in HALVES:
+        return source in HALVES or source in (FLOAT32, BOOL)
+    return source not in FLOATS or result not in INTEGERS
+
+
+CAST = elementwise(
+    "cast",
+    _infer_cast,
+    lambda x: x,
+    each(lambda g, out, x, dtype: cast(g, x._dtype)),
+    small=copy_forward,
+    exact=_converts_exactly,
+)
 
 
 def _copy_as(x: Tensor, dtype: DType) -> Tensor:

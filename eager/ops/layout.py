@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dualopt.eager import shapes
@@ -20,7 +21,8 @@ from dualopt.eager.shapes import (
     is_wildcard,
 )
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 
 
@@ -148,11 +150,16 @@ def _infer_expand(x: Spec, *, to: Shape) -> Inferred:
     return to, x.dtype
 
 
+def _expand(device: Device, shape: Shape, x: Array, *, to: Shape) -> Array:
+    # Where nothing is repeated the view stays writable, on each device alike.
+    return x.reshape(shape) if math.prod(shape) == x.size > 0 else device.xp.broadcast_to(x, shape)
+
+
 EXPAND = Op(
     "expand",
     _infer_expand,
     gradient=each(lambda g, out, x, to: sum_to(g, x._shape)),
-    view=lambda device, shape, x, to: device.xp.broadcast_to(x, shape),
+    view=_expand,
 )
 
 
@@ -163,18 +170,24 @@ def expand(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
     return apply(EXPAND, x, to=tuple(have if is_wildcard(d) else d for have, d in pairs))
 
 
-@widened
-def _sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> None:
+def _bind_sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
     kept = shapes.padded(to, x.ndim)
     axes = tuple([axis for axis, dim in enumerate(kept) if dim != x.shape[axis]])
-    x.sum(axis=axes, keepdims=True, out=out.reshape(kept))
+    if x.dtype in HALVES:
+        return partial(_sum_widely, device, out.reshape(kept), x, axes=axes)
+    return partial(x.sum, axis=axes, keepdims=True, out=out.reshape(kept))
+
+
+@widened
+def _sum_widely(device: Device, out: Array, x: Array, *, axes: tuple[int, ...]) -> None:
+    x.sum(axis=axes, keepdims=True, out=out)
 
 
 SUM_TO = Op(
     "sum_to",
     lambda x, to: (to, x.dtype),
-    _sum_to,
     view=lambda device, shape, x, to: x if x.shape == shape else None,
+    bind=_bind_sum_to,
 )
 
 

@@ -1,5 +1,7 @@
 """The matrix product, by the device's BLAS."""
 
+from functools import partial
+
 from dualopt.eager import shapes
 from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
@@ -8,7 +10,8 @@ from dualopt.eager.ops.layout import flatten, squeeze, sum_to, swap_last_axes, u
 from dualopt.eager.ops.operands import Operand, promoted
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Device
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 
 
@@ -29,6 +32,12 @@ def _forward(device: Device, out: Array, x: Array, y: Array) -> None:
     device.xp.matmul(x, y, out=out)
 
 
+def _bind(device: Device, out: Array, x: Array, y: Array) -> Call:
+    if x.ndim == y.ndim == 2 and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
+        return partial(device.xp.matmul, x, y, out=out)
+    return partial(_forward, device, out, x, y)
+
+
 def _by_left(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return sum_to(apply(MATMUL, g, swap_last_axes(y)), x._shape)
 
@@ -39,7 +48,7 @@ def _by_right(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return sum_to(apply(MATMUL, swap_last_axes(x), g), y._shape)
 
 
-MATMUL = Op("matmul", _infer, _forward, each(_by_left, _by_right))
+MATMUL = Op("matmul", _infer, _forward, each(_by_left, _by_right), bind=_bind)
 
 
 def matmul(

@@ -1,20 +1,20 @@
 """Functions of one tensor, element by element: calls of the array library, or generated kernels."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Forward, Gradient, Op, each, like_input
-from dualopt.eager.ops.arithmetic import LOG, library
+from dualopt.eager.op import Gradient, Op, each, like_input
+from dualopt.eager.ops.arithmetic import LOG
 from dualopt.eager.ops.creation import clone, zeros_like
+from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels import elementary, trace
-from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS
-from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, run_pointwise
+from dualopt.kernels.pointwise import Formula
 from dualopt.kernels.trace import Value
 
 Function = Callable[..., Tensor]
@@ -33,8 +33,9 @@ def _library_op(name: str, gradient: Gradient, function: str | None = None) -> O
     return Op(name, like_input, library(function or name), each(gradient))
 
 
-def _test(name: str, doc: str) -> Function:
-    return _unary(Op(name, lambda x: (x.shape, BOOL), library(name)), doc, as_tensor)
+def _test(name: str, formula: Formula, doc: str) -> Function:
+    op = elementwise(name, lambda x: (x.shape, BOOL), formula, small=name)
+    return _unary(op, doc, as_tensor)
 
 
 def _flat(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
@@ -53,13 +54,24 @@ def _rounding(name: str, doc: str, ufunc: str | None = None) -> Function:
     return function
 
 
-neg = _unary(_library_op("neg", lambda g, out, x: -g, "negative"), "Return `-x`.", as_tensor)
-abs = _unary(_library_op("abs", lambda g, out, x: g * sign(x)), "Return `|x|`.", as_tensor)
-sign: Function = _unary(_library_op("sign", _flat), "Return -1, 0 or 1.", as_tensor)
+def _exact_op(name: str, formula: Formula, gradient: Gradient, ufunc: str | None = None) -> Op:
+    return elementwise(
+        name, like_input, formula, each(gradient), small=ufunc or name, exact=on_numbers
+    )
+
+
+_NEG = _exact_op("neg", operator.neg, lambda g, out, x: -g, "negative")
+_ABS = _exact_op("abs", operator.abs, lambda g, out, x: g * sign(x))
+_SIGN = _exact_op("sign", lambda x: trace.where(x == 0, 0, trace.sign(x)), _flat)
+_SQRT = _exact_op("sqrt", trace.sqrt, lambda g, out, x: g / (out + out))
+
+neg = _unary(_NEG, "Return `-x`.", as_tensor)
+abs = _unary(_ABS, "Return `|x|`.", as_tensor)
+sign: Function = _unary(_SIGN, "Return -1, 0 or 1.", as_tensor)
 floor = _rounding("floor", "Round down.")
 ceil = _rounding("ceil", "Round up.")
 round = _rounding("round", "Round to the nearest integer, ties to even.", "rint")
-sqrt = _unary(_library_op("sqrt", lambda g, out, x: g / (out + out)), "Return the square root.")
+sqrt = _unary(_SQRT, "Return the square root.")
 exp = _unary(_library_op("exp", lambda g, out, x: g * out), "Return e to the power `x`.")
 expm1 = _unary(_library_op("expm1", lambda g, out, x: g * (out + 1)), "Return `exp(x) - 1`.")
 log = _unary(LOG, "Return the natural logarithm.")
@@ -69,10 +81,14 @@ cos: Function = _unary(_library_op("cos", lambda g, out, x: -g * sin(x)), "Retur
 tanh = _unary(
     _library_op("tanh", lambda g, out, x: g * (1 - out * out)), "Return the hyperbolic tangent."
 )
-isnan = _test("isnan", "Return whether each element is NaN.")
-isinf = _test("isinf", "Return whether each element is infinite.")
-isfinite = _test("isfinite", "Return whether each element is neither infinite nor NaN.")
-logical_not = _test("logical_not", "Return whether each element is zero.")
+isnan = _test("isnan", trace.isnan, "Return whether each element is NaN.")
+isinf = _test(
+    "isinf", lambda x: operator.abs(x) == math.inf, "Return whether each element is infinite."
+)
+isfinite = _test(
+    "isfinite", trace.isfinite, "Return whether each element is neither infinite nor NaN."
+)
+logical_not = _test("logical_not", lambda x: x == 0, "Return whether each element is zero.")
 
 
 def square(x: Operand, name: str | None = None) -> Tensor:
@@ -91,19 +107,11 @@ def rsqrt(x: Operand, name: str | None = None) -> Tensor:
     return 1 / sqrt(x)
 
 
-def generated(formula: Formula) -> Forward:
-    """Return the forward function that runs a traced formula as one kernel."""
-
-    def forward(device: Device, out: Array, *inputs: Array) -> None:
-        run_pointwise(device, formula, out, *inputs)
-
-    return forward
-
-
-def _generated_op(name: str, formula: Formula, backward: Formula) -> Op:
-    """Return the op of `formula(x)`, whose gradient is `backward(g, x)`."""
-    gradient = Op(f"{name}_grad", like_input, generated(backward))
-    return Op(name, like_input, generated(formula), each(lambda g, out, x: apply(gradient, g, x)))
+def _generated_op(name: str, formula: Formula, backward: Formula, *, of_result: bool = False) -> Op:
+    """Return the op of `formula(x)`, whose gradient is `backward(g, x)`, or that of its result."""
+    slope = elementwise(f"{name}_grad", like_input, backward)
+    gradient = each(lambda g, out, x: apply(slope, g, out if of_result else x))
+    return elementwise(name, like_input, formula, gradient)
 
 
 def _logistic_slope(x: Value) -> Value:
@@ -122,7 +130,10 @@ def _gelu_tanh_backward(g: Value, x: Value) -> Value:
 
 
 _RELU = _generated_op(
-    "relu", lambda x: trace.where(x <= 0, 0, x), lambda g, x: trace.where(x <= 0, 0, g)
+    "relu",
+    lambda x: trace.where(x <= 0, 0, x),
+    lambda g, out: trace.where(out <= 0, 0, g),
+    of_result=True,
 )
 _SIGMOID = _generated_op("sigmoid", elementary.sigmoid, lambda g, x: g * _logistic_slope(x))
 _SILU = _generated_op(

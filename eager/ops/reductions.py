@@ -1,4 +1,4 @@
-"""Ops that reduce axes, and the softmax, which normalises along one."""
+"""Ops that reduce axes."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from dualopt.eager import shapes
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Forward, Inferred, Op, each, like_input, widened
+from dualopt.eager.op import Forward, Inferred, Op, each, widened
 from dualopt.eager.ops.arithmetic import divide, equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
@@ -181,42 +181,3 @@ def logsumexp(
     shift = where(isfinite(largest), largest, 0)
     total = log(sum(exp(x - shift), axis, keepdim=True)) + shift
     return reshape_to(total, _reduced(x._shape, as_axes(axis, x.ndim), keepdim))
-
-
-@widened
-def _softmax(device: Device, out: Array, x: Array, *, axes: _Axes, logarithm: bool) -> None:
-    if out.size:
-        xp = device.xp
-        xp.subtract(x, x.max(axis=axes, keepdims=True), out=out)
-        if logarithm:
-            out -= xp.log(xp.exp(out).sum(axis=axes, keepdims=True))
-        else:
-            out /= xp.exp(out, out=out).sum(axis=axes, keepdims=True)
-
-
-def _softmax_gradient(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, logarithm: bool) -> Tensor:
-    if logarithm:
-        return g - exp(out) * apply(SUM, g, axes=axes, keepdim=True)
-    return out * (g - apply(SUM, g * out, axes=axes, keepdim=True))
-
-
-SOFTMAX = Op("softmax", like_input, _softmax, each(_softmax_gradient))
-
-
-def _normalized(x: Tensor, axis: int, dtype: DTypeLike | None, *, logarithm: bool) -> Tensor:
-    x = as_float(x if dtype is None else cast(x, dtype))
-    return apply(SOFTMAX, x, axes=as_axes(axis, x.ndim), logarithm=logarithm)
-
-
-def softmax(
-    x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
-) -> Tensor:
-    """Return `exp(x) / sum(exp(x))` along an axis, after a cast to `dtype` if one is given."""
-    return _normalized(x, axis, dtype, logarithm=False)
-
-
-def log_softmax(
-    x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
-) -> Tensor:
-    """Return the logarithm of `softmax`, without its underflow."""
-    return _normalized(x, axis, dtype, logarithm=True)

@@ -38,7 +38,8 @@ read:
   %flags_at = getelementptr %Array, ptr %array, i32 0, i32 8
   %data = load i64, ptr %data_at
   %flags = load i32, ptr %flags_at
-  %contiguous = trunc i32 %flags to i1
+  %allowed = or i32 %flags, $any_layout
+  %contiguous = trunc i32 %allowed to i1
   %walkable = select i1 %contiguous, i64 %data, i64 0
   br label %keep
 keep:
@@ -54,17 +55,19 @@ done:
 
 
 @cache
-def _reader() -> Callable[[list[Array]], list[int]]:
+def address_reader(any_layout: bool) -> Callable[[list[Array]], list[int]]:
+    """Return the function that gives each array's address, or -1 if it is no plain ndarray.
+
+    Without `any_layout`, it gives 0 for an array that is not C-contiguous.
+    """
     calls = [name for name in _SOURCE.get_identifiers() if name.startswith("Py")]
     found = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in calls}
     functions = {name: f"inttoptr (i64 {pointer.value} to ptr)" for name, pointer in found.items()}
     source = _SOURCE.substitute(
-        functions, before_type=object.__basicsize__ - 8, ndarray=id(np.ndarray)
+        functions,
+        before_type=object.__basicsize__ - 8,
+        ndarray=id(np.ndarray),
+        any_layout=int(any_layout),
     )
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)  # it keeps the GIL
     return prototype(compile_function(source, "read_addresses", host()))
-
-
-def read_addresses(arrays: list[Array]) -> list[int]:
-    """Return each array's address: 0 if it is not C-contiguous, -1 if it is no plain ndarray."""
-    return _reader()(arrays)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dualopt.kernels.cpu.addresses import read_addresses
+from dualopt.kernels.cpu.addresses import address_reader
+from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.device import CPUPlace, Device, HostArray, Mirror
+from dualopt.kernels.device import CPUPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.lines import LineKernel
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14  # elements; aligning costs a microsecond
@@ -19,7 +21,7 @@ _WORTH_ALIGNING = 1 << 14  # elements; aligning costs a microsecond
 def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: DType) -> Array:
     """Return an array that starts on a cache line, so that no vector straddles two."""
     raw = allocate(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw, -read_addresses([raw])[0] % _CACHE_LINE)
+    return np.ndarray(shape, dtype, raw, -address_reader(True)([raw])[0] % _CACHE_LINE)
 
 
 class CpuDevice(Device):
@@ -27,6 +29,7 @@ class CpuDevice(Device):
 
     place = CPUPlace()
     xp = np
+    alignment, span, library_limit = _CACHE_LINE, 1 << 13, 1 << 16
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         if math.prod(shape) < _WORTH_ALIGNING:
@@ -46,10 +49,14 @@ class CpuDevice(Device):
         return int(array.ctypes.data)
 
     def addresses(self, arrays: list[Array]) -> list[int]:
-        found = read_addresses(arrays)
+        found = address_reader(False)(arrays)
         if -1 in found:
             return [self.address(a) if a.flags.c_contiguous else 0 for a in arrays]
         return found
+
+    def starts(self, arrays: list[Array]) -> list[int]:
+        found = address_reader(True)(arrays)
+        return list(map(self.address, arrays)) if -1 in found else found
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
@@ -69,6 +76,9 @@ class CpuDevice(Device):
 
     def runner(self, launches: Sequence[Launch]) -> Runner:
         return CpuRunner(launches, host())
+
+    def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
+        return line_launcher(kernel, lines, width, host())
 
 
 CPU = CpuDevice()

@@ -81,6 +81,12 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         smaller = self.compare("lt", fold.dtype, a, b)
         return self.select(smaller, *((a, b) if fold.op == "block_min" else (b, a)))
 
+    def fold_lanes(self, fold: Node, vector: Any) -> Any:
+        """Emit the folding of a vector in halves, down to a scalar."""
+        while vector.type.count > 1:
+            vector = self.combine(fold, *self.halves(vector))
+        return self.extract_element(vector, I32(0))
+
     def convert(self, value: Any, source: DType, dtype: DType) -> Any:
         """Emit the conversion of a number to another type."""
         if dtype == BOOL:
@@ -148,17 +154,40 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Emit the address of an item of an array."""
         return self.gep(pointer, [items], source_etype=ir.IntType(8 * dtype.itemsize))
 
-    def read(self, pointer: Any, dtype: DType, lanes: int = 0) -> Any:
-        """Emit the load of a scalar, or of a vector of `lanes`. A boolean takes a byte."""
+    def read(self, pointer: Any, dtype: DType, lanes: int = 0, mask: Any = None) -> Any:
+        """Emit the load of a scalar, or of a vector of `lanes`. A boolean takes a byte.
+
+        `pointer` may be a vector of addresses. Lanes outside a mask touch no memory.
+        """
         item = ir.IntType(8) if dtype == BOOL else scalar_type(dtype)
-        value = self.load(pointer, typ=ir.VectorType(item, lanes) if lanes else item, align=1)
+        kind = ir.VectorType(item, lanes) if lanes else item
+        if mask is None and not isinstance(pointer.type, ir.VectorType):
+            value = self.load(pointer, typ=kind, align=1)
+        else:
+            name, *args = self.masked_access(("load", "gather"), pointer, dtype, lanes, mask)
+            value = self.call_named(name, kind, *args, kind(None))
         return self.convert(value, dtype, BOOL) if dtype == BOOL else value
 
-    def write(self, value: Any, pointer: Any, dtype: DType) -> None:
-        """Emit the store of a scalar or of a vector."""
+    def write(self, value: Any, pointer: Any, dtype: DType, mask: Any = None) -> None:
+        """Emit the store of a scalar or of a vector, as `read` would find it."""
         if dtype == BOOL:
             value = self.zext(value, _shaped_like(value, ir.IntType(8)))
-        self.store(value, pointer, align=1)
+        if mask is None and not isinstance(pointer.type, ir.VectorType):
+            self.store(value, pointer, align=1)
+        else:
+            lanes = value.type.count
+            name, *args = self.masked_access(("store", "scatter"), pointer, dtype, lanes, mask)
+            self.call_named(name, ir.VoidType(), value, *args)
+
+    def masked_access(
+        self, verbs: tuple[str, str], pointer: Any, dtype: DType, lanes: int, mask: Any
+    ) -> tuple[Any, ...]:
+        """Return the name of a masked intrinsic, then its address, alignment and mask."""
+        apart = isinstance(pointer.type, ir.VectorType)
+        vector = f"v{lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+        name = f"llvm.masked.{verbs[apart]}.{vector}.{f'v{lanes}' if apart else ''}p0"
+        everywhere = ir.VectorType(ir.IntType(1), lanes)([1] * lanes)
+        return name, pointer, I32(1), everywhere if mask is None else mask
 
     @contextmanager
     def loop(self, start: Any, end: Any, step: int = 1, *, name: str) -> Iterator[Any]:

@@ -5,7 +5,7 @@ phase between its folds. A row's last, short block is copied to the stack and pa
 so one loop serves all blocks and no access leaves an array.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 
@@ -20,15 +20,23 @@ _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_
 _UNROLLED_OPS = 6  # a sweep this short, such as a norm's, then folds its terms in registers
 
 
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+
+
 def render(kernel: Kernel, target: Target) -> str:
     """Return the kernel as a module of LLVM IR."""
+    return str(Function(without_half_ops(kernel, target), target).module)
+
+
+def without_half_ops(kernel: _Kernel, target: Target) -> _Kernel:
+    """Return the kernel with integer steps for the conversions that the processor lacks."""
     while not target.converts_halves and (found := [n for n in kernel.nodes if n.op in _BY_BITS]):
         first = found[0]
         kernel = kernel.substituted({first: _BY_BITS[first.op](Value(first.args[0])).node})
-    return str(_Function(kernel, target).module)
+    return kernel
 
 
-class _Function:
+class Function:
     """The emitter of one kernel's function."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
@@ -195,7 +203,4 @@ class _Function:
                 return self.read_vector(self.kept[n], I64(start), n.dtype)
             return self.b.combine(n, every(2 * stride, start), every(2 * stride, start + stride))
 
-        vector = every(self.lanes, 0)
-        while vector.type.count > 1:
-            vector = self.b.combine(n, *self.b.halves(vector))
-        return self.b.extract_element(vector, I32(0))
+        return self.b.fold_lanes(n, every(self.lanes, 0))

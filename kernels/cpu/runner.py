@@ -1,98 +1,19 @@
-"""Running launches on the CPU: one native call takes tasks in order, on as many threads as come.
+"""Running launches on the CPU: their kernels are compiled, and their rows cut into tasks."""
 
-A task is a run of pieces, and a piece is some blocks of one row. A task starts once every task of
-the earlier launches is finished. No thread waits for another to *arrive*, so a worker that wakes
-late, or never, costs nothing. Python sees a signal only between calls, so an interrupt finds the
-launches all done or not begun.
-"""
-
-import ctypes
-import sys
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from dualopt.kernels.cpu import threads
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target, compile_function
+from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.ir import Kernel
 from dualopt.kernels.launch import Launch, Table, Words, count_blocks, cut_rows
 
 _BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken
 _TASK_BLOCKS = (128, 2048)
-
-_DRIVER = """
-%Piece = type { ptr, ptr, i64, i64 }  ; kernel, row, first block, end block
-%Task = type { ptr, ptr, i64 }        ; first piece, end piece, tasks to wait for
-
-define void @drive(ptr %tasks, i64 %count, ptr %pause, ptr %taken) nounwind {
-entry:
-  %finished = getelementptr i64, ptr %taken, i64 1
-  br label %take
-take:
-  %ticket = atomicrmw add ptr %taken, i64 1 monotonic
-  %got = icmp slt i64 %ticket, %count
-  %at = getelementptr %Task, ptr %tasks, i64 %ticket
-  br i1 %got, label %begin, label %leave
-begin:
-  %task = load %Task, ptr %at
-  %first = extractvalue %Task %task, 0
-  %end = extractvalue %Task %task, 1
-  %earlier = extractvalue %Task %task, 2
-  call void @await(ptr %finished, i64 %earlier, ptr %pause)
-  br label %work
-work:
-  %cursor = phi ptr [ %first, %begin ], [ %next, %work ]
-  %piece = load %Piece, ptr %cursor
-  %kernel = extractvalue %Piece %piece, 0
-  %row = extractvalue %Piece %piece, 1
-  %from = extractvalue %Piece %piece, 2
-  %to = extractvalue %Piece %piece, 3
-  call void %kernel(ptr %row, i64 %from, i64 %to)
-  %next = getelementptr %Piece, ptr %cursor, i64 1
-  %more = icmp ne ptr %next, %end
-  br i1 %more, label %work, label %finish
-finish:
-  atomicrmw add ptr %finished, i64 1 release
-  br label %take
-leave:
-  call void @await(ptr %finished, i64 %count, ptr %pause)
-  ret void
-}
-
-define private void @await(ptr %finished, i64 %wanted, ptr %pause) nounwind {
-entry:
-  br label %look
-look:
-  %done = load atomic i64, ptr %finished acquire, align 8
-  %ready = icmp sge i64 %done, %wanted
-  br i1 %ready, label %go, label %wait
-wait:
-  call i32 %pause()
-  br label %look
-go:
-  ret void
-}
-"""
-
-_Counters = ctypes.c_int64 * 2
-
-
-@cache
-def _driver(target: Target) -> Callable[..., None]:
-    word, pointer = ctypes.c_int64, ctypes.c_void_p
-    prototype = ctypes.CFUNCTYPE(None, pointer, word, pointer, pointer)
-    return prototype(compile_function(_DRIVER, "drive", target))
-
-
-@cache
-def _pause() -> int | None:
-    """Return the address of the system's call that lets another thread run."""
-    if sys.platform == "win32":
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
 @cache
@@ -122,29 +43,13 @@ class CpuRunner:
 
     def __init__(self, launches: Sequence[Launch], target: Target) -> None:
         self._table = Table(launches)
-        self._pieces: list[Words] = []
-        tasks: list[tuple[int, int, int]] = []
-        for number in range(len(launches)):
-            pieces, starts = _pieces(self._table, number, target)
-            self._pieces.append(pieces)
-            bounds = (pieces.ctypes.data + 32 * np.append(starts, len(pieces))).tolist()
-            earlier = len(tasks)
-            tasks.extend((bounds[k], bounds[k + 1], earlier) for k in range(len(starts)))
-        self._tasks = np.array(tasks, np.int64)
-        self._drive = partial(_driver(target), self._tasks.ctypes.data, len(tasks), _pause())
-        blocks = sum(int((pieces[:, 3] - pieces[:, 2]).sum()) for pieces in self._pieces)
-        self._useful_helpers = blocks // _BLOCKS_PER_THREAD - 1
+        cut = [_pieces(self._table, number, target) for number in range(len(launches))]
+        blocks = sum(int((pieces[:, 3] - pieces[:, 2]).sum()) for pieces, _ in cut)
+        self._tasks = Tasks(cut, blocks // _BLOCKS_PER_THREAD - 1, target, self._table.words)
         self._running = threading.Lock()
 
     def run(self, live: list[int]) -> None:
         """Run the launches in order, and return when they are done."""
-        # Each run counts afresh, so a worker that comes after the end finds no task to take.
-        counters = _Counters()
         with self._running:
             self._table.patch(live)
-            try:
-                if self._useful_helpers > 0:
-                    helpers = min(self._useful_helpers, threads.get_num_threads() - 1)
-                    threads.share(partial(self._drive, counters), helpers)
-            finally:  # once a worker may have begun, even an interrupt must wait for the end
-                self._drive(counters)
+            self._tasks.run()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ from dualopt.kernels.cuda.compiler import cubin_path
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
 from dualopt.kernels.cuda.render import THREADS, render, shipped_source
+from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
-from dualopt.kernels.device import CUDAPlace, Device, HostArray, Mirror
+from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir import Kernel
 from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.lines import LineKernel
 
 
 class _ForeignStream(NamedTuple):
@@ -29,6 +31,9 @@ class _ForeignStream(NamedTuple):
 
 class CudaDevice(Device):
     """One GPU. Get it with `gpu`."""
+
+    alignment, span = 512, 256
+    library_limit = 0  # CuPy's own kernels flush subnormal numbers to zero
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -81,6 +86,9 @@ class CudaDevice(Device):
     def addresses(self, arrays: list[Array]) -> list[int]:
         return [array.data.ptr if array.flags.c_contiguous else 0 for array in arrays]
 
+    def starts(self, arrays: list[Array]) -> list[int]:
+        return [array.data.ptr for array in arrays]
+
     def is_writable(self, array: Array) -> bool:
         # CuPy has no read-only flag, but a broadcast view has many elements in one place.
         strides = zip(array.shape, array.strides, strict=True)
@@ -103,6 +111,18 @@ class CudaDevice(Device):
     def runner(self, launches: Sequence[Launch]) -> Runner:
         with self.active():
             return CudaRunner(self, launches, self._kernel)
+
+    def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
+        if not lines:  # CuPy would turn a grid of 0 into 1
+            return lambda *words: lambda: None
+        with self.active():
+            function = self._function(render_lines(kernel), kernel.symbol)
+        launch = partial(function, (-(-lines // LINES_PER_BLOCK),), (THREADS,))
+        return lambda *words: partial(launch, tuple(np.array((lines, *words), np.int64)))
+
+    def wait(self) -> None:
+        with self.active():
+            self.xp.cuda.get_current_stream().synchronize()
 
     def describe(self) -> str:
         name = self.xp.cuda.runtime.getDeviceProperties(self.index)["name"].decode()

@@ -24,31 +24,21 @@ def shipped_source(name: str) -> str:
 
 def render(kernel: Kernel) -> str:
     """Return the kernel as a source file that stands alone."""
-    return "\n".join([shipped_source("prelude.cuh"), *_Function(kernel).lines, ""])
+    return _Function(kernel).source()
 
 
-class _Function:
-    """The emitter of one kernel's function."""
+class Emitter:
+    """What the emitters of all kinds of kernels share: lines, names and scalar statements."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.lines: list[str] = []
         self.depth = 0
         self.names: dict[Node, str] = {}
-        second = "const i64* pieces" if kernel.over_blocks else "i64 rows"
-        # A row kernel has few threads, so the assembler need not spill to fit more blocks at once.
-        bounds = f"{THREADS}" if kernel.over_blocks else f"{THREADS}, 1"
-        self.emit(f'extern "C" __global__ void __launch_bounds__({bounds})')
-        with self.nested(f"{kernel.symbol}(const i64* table, {second})"):
-            if kernel.over_blocks:
-                self.emit("const i64* piece = pieces + 3 * i64(blockIdx.x);")
-                self.emit_row("piece[0]")
-                self.emit_blocks()
-            else:
-                self.emit(f"const i64 at = i64(blockIdx.x) * {THREADS} + threadIdx.x;")
-                self.emit("if (at >= rows) return;")
-                self.emit_row("at")
-                self.emit_scalar_stores(Level.ROW)
+        self.defined = 0
+
+    def source(self) -> str:
+        return "\n".join([shipped_source("prelude.cuh"), *self.lines, ""])
 
     def emit(self, line: str) -> None:
         self.lines.append(line if line.startswith("#") else "  " * self.depth + line)
@@ -65,7 +55,8 @@ class _Function:
         if n.op == "const":
             self.names[n] = literal(n)
             return
-        name = f"{n.level.name[0].lower()}{len(self.names)}"
+        name = f"{n.level.name[0].lower()}{self.defined}"
+        self.defined += 1
         self.emit(f"const {type_name(n.dtype)} {name} = {self.value(n)};")
         self.names[n] = name
 
@@ -77,11 +68,40 @@ class _Function:
         return f"{self.array(load)}[{'block' if load.level is Level.BLOCK else 0}]"
 
     def value(self, n: Node) -> str:
+        if n.op == "word":
+            return self.kernel.label(n.attr)
+        return expression(n, [self.names[arg] for arg in n.args])
+
+    def emit_scalar_stores(self, level: Level) -> None:
+        for store in self.kernel.stores:
+            if store.target.level is level:
+                self.emit(f"{self.item(store.target)} = {self.names[store.value]};")
+
+
+class _Function(Emitter):
+    """The emitter of a row kernel's or a block kernel's function."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        second = "const i64* pieces" if kernel.over_blocks else "i64 rows"
+        # A row kernel has few threads, so the assembler need not spill to fit more blocks at once.
+        bounds = f"{THREADS}" if kernel.over_blocks else f"{THREADS}, 1"
+        self.emit(f'extern "C" __global__ void __launch_bounds__({bounds})')
+        with self.nested(f"{kernel.symbol}(const i64* table, {second})"):
+            if kernel.over_blocks:
+                self.emit("const i64* piece = pieces + 3 * i64(blockIdx.x);")
+                self.emit_row("piece[0]")
+                self.emit_blocks()
+            else:
+                self.emit(f"const i64 at = i64(blockIdx.x) * {THREADS} + threadIdx.x;")
+                self.emit("if (at >= rows) return;")
+                self.emit_row("at")
+                self.emit_scalar_stores(Level.ROW)
+
+    def value(self, n: Node) -> str:
         match n.op:
             case "size":
                 return "size"
-            case "word":
-                return self.kernel.label(n.attr)
             case "index":
                 return "start + position<RUN>(lane, k)"
             case "load":
@@ -92,7 +112,7 @@ class _Function:
             case op if op in FOLDS:
                 return f"fold<RUN, {op}>({self.kept[n]}, lane)"
             case _:
-                return expression(n, [self.names[arg] for arg in n.args])
+                return super().value(n)
 
     def emit_row(self, number: str) -> None:
         kernel = self.kernel
@@ -105,11 +125,6 @@ class _Function:
                 self.define(n)
             if n is kernel.when:
                 self.emit(f"if (!{self.names[n]}) return;")
-
-    def emit_scalar_stores(self, level: Level) -> None:
-        for store in self.kernel.stores:
-            if store.target.level is level:
-                self.emit(f"{self.item(store.target)} = {self.names[store.value]};")
 
     def emit_blocks(self) -> None:
         kernel = self.kernel

@@ -8,10 +8,13 @@ import pytest
 
 import dualopt
 from dualopt import nn
+from dualopt.eager.ops.normalizing import normalize
 from dualopt.kernels import pointwise
 from dualopt.kernels.cuda import compiler
 from dualopt.kernels.cuda.library import load_cupy
-from dualopt.kernels.cuda.render import render, shipped_source
+from dualopt.kernels.cuda.render import shipped_source
+from dualopt.kernels.cuda.render_lines import render_lines
+from dualopt.kernels.places import device_at
 from tests.dualopt.optimizer import runs
 from tests.dualopt.optimizer.catalog import CASES
 
@@ -47,6 +50,11 @@ POINTWISE = {
     "relu": nn.functional.relu,
     "sigmoid": nn.functional.sigmoid,
     "silu": nn.functional.silu,
+    "broadcast": lambda x: x.T * x[0] + x[:, :1],
+    "softmax": nn.functional.softmax,
+    "log_softmax": lambda x: nn.functional.log_softmax(x, 0),
+    "normalize": lambda x: normalize(x, x[0], x[1], axes=1, epsilon=1e-5),
+    "cross_entropy": lambda x: nn.functional.cross_entropy(x, dualopt.to_tensor([0, 1])),
     "bernoulli": lambda x: dualopt.bernoulli(x / 4),
     "rand": lambda x: dualopt.rand(x.shape, x.dtype),
     "randn": lambda x: dualopt.randn(x.shape, x.dtype),
@@ -103,14 +111,21 @@ def test_an_optimizers_kernel_is_sound(name, architecture):
 @every_architecture
 @pytest.mark.parametrize("name", POINTWISE)
 def test_an_ops_kernels_are_sound(name, architecture):
-    with mock.patch.object(pointwise, "_runner", wraps=pointwise._runner) as spy:
+    device, kernels = device_at("cpu"), set()
+
+    def launcher(kernel, lines, width):
+        kernels.add(kernel)
+        return type(device).line_launcher(device, kernel, lines, width)
+
+    pointwise._launcher.cache_clear()
+    with mock.patch.multiple(device, create=True, line_launcher=launcher, library_limit=0):
         for dtype in ("float16", "bfloat16", "float32", "float64"):
-            result = POINTWISE[name](dualopt.to_tensor([1.0, 2.0], dtype, stop_gradient=False))
+            x = dualopt.to_tensor([[1.0, 2.0], [0.5, 3.0]], dtype, stop_gradient=False)
+            result = POINTWISE[name](x)
             if not result.stop_gradient:
                 result.sum().backward()
-    kernels = {pointwise.pointwise_kernel(*call.args[1:4]) for call in spy.call_args_list}
     assert kernels
-    for source in set(map(render, kernels)):
+    for source in set(map(render_lines, kernels)):
         assert_sound(source, architecture)
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import dualopt as do
-from dualopt.eager.ops import pointwise, reductions
+from dualopt.eager.ops import normalizing, pointwise, training
 from dualopt.kernels.dtypes import as_dtype
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
@@ -148,9 +148,22 @@ alike("sum:bool", lambda x: x.sum(), _TRUTHS[0])
 case("var:biased", lambda x: x.var(unbiased=False), np.var, (5,))
 for axis, shape in [(-1, (3, 4)), (0, (3, 4)), (-1, (0, 4)), (-1, ())]:
     exact = partial(_softmax, axis=axis)
-    case(f"softmax:{axis}", partial(reductions.softmax, axis=axis), exact, shape)
-    logarithm = partial(reductions.log_softmax, axis=axis)
+    case(f"softmax:{axis}", partial(normalizing.softmax, axis=axis), exact, shape)
+    logarithm = partial(normalizing.log_softmax, axis=axis)
     case(f"log_softmax:{axis}", logarithm, lambda x, f=exact: np.log(f(x)), shape)
+
+
+def _standardized(x, axes):
+    over = {"axis": tuple(range(-axes, 0)), "keepdims": True}
+    return (x - x.mean(**over)) / np.sqrt(x.var(**over) + 0.125)
+
+
+for axes, shape in [(1, (3, 5)), (1, (0, 5)), (2, (2, 3, 2))]:
+    op = partial(normalizing.normalize, axes=axes, epsilon=0.125)
+    plain = partial(_standardized, axes=axes)
+    case("normalize", op, lambda x, w, b, f=plain: f(x) * w + b, shape, *[shape[-axes:]] * 2)
+    case("normalize:plain", partial(op, weight=None, bias=None), plain, shape)
+case("when_training", lambda x: training.when_training(x * 2, x), lambda x: x * 2, (2, 3))
 
 for shapes in [
     ((3, 4), (4, 2)),
@@ -246,6 +259,7 @@ _writing("clip_", lambda x: x.clip_(-1, 1), lambda x: x.clip(-1, 1), (2, 3))
 _writing("fill_", lambda x: x.T.fill_(3), lambda x: np.full_like(x, 3), (2, 3))
 _writing("zero_", do.Tensor.zero_, np.zeros_like, (2, 3))
 _writing("assign:into", lambda x, y: do.assign(y, x), lambda x, y: y, (2, 3), (2, 3))
+_writing("keep_statistic", lambda x, y: training.keep_statistic(y, x), lambda x, y: y, (3,), (3,))
 _writing("__setitem__", operator.setitem, _with_rows, (3, 2), _ROWS[:2], (2,))
 _writing(
     "__setitem__:one_row",

@@ -125,6 +125,7 @@ def test_the_cases_reach_every_op_record():
     with static.program_guard(draws := static.Program()):
         for draw in DRAWS.values():
             draw("float32")
+    programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70
     assert {op.name for op in records - reached} == {"transfer"}  # tests/cuda has two devices
@@ -164,8 +165,8 @@ def test_half_precision_adds_up_in_float32(dtype):
 
 def test_large_inputs_do_not_overflow_the_exponentials():
     x = do.to_tensor([-1e4, 0.0, 1e4])
-    assert ops.reductions.softmax(x).tolist() == [0, 0, 1]
-    assert ops.reductions.log_softmax(x).tolist() == [-2e4, -1e4, 0]
+    assert ops.normalizing.softmax(x).tolist() == [0, 0, 1]
+    assert ops.normalizing.log_softmax(x).tolist() == [-2e4, -1e4, 0]
     assert x.logsumexp().item() == 1e4
     assert x.sigmoid().tolist() == [0, 0.5, 1]
     assert do.full([2], -np.inf).logsumexp().item() == -np.inf

@@ -1,17 +1,19 @@
 """Runs traced stores through the `Device` interface, on arrays fenced by guard bytes."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from dualopt.kernels.codecs import Plain
 from dualopt.kernels.cpu.device import CpuDevice
+from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.ir import Level, Slot
 from dualopt.kernels.launch import Live
 from dualopt.kernels.pipeline import stage
-from dualopt.kernels.reference import ReferenceRunner
+from dualopt.kernels.reference import ReferenceRunner, run_lines
 from dualopt.kernels.trace import load, store
 from tests.bits import assert_same_bits
 
@@ -25,6 +27,9 @@ class ReferenceDevice(CpuDevice):
     def runner(self, launches):
         return ReferenceRunner(launches)
 
+    def line_launcher(self, kernel, lines, width):
+        return lambda *words: partial(run_lines, kernel, lines, *words)
+
 
 class TargetDevice(CpuDevice):
     """The host's memory, with kernels compiled for a lesser processor."""
@@ -34,6 +39,9 @@ class TargetDevice(CpuDevice):
 
     def runner(self, launches):
         return CpuRunner(launches, self.target)
+
+    def line_launcher(self, kernel, lines, width):
+        return line_launcher(kernel, lines, width, self.target)
 
 
 def host_targets():

@@ -1,0 +1,62 @@
+"""Making elementwise ops: each is a formula, and for small arrays may be a library's call too."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dualopt.eager.op import Forward, Gradient, Inferred, Op, widened
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import BOOL, HALVES, DType
+from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import Formula, bind_pointwise
+
+
+def library(function: str) -> Forward:
+    """Return the forward function that calls a ufunc of the device's array library."""
+
+    @widened
+    def forward(device: Device, out: Array, *inputs: Array) -> None:
+        getattr(device.xp, function)(*inputs, out=out)
+
+    return forward
+
+
+def on_numbers(*dtypes: DType) -> bool:
+    """Say that a formula is exact unless it gets booleans, which libraries treat in other ways."""
+    return BOOL not in dtypes
+
+
+def elementwise(
+    name: str,
+    infer: Callable[..., Inferred],
+    formula: Formula,
+    gradient: Gradient | None = None,
+    *,
+    small: str | Forward | None = None,
+    exact: Callable[..., bool] = lambda *dtypes: True,
+) -> Op:
+    """Return the op that runs `formula` as a generated kernel.
+
+    Args:
+        small: A ufunc's name, or a forward function, with the formula's bits. It does the arrays
+            that are not worth a kernel, and the dtypes for which the formula is not `exact`.
+    """
+    plain = library(small) if isinstance(small, str) else small
+
+    def bind(device: Device, out: Array, *inputs: Array, **attrs: Any) -> Call:
+        dtypes = (out.dtype, *(x.dtype for x in inputs))
+        if plain is None or (out.size >= device.library_limit and exact(*dtypes)):
+            return bind_pointwise(device, formula, out, *inputs)
+        if isinstance(small, str) and HALVES.isdisjoint(dtypes):
+            return partial(getattr(device.xp, small), *inputs, out=out)
+        return partial(plain, device, out, *inputs)
+
+    def forward(device: Device, out: Array, *inputs: Array, **attrs: Any) -> None:
+        if plain is None:
+            bind_pointwise(device, formula, out, *inputs)()
+        elif out.size < device.library_limit:
+            plain(device, out, *inputs)
+        else:
+            bind(device, out, *inputs)()
+
+    return Op(name, infer, forward, gradient, bind=bind, formula=formula, exact=exact)
