@@ -46,6 +46,7 @@ class Op:
             same from run to run already worked out. `forward` defaults to making that call.
         formula: What an elementwise op computes, on traced values. It has the bits of `forward`
             wherever `exact(result's dtype, *inputs' dtypes)`, and a program may then fuse it.
+        in_place: Whether `out` may be the very memory of an input of its shape and dtype.
         reads_values: False if the gradient reads no input's values, which may then change.
     """
 
@@ -58,6 +59,7 @@ class Op:
     writes: Callable[..., Iterable[Tensor]] | None = None
     trains: bool = False
     reads_values: bool = True
+    in_place: bool = False
     bind: Bind | None = None
     formula: Formula | None = None
     exact: Callable[..., bool] = field(default=lambda *dtypes: True)

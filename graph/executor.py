@@ -1,23 +1,24 @@
 """The executor: it checks a run's feeds and fetches, and keeps the plans that it has made."""
 
-import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.graph.feeds import checked_feeds
-from dualopt.graph.plan import Plan
+from dualopt.graph.plan import Plan, Workspace
+from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
+from dualopt.graph.recent import Recent
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at
 
-_PLANS_PER_PROGRAM = 8
+Feed: TypeAlias = Mapping[str, Any] | None
+Fetches: TypeAlias = Sequence[Tensor | str] | Tensor | str | None
 
 
 def _fetched(program: Program, item: Any) -> Tensor:
@@ -37,8 +38,9 @@ def _fetched(program: Program, item: Any) -> Tensor:
 class Executor:
     """Runs programs on one place, the current device by default.
 
-    The first run with given feed shapes and fetches makes a plan; later ones replay it into the
-    same buffers. The latest 8 plans of each program are kept.
+    The first run with given feed shapes and fetches optimizes the program and makes a plan; later
+    ones replay it. The latest 32 plans of each program are kept. All of them work in one buffer, so
+    runs take turns: give each thread its own executor to have them overlap.
 
     >>> main = static.Program()
     >>> with static.program_guard(main):
@@ -49,17 +51,17 @@ class Executor:
 
     def __init__(self, place: PlaceLike | None = None) -> None:
         self._device = device_at(place)
-        self._plans: weakref.WeakKeyDictionary[Program, OrderedDict[Hashable, Plan]]
+        self._plans: weakref.WeakKeyDictionary[Program, Recent[Plan]]
         self._plans = weakref.WeakKeyDictionary()
         self._revision = Revision.number
-        self._planning = threading.Lock()
+        self._workspace = Workspace(self._device)
         self.place = self._device.place
 
     def run(
         self,
         program: Program | None = None,
-        feed: Mapping[str, Any] | None = None,
-        fetch_list: Sequence[Tensor | str] | Tensor | str | None = None,
+        feed: Feed = None,
+        fetch_list: Fetches = None,
         *,
         return_numpy: bool = True,
         use_program_cache: bool = False,
@@ -74,21 +76,61 @@ class Executor:
             return_numpy: Whether to return NumPy arrays rather than tensors.
             use_program_cache: Paddle's switch. Plans are kept with either value.
         """
+        program, feeds, fetches = self._checked(program, feed, fetch_list)
+        if program._initializations:
+            self._initialize(program)
+        with self._device.active():
+            deliver = self._device.download if return_numpy else self._as_tensor
+            return self._plan(program, feeds, fetches).run(feeds.values(), deliver)
+
+    def optimized(
+        self, program: Program | None = None, feed: Feed = None, fetch_list: Fetches = None
+    ) -> Program:
+        """Return what `run` would run after its passes, to be printed or drawn. Nothing runs.
+
+        >>> with static.program_guard(main := static.Program()):
+        ...     y = static.data("x", [None]) * 2 + dualopt.ones([3]).sum()
+        >>> print(static.Executor().optimized(main, {"x": [1.0, 2.0]}, [y]))
+        program(x: float32[2]):
+          tensor $0: float32[]
+          %3: float32[2] = fused(x, 2.0, $0, chain={t0 = multiply(x0, x1); add(t0, x2)})
+        """
+        program, feeds, fetches = self._checked(program, feed, fetch_list)
+        with self._device.active():
+            result = self._plan(program, feeds, fetches).routine.as_program()
+        result._left_out = program._left_out + len(program) - len(result)
+        return result
+
+    def profile(
+        self, program: Program | None = None, feed: Feed = None, fetch_list: Fetches = None
+    ) -> Profile:
+        """Run a program once, updates included, and return its time per op and planned memory.
+
+        An optimizer compiles its kernels in its first step, so profile a later one.
+        """
+        program, feeds, fetches = self._checked(program, feed, fetch_list)
+        self._initialize(program)
+        seconds: list[float] = []
+        with self._device.active():
+            plan = self._plan(program, feeds, fetches)
+            plan.run(feeds.values(), id, seconds)
+        return tabulate(plan, seconds)
+
+    def close(self) -> None:
+        """Free the plans and their buffer. A later run plans again."""
+        with self._workspace.lock:
+            self._plans.clear()
+            self._workspace.release()
+
+    def _checked(
+        self, program: Program | None, feed: Feed, fetch_list: Fetches
+    ) -> tuple[Program, dict[str, Array], list[Tensor]]:
         program = default_main_program() if program is None else program
         if not isinstance(program, Program):
             raise TypeError(f"run takes a Program, got {type(program).__name__}")
         feeds = checked_feeds({} if feed is None else feed, program._feeds, self._device)
         items = [fetch_list] if isinstance(fetch_list, Tensor | str) else fetch_list or []
-        fetches = [_fetched(program, item) for item in items]
-        if program._initializations:
-            self._initialize(program)
-        with self._device.active():
-            plan = self._plan(program, feeds, fetches)
-            return plan.run(feeds, self._device.download if return_numpy else self._as_tensor)
-
-    def close(self) -> None:
-        """Free the plans and their buffers. A later run plans again."""
-        self._plans.clear()
+        return program, feeds, [_fetched(program, item) for item in items]
 
     def _as_tensor(self, array: Array) -> Tensor:
         return Tensor(self._device.copy(array), self._device)
@@ -103,16 +145,13 @@ class Executor:
     def _plan(self, program: Program, feeds: Mapping[str, Array], fetches: list[Tensor]) -> Plan:
         shapes = [(name, array.shape) for name, array in feeds.items()]
         key = (program._version, *shapes, *map(id, fetches))
-        with self._planning:
+        with self._workspace.lock:
             if self._revision != Revision.number:
                 self._revision = Revision.number
                 self._plans.clear()
             plans = self._plans.get(program)
             if plans is None:
-                plans = self._plans[program] = OrderedDict()
-            if key not in plans:
-                plans[key] = Plan(program, self._device, feeds, fetches)
-                if len(plans) > _PLANS_PER_PROGRAM:
-                    plans.popitem(last=False)
-            plans.move_to_end(key)
-            return plans[key]
+                plans = self._plans[program] = Recent()
+            return plans.find(key) or plans.keep(
+                key, Plan(program, self._workspace, dict(shapes), fetches)
+            )

@@ -1,30 +1,59 @@
 """The plan of a run: for one set of feed shapes and fetches, calls bound to their buffers."""
 
+from __future__ import annotations
+
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualopt.eager import generator
 from dualopt.eager.dispatch import mark_written
-from dualopt.eager.shapes import resolved
-from dualopt.eager.tensor import Memory, Scalar, Tensor
-from dualopt.graph.passes import prune
+from dualopt.eager.shapes import Shape
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.passes import optimize
+from dualopt.graph.passes.buffers import reuse_buffers
 from dualopt.graph.program import Instruction, Program
 from dualopt.graph.variable import Variable
-from dualopt.kernels.device import Device
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import UINT8
 from dualopt.kernels.launch import Array
 
 
-def _blame(error: Exception, instruction: Instruction) -> None:
-    """Add to an error's message the op that raised it, and the user's line that recorded that."""
-    where = f"in {instruction.op.name}, recorded at {instruction.line}"
-    if len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} ({where})",)
-    else:
-        error.add_note(where)
+class Workspace:
+    """The one buffer that an executor's plans share, and the lock under which they take turns."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self._buffer = device.empty((0,), UINT8)
+        self._users: weakref.WeakSet[Plan] = weakref.WeakSet()
+
+    def lend(self, user: Plan, size: int) -> Array:
+        """Return at least `size` bytes. If the buffer has to grow, earlier users lose it."""
+        if size > self._buffer.size:
+            self.release()
+            self._buffer = self.device.zeros((size,), UINT8)
+        self._users.add(user)
+        return self._buffer
+
+    def release(self) -> None:
+        """Free the buffer."""
+        with self.lock:
+            while self._users:
+                self._users.pop()._bound = None
+            self._buffer = self.device.empty((0,), UINT8)
+
+
+class _Bound(NamedTuple):
+    inputs: list[Array]
+    calls: list[Call]
+    outputs: list[Array]
+    followers: dict[Hashable, Any]
 
 
 class Plan:
@@ -33,103 +62,101 @@ class Plan:
     def __init__(
         self,
         program: Program,
-        device: Device,
-        feeds: Mapping[str, Array],
+        workspace: Workspace,
+        shapes: Mapping[str, Shape],
         fetches: Sequence[Tensor],
+        known: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
-        self._device = device
-        self._arrays: dict[Tensor, Array] = {}
-        self._calls: list[Callable[[], None]] = []
-        self._callers: list[Instruction] = []
-        self._written: list[Memory] = []
-        self._keys: list[int] = []
-        self._running = threading.Lock()
-        self._inputs = {name: device.empty(a.shape, a.dtype) for name, a in feeds.items()}
-        self._arrays.update({program._feeds[name]: a for name, a in self._inputs.items()})
-
-        # A run takes a draw for each random op recorded, pruned or not, as eager mode would.
-        random = [instruction for instruction in program._instructions if instruction.op.random]
-        self._draws = {instruction: draw for draw, instruction in enumerate(random)}
-        for instruction in prune(program._instructions, fetches):
-            try:
-                self._bind(instruction)
-            except Exception as error:
-                _blame(error, instruction)
-                raise
+        self._workspace = workspace
         self._fetches = fetches  # plans are found by the fetches' ids, which must stay theirs
-        self._outputs = [self._array(fetch) for fetch in fetches]
+        self.routine = routine = optimize(program, workspace.device, shapes, fetches, known or {})
+        self.layout = reuse_buffers(routine)
+        self.steps = [step for step in routine.steps if step.result not in routine.views]
+        """The steps that cost a call."""
+        self._written = list(routine.written)
+        # A run takes a draw for each random op recorded, pruned or not, as eager mode would.
+        random = (step.time for step in program._instructions if step.op.random)
+        self._draws = {recorded: draw for draw, recorded in enumerate(random)}
+        self._keys: list[int] = []
+        self._bound: _Bound | None = None
 
-    def _array(self, tensor: Tensor) -> Array:
-        if isinstance(tensor, Variable):
-            if tensor not in self._arrays:
-                raise ValueError(
-                    f"feed {tensor.name!r} is missing: the program expects {tensor.dtype} of shape "
-                    f"{tensor._shape}, and got only {list(self._inputs)}"
-                )
-            return self._arrays[tensor]
-        if not isinstance(tensor, Scalar) and tensor._device is not self._device:
-            raise ValueError(
-                f"the program uses a tensor on {tensor.place.name}, but the executor is on "
-                f"{self._device.place.name}. Call set_device first, or move it with to()"
-            )
-        return tensor._data
-
-    def _bind(self, instruction: Instruction) -> None:
-        op, device = instruction.op, self._device
-        arrays = [self._array(tensor) for tensor in instruction.inputs]
-        attrs = {
-            name: resolved(value, lambda variable: self._array(variable).shape)
-            for name, value in instruction.attrs.items()
+    def _bind(self) -> _Bound:
+        routine, device = self.routine, self._workspace.device
+        buffer = self._workspace.lend(self, self.layout.size)
+        arrays: dict[Tensor | None, Array] = {
+            tensor: device.carve(buffer, offset, tensor._shape, tensor._dtype)
+            for tensor, offset in self.layout.offsets.items()
         }
-        out = None
-        if instruction.result is None:
-            assert op.writes is not None
-            self._written.extend(t._memory for t in op.writes(*instruction.inputs, **attrs))
-        else:
-            assert op.infer is not None
-            self._check_dtypes(instruction, arrays)
-            shape, dtype = op.infer(*arrays, **attrs)
-            if (
-                op.view is not None
-                and (view := op.view(device, shape, *arrays, **attrs)) is not None
-            ):
-                self._arrays[instruction.result] = view
-                return
-            out = self._arrays[instruction.result] = device.empty(shape, dtype)
-        assert op.forward is not None
-        call: Any = partial(op.forward, device, out, *arrays, **attrs)
-        if op.random:
-            call = partial(_with_key, call, self._keys, self._draws[instruction])
-        self._calls.append(call)
-        self._callers.append(instruction)
 
-    def _check_dtypes(self, instruction: Instruction, arrays: Sequence[Array]) -> None:
-        for recorded, array in zip(instruction.dtypes, arrays, strict=True):
-            if array.dtype != recorded:
-                raise TypeError(
-                    f"an input was {recorded} when the program was recorded, and is {array.dtype} "
-                    "now. Record the program again"
-                )
+        def array(tensor: Tensor) -> Array:
+            return arrays[tensor] if isinstance(tensor, Variable) else tensor._data
 
-    def run(self, feeds: Mapping[str, Array], deliver: Callable[[Array], Any]) -> list[Any]:
-        """Run once, and return what `deliver` makes of each fetched buffer."""
-        with self._running, np.errstate(all="ignore"):
-            for name, array in feeds.items():
-                if isinstance(array, np.ndarray):
-                    self._device.write(self._inputs[name], array)
-                else:  # it is on the device already
-                    self._inputs[name][...] = array
+        calls = []
+        for step in routine.steps:
+            with step.blamed():
+                inputs = [array(tensor) for tensor in step.inputs]
+                if step.result in routine.views:
+                    assert step.op.view is not None and step.result is not None
+                    view = step.op.view(device, step.result._shape, *inputs, **step.attrs)
+                    arrays[step.result] = view
+                else:
+                    calls.append(self._call(step, device, arrays.get(step.result), *inputs))
+        feeds = [arrays[feed] for feed in routine.feeds.values()]
+        self._bound = _Bound(feeds, calls, [array(fetch) for fetch in routine.fetches], {})
+        return self._bound
+
+    @property
+    def followers(self) -> dict[Hashable, Any]:
+        """A store for what reads the fetched buffers in place. It is emptied when those move."""
+        return (self._bound or self._bind()).followers
+
+    def _call(self, step: Instruction, *arguments: Any) -> Call:
+        if step.op.bind is not None:
+            return step.op.bind(*arguments, **step.attrs)
+        assert step.op.forward is not None
+        call = partial(step.op.forward, *arguments, **step.attrs)
+        if step.op.random:
+            return partial(_with_key, call, self._keys, self._draws[step.time])
+        return call
+
+    @np.errstate(all="ignore")
+    def run(
+        self,
+        feeds: Iterable[Array],
+        deliver: Callable[[Array], Any],
+        seconds: list[float] | None = None,
+    ) -> list[Any]:
+        """Run once, and return what `deliver` makes of each fetched buffer.
+
+        Args:
+            feeds: In the order of the shapes that the plan was made for.
+            seconds: A list to which the time of each of `steps` is appended.
+        """
+        device = self._workspace.device
+        with self._workspace.lock:
+            inputs, calls, outputs, _ = self._bound or self._bind()
+            for target, array in zip(inputs, feeds, strict=True):
+                device.write(target, array)
             if self._draws:
                 self._keys[:] = generator.current().keys(len(self._draws))
             mark_written(self._written)
+            if seconds is not None:
+                calls = [partial(_timed, call, device, seconds) for call in calls]
             try:
-                for call in self._calls:
+                for call in calls:
                     call()
             except Exception as error:
-                _blame(error, self._callers[self._calls.index(call)])
+                self.steps[calls.index(call)].blame(error)
                 raise
-            return [deliver(array) for array in self._outputs]
+            return [deliver(array) for array in outputs]
 
 
 def _with_key(call: Callable[..., None], keys: list[int], draw: int) -> None:
     call(key=keys[draw])
+
+
+def _timed(call: Call, device: Device, seconds: list[float]) -> None:
+    began = time.perf_counter()
+    call()
+    device.wait()
+    seconds.append(time.perf_counter() - began)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -43,6 +44,28 @@ class Instruction:
     def needs(self) -> list[Tensor]:
         """The inputs, and the variables whose sizes the attributes use."""
         return [*self.inputs, *size_sources(tuple(self.attrs.values()))]
+
+    @property
+    def targets(self) -> Iterable[Tensor]:
+        """The tensors that it changes in place."""
+        return () if self.op.writes is None else self.op.writes(*self.inputs, **self.attrs)
+
+    def blame(self, error: Exception) -> None:
+        """Add to an error's message this op, and the user's line that recorded it."""
+        where = f"in {self.op.name}, recorded at {self.line}"
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]} ({where})",)
+        else:
+            error.add_note(where)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Take the blame for the body's errors."""
+        try:
+            yield
+        except Exception as error:
+            self.blame(error)
+            raise
 
 
 @dataclass
@@ -142,11 +165,11 @@ class Program:
             for k, t in enumerate(captured)
         }
         names.update({feed: _quoted(name) for name, feed in self._feeds.items()})
-        feeds = ", ".join(f"{names[feed]}: {_type(feed)}" for feed in self._feeds.values())
+        feeds = ", ".join(f"{names[feed]}: {type_text(feed)}" for feed in self._feeds.values())
         lines = [f"program({feeds}):"]
         for tensor in captured:
             kind = "parameter" if isinstance(tensor, Parameter) else "tensor"
-            lines.append(f"  {kind} {names[tensor]}: {_type(tensor)}")
+            lines.append(f"  {kind} {names[tensor]}: {type_text(tensor)}")
         living = (entry.parameter() for entry in self._initializations)
         lines.extend(f"  initialize({_quoted(p.name)})" for p in living if p is not None)
         for step in self._instructions:
@@ -155,7 +178,9 @@ class Program:
                 for t in step.inputs
             ]
             args.extend(f"{key}={value}" for key, value in step.attrs.items())
-            target = "" if step.result is None else f"{step.result.name}: {_type(step.result)} = "
+            target = (
+                "" if step.result is None else f"{step.result.name}: {type_text(step.result)} = "
+            )
             lines.append(f"  {target}{step.op.name}({', '.join(args)})")
         return "\n".join(lines)
 
@@ -169,7 +194,8 @@ def _in_evaluation(step: Instruction) -> Instruction:
     return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])
 
 
-def _type(tensor: Tensor) -> str:
+def type_text(tensor: Tensor) -> str:
+    """Return a tensor's dtype and shape as programs print them."""
     return f"{tensor.dtype.name}{tensor.shape}"
 
 

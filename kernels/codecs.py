@@ -50,6 +50,12 @@ class Plain:
         return [store(self.stored(), self.encode(value))]
 
 
+def rounded(value: Operand, dtype: DType) -> Value:
+    """Return what `value` reads as once it has been stored as `dtype`."""
+    item = Plain("", dtype).encode(value)
+    return halves.widen(item, dtype) if dtype in HALVES else item
+
+
 @dataclass(frozen=True)
 class Mastered:
     """A half-precision array with a float32 master, in the slot `master`, that follows it."""

@@ -1,5 +1,6 @@
 """What the layers above need from a device: arrays, their addresses, and a way to run kernels."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -139,6 +140,12 @@ class Device(ABC):
         array = self.empty(source.shape, source.dtype)
         self.write(array, source)
         return array
+
+    def carve(self, buffer: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return a C-contiguous array that starts `offset` bytes into an array of bytes."""
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return self.empty(shape, dtype)
+        return buffer[offset : offset + size].view(dtype).reshape(shape)
 
     def is_dense(self, array: Array) -> bool:
         """Return whether an array is C-contiguous and writable."""

@@ -123,7 +123,7 @@ def _bind_nll_grad(
     return bind_pointwise(device, formula, out, x, *columns, ignore_index, along=x.ndim - 1)
 
 
-_NLL_GRAD = Op("nll_grad", like_input, bind=_bind_nll_grad)
+_NLL_GRAD = Op("nll_grad", like_input, bind=_bind_nll_grad, in_place=True)
 _NLL = Op(
     "nll",
     _infer_nll,

@@ -59,4 +59,6 @@ def elementwise(
         else:
             bind(device, out, *inputs)()
 
-    return Op(name, infer, forward, gradient, bind=bind, formula=formula, exact=exact)
+    return Op(
+        name, infer, forward, gradient, in_place=True, bind=bind, formula=formula, exact=exact
+    )

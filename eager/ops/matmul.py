@@ -6,49 +6,92 @@ from dualopt.eager import shapes
 from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, widened
-from dualopt.eager.ops.layout import flatten, squeeze, sum_to, swap_last_axes, unsqueeze
+from dualopt.eager.ops.layout import flatten, squeeze, sum_to, unsqueeze
 from dualopt.eager.ops.operands import Operand, promoted
-from dualopt.eager.shapes import Spec
+from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 
+_Flags = tuple[bool, bool]
+_NEITHER = (False, False)
 
-def _infer(x: Spec, y: Spec) -> Inferred:
-    if shapes.differ(x.shape[-1], y.shape[-2]):
-        raise ValueError(
-            f"shapes {x.shape} and {y.shape} do not fit: {x.shape[-1]} columns, {y.shape[-2]} rows"
-        )
-    return (*shapes.broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]), x.dtype
+
+def _oriented(shape: Shape, transposed: bool) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+
+def _infer(x: Spec, y: Spec, transposed: _Flags = _NEITHER) -> Inferred:
+    a, b = _oriented(x.shape, transposed[0]), _oriented(y.shape, transposed[1])
+    if a[-1] != b[-2] and shapes.differ(a[-1], b[-2]):
+        raise ValueError(f"shapes {a} and {b} do not fit: {a[-1]} columns, {b[-2]} rows")
+    batch = shapes.broadcast(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
+    return (*batch, a[-2], b[-1]), x.dtype
+
+
+def _for_blas(x: Array) -> Array:
+    """Return matrices whose rows or columns are dense. For others NumPy has a far slower loop."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    if 1 in (rows, columns):  # the stride of an axis of size 1 means nothing
+        return x if (across if rows == 1 else down) == x.itemsize else x.copy(order="C")
+    dense_rows = across == x.itemsize and down >= columns * across
+    dense_columns = down == x.itemsize and across >= rows * down
+    return x if dense_rows or dense_columns else x.copy(order="C")
+
+
+def _apart(device: Device, x: Array, y: Array) -> Array:
+    """Return `y`, copied if it may be `x` transposed: for that, BLAS has a routine of other bits.
+
+    The copy has the bits of a `y` that lay elsewhere, so it cannot matter whether the two share.
+    """
+    mirrored = (x.shape[-2], *x.strides[-2:]) == (y.shape[-1], *y.strides[:-3:-1])
+    if not (mirrored and min(x.shape[-2:]) > 1 and device.xp.may_share_memory(x, y)):
+        return y
+    by_rows = y.strides[-1] == y.itemsize
+    return y.copy(order="C") if by_rows else y.swapaxes(-1, -2).copy(order="C").swapaxes(-1, -2)
 
 
 @widened
-def _forward(device: Device, out: Array, x: Array, y: Array) -> None:
-    if device.xp.may_share_memory(x, y):  # BLAS has another routine, with other bits, for a @ a.T
-        y = y.copy(order="K")
+def _multiply(device: Device, out: Array, x: Array, y: Array) -> None:
     if x.ndim > 2 and y.ndim == 2 and out.size and x.size:  # one large product, not many small
         x, out = x.reshape(-1, x.shape[-1]), out.reshape(-1, out.shape[-1])
-    device.xp.matmul(x, y, out=out)
+    x = _for_blas(x)
+    device.xp.matmul(x, _apart(device, x, _for_blas(y)), out=out)
 
 
-def _bind(device: Device, out: Array, x: Array, y: Array) -> Call:
-    if x.ndim == y.ndim == 2 and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
+def _bind(device: Device, out: Array, x: Array, y: Array, transposed: _Flags = _NEITHER) -> Call:
+    plain = out.ndim == 2 and x.flags.c_contiguous and y.flags.c_contiguous
+    x = x.swapaxes(-1, -2) if transposed[0] else x
+    y = y.swapaxes(-1, -2) if transposed[1] else y
+    if plain and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
         return partial(device.xp.matmul, x, y, out=out)
-    return partial(_forward, device, out, x, y)
+    return partial(_multiply, device, out, x, y)
 
 
-def _by_left(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return sum_to(apply(MATMUL, g, swap_last_axes(y)), x._shape)
+def _product(x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor:
+    if transpose_x or transpose_y:
+        return apply(MATMUL, x, y, transposed=(transpose_x, transpose_y))
+    return apply(MATMUL, x, y)
 
 
-def _by_right(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    if y.ndim == 2 < x.ndim:
+def _by_left(g: Tensor, out: Tensor, x: Tensor, y: Tensor, transposed: _Flags = _NEITHER) -> Tensor:
+    if transposed[0]:
+        return sum_to(_product(y, g, transposed[1], True), x._shape)
+    return sum_to(_product(g, y, False, not transposed[1]), x._shape)
+
+
+def _by_right(
+    g: Tensor, out: Tensor, x: Tensor, y: Tensor, transposed: _Flags = _NEITHER
+) -> Tensor:
+    if len(y._shape) == 2 < len(x._shape) and not transposed[0]:
         x, g = flatten(x, 0, -2), flatten(g, 0, -2)
-    return sum_to(apply(MATMUL, swap_last_axes(x), g), y._shape)
+    if transposed[1]:
+        return sum_to(_product(g, x, True, transposed[0]), y._shape)
+    return sum_to(_product(x, g, not transposed[0], False), y._shape)
 
 
-MATMUL = Op("matmul", _infer, _forward, each(_by_left, _by_right), bind=_bind)
+MATMUL = Op("matmul", _infer, gradient=each(_by_left, _by_right), bind=_bind)
 
 
 def matmul(
@@ -63,15 +106,15 @@ def matmul(
     A vector counts as a row on the left and as a column on the right. Half precision is
     multiplied and summed in float32.
     """
-    both = isinstance(x, Tensor) and isinstance(y, Tensor)
-    a, b = promoted(*cast_for("matmul", x, y)) if both else promoted(x, y)
+    a, b = cast_for("matmul", x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else (x, y)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a._dtype is b._dtype):
+        a, b = promoted(a, b)
     if not (a._shape and b._shape):
         raise ValueError(
             f"matmul: each operand needs an axis, got shapes {a._shape} and {b._shape}"
         )
-    a, b = swap_last_axes(a) if transpose_x else a, swap_last_axes(b) if transpose_y else b
-    if a.ndim == 1:
-        return squeeze(matmul(unsqueeze(a, 0), b), -1 if b.ndim == 1 else -2)
-    if b.ndim == 1:
-        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
-    return apply(MATMUL, a, b)
+    if len(a._shape) == 1:
+        return squeeze(matmul(unsqueeze(a, 0), b, False, transpose_y), -1 if b.ndim == 1 else -2)
+    if len(b._shape) == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1), transpose_x), -1)
+    return _product(a, b, bool(transpose_x), bool(transpose_y))

@@ -45,9 +45,9 @@ def log_softmax_of(x: Value) -> Value:
 
 
 def _softmax_op(name: str, formula: Formula, backward: Formula) -> Op:
-    slope = Op(f"{name}_grad", _infer_along, bind=_along(backward))
+    slope = Op(f"{name}_grad", _infer_along, bind=_along(backward), in_place=True)
     gradient = each(lambda g, out, x, axis: apply(slope, g, out, axis=axis))
-    return Op(name, _infer_along, gradient=gradient, bind=_along(formula))
+    return Op(name, _infer_along, gradient=gradient, bind=_along(formula), in_place=True)
 
 
 _SOFTMAX = _softmax_op("softmax", softmax_of, lambda g, out: out * (g - line_sum(g * out)))
@@ -128,7 +128,9 @@ def _by_bias(
     return sum_to(cast(g, bias._dtype), bias._shape)
 
 
-_LAYER_NORM_GRAD = Op("layer_norm_grad", _infer_norm, bind=_on_last_axis(_layer_norm_by_input))
+_LAYER_NORM_GRAD = Op(
+    "layer_norm_grad", _infer_norm, bind=_on_last_axis(_layer_norm_by_input), in_place=True
+)
 _LAYER_NORM: Op = Op(
     "layer_norm",
     _infer_norm,

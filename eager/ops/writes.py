@@ -48,7 +48,8 @@ def _source(x: Tensor, value: Operand) -> Tensor:
 def _broadcast_for(source: Tensor, target: Tensor) -> Tensor:
     while source.ndim > target.ndim and source._shape[0] == 1:
         source = reshape_to(source, source._shape[1:])
-    return apply(EXPAND, cast(source, target._dtype), to=target._shape)
+    source = cast(source, target._dtype)
+    return source if source._shape == target._shape else apply(EXPAND, source, to=target._shape)
 
 
 def assign(x: Operand, output: Tensor | None = None) -> Tensor:

@@ -118,12 +118,12 @@ def test_new_shapes_fetches_or_ops_each_make_a_plan(net, plans):
     assert len(plans) == 4 and net.runs.item() == 0
 
 
-def test_only_the_eight_plans_used_last_are_kept_until_close(net, plans):
+def test_only_the_32_plans_used_last_are_kept_until_close(net, plans):
     executor = static.Executor()
-    for count in range(1, 13):
+    for count in range(1, 37):
         for rows in ([0], [0] * count):
             assert executor.run(net.main, {**net.feed, "rows": rows}, net.loss) == [3 * len(rows)]
-    assert [plan() is not None for plan in plans] == [True] + [False] * 4 + [True] * 7
+    assert [plan() is not None for plan in plans] == [True] + [False] * 4 + [True] * 31
     executor.close()
     assert not any(plan() for plan in plans)
 

@@ -1,0 +1,91 @@
+"""The pass that turns free sizes into numbers, and finds out which results are views."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dualopt.eager.shapes import Shape, resolved
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.passes.routine import Routine
+from dualopt.graph.program import Instruction
+from dualopt.graph.variable import Variable
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import UINT8, DType
+from dualopt.kernels.launch import Array
+
+
+class _Specializer:
+    """Whether an op gives a view depends on layouts, so it is asked with arrays of no content."""
+
+    def __init__(self, device: Device, fed: list[str], known: Mapping[Tensor, Tensor]) -> None:
+        self._device, self._fed = device, fed
+        self._scratch = device.empty((0,), UINT8)
+        self._arrays: dict[Tensor, Array] = {}
+        self.twins = dict(known)
+        self.views: set[Tensor] = set()
+
+    def declare(self, old: Variable, shape: Shape, view: Array | None = None) -> Variable:
+        """Return the variable of fixed sizes that stands for `old` from now on."""
+        new = self.twins[old] = Variable(old.name, shape, old._dtype)
+        if view is not None:
+            self.views.add(new)
+        self._arrays[new] = self._blank(shape, old._dtype) if view is None else view
+        return new
+
+    def _blank(self, shape: Shape, dtype: DType) -> Array:
+        if (size := math.prod(shape) * dtype.itemsize) > self._scratch.size:
+            self._scratch = self._device.empty((max(size, 2 * self._scratch.size),), UINT8)
+        return self._device.carve(self._scratch, 0, shape, dtype)
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        """Return what stands for a tensor, if a run can read it."""
+        if isinstance(tensor, Variable):
+            if tensor not in self.twins:
+                raise ValueError(
+                    f"feed {tensor.name!r} is missing: the program expects {tensor.dtype} of shape "
+                    f"{tensor._shape}, and got only {self._fed}"
+                )
+            return self.twins[tensor]
+        if not isinstance(tensor, Scalar) and tensor._device is not self._device:
+            raise ValueError(
+                f"the program uses a tensor on {tensor.place.name}, but the executor is on "
+                f"{self._device.place.name}. Call set_device first, or move it with to()"
+            )
+        return tensor
+
+    def step(self, given: Instruction) -> Instruction | None:
+        """Return a step on fixed sizes, or None if its result is just its input."""
+        op, inputs = given.op, tuple(map(self.twin, given.inputs))
+        attrs = {k: resolved(a, lambda v: self.twin(v)._shape) for k, a in given.attrs.items()}
+        if given.result is None:
+            return replace(given, inputs=inputs, attrs=attrs)
+        for recorded, tensor in zip(given.dtypes, inputs, strict=True):
+            if tensor._dtype != recorded:
+                raise TypeError(
+                    f"an input was {recorded} when the program was recorded, and is "
+                    f"{tensor._dtype} now. Record the program again"
+                )
+        assert op.infer is not None
+        arrays = [self._arrays[t] if isinstance(t, Variable) else t._data for t in inputs]
+        shape, _ = op.infer(*arrays, **attrs)
+        view = None if op.view is None else op.view(self._device, shape, *arrays, **attrs)
+        if view is not None and view is arrays[0]:
+            self.twins[given.result] = inputs[0]
+            return None
+        result = self.declare(given.result, shape, view)
+        return replace(given, inputs=inputs, attrs=attrs, result=result)
+
+
+def specialize(
+    routine: Routine, shapes: Mapping[str, Shape], known: Mapping[Tensor, Tensor]
+) -> Routine:
+    """Return the routine for feeds of these shapes, on variables of its own."""
+    state = _Specializer(routine.device, list(shapes), known)
+    feeds = {name: state.declare(routine.feeds[name], shape) for name, shape in shapes.items()}
+    steps = []
+    for given in routine.steps:
+        with given.blamed():
+            if (step := state.step(given)) is not None:
+                steps.append(step)
+    fetches = [state.twin(fetch) for fetch in routine.fetches]
+    return Routine(routine.device, feeds, steps, fetches, frozenset(state.views), state.twins)
