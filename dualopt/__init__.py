@@ -1,6 +1,6 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
-from dualopt import amp, metric, nn, optimizer, regularizer, static, testing
+from dualopt import amp, jit, metric, nn, optimizer, regularizer, static, testing
 from dualopt.checkpoint import load, save
 from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
@@ -169,6 +169,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jit",
     "less_equal",
     "less_than",
     "linspace",

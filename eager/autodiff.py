@@ -1,7 +1,7 @@
 """The one reverse walk, and the gradients that it leaves on tensors."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager.autocast import casting
@@ -12,28 +12,38 @@ from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor, tick
 
 
-def _check_usable(origin: Origin, current: Mode) -> Tensor:
-    """Return an op's result, if all that its gradient reads is as the forward pass left it."""
-    if origin.result is None:
-        raise RuntimeError(
-            "backward() has already run through this graph, and freed it. "
-            "Pass retain_graph=True to the earlier call to keep it."
-        )
-    for tensor in (*origin.inputs, origin.result) if origin.op.reads_values else ():
-        if current.last_write(tensor._memory) > origin.time:
-            what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
-            raise RuntimeError(
-                f"{what} was changed, by a step or a write, after {origin.op.name} used it and "
-                "before backward(). Its gradient would come from the new values. Call backward() "
-                "first, or run the forward pass again."
-            )
-    return origin.result
+def propagate(
+    seeds: Iterable[tuple[Tensor, Tensor]], to_leaf: Callable[[Tensor, Tensor], None]
+) -> list[Origin]:
+    """Carry tensors' gradients back, hand over each share of a leaf's, and return the ops visited.
+
+    Ops are visited latest first, which fixes the order in which contributions are added.
+    """
+    current = mode.get()
+    pending: dict[Origin, Tensor] = {}
+    latest: list[tuple[int, Origin]] = []
+    visited: list[Origin] = []
+    contributions = seeds
+    with no_grad(), casting(None):  # a gradient has the precision that its forward op had
+        while True:
+            for tensor, gradient in contributions:
+                origin = tensor._origin
+                if origin is None:
+                    to_leaf(tensor, gradient)
+                elif origin in pending:
+                    pending[origin] = pending[origin] + gradient
+                else:
+                    pending[origin] = gradient
+                    heapq.heappush(latest, (-origin.time, origin))
+            if not latest:
+                return visited
+            visited.append(heapq.heappop(latest)[1])
+            contributions = visited[-1].contributions(pending, current)
 
 
 def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tensor]:
     """Add the gradient of `loss` to each leaf that it depends on, and return those leaves.
 
-    Ops are visited latest first, which fixes the order in which contributions are added.
     No leaf is touched until all gradients are known.
     """
     current, began = mode.get(), tick()
@@ -44,30 +54,12 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
             "stop_gradient=True, or it was computed under no_grad()."
         )
     leaves: dict[Tensor, Tensor] = {}
-    pending: dict[Origin, Tensor] = {}
-    latest: list[tuple[int, Origin]] = []
-    visited = []
 
-    def contribute(tensor: Tensor, gradient: Tensor) -> None:
-        origin = tensor._origin
-        if origin is None:
-            leaves[tensor] = leaves[tensor] + gradient if tensor in leaves else gradient
-        elif origin in pending:
-            pending[origin] = pending[origin] + gradient
-        else:
-            pending[origin] = gradient
-            heapq.heappush(latest, (-origin.time, origin))
+    def add(leaf: Tensor, gradient: Tensor) -> None:
+        leaves[leaf] = leaves[leaf] + gradient if leaf in leaves else gradient
 
-    with no_grad(), casting(None):  # a gradient has the precision that its forward op had
-        contribute(loss, ones_like(loss) if seed is None else clone(seed))
-        while latest:
-            origin = heapq.heappop(latest)[1]
-            visited.append(origin)
-            args = (pending.pop(origin), _check_usable(origin, current), *origin.inputs)
-            assert origin.op.gradient is not None
-            for k, tensor in enumerate(origin.inputs):
-                if origin.wanted[k] and not tensor.stop_gradient:
-                    contribute(tensor, origin.op.gradient(k, *args, **origin.attrs))
+    with no_grad(), casting(None):
+        visited = propagate([(loss, ones_like(loss) if seed is None else clone(seed))], add)
         _deposit(leaves, current)
     current.end_walk(loss, list(leaves), began, () if retain_graph else visited)
     return list(leaves)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dualopt.eager import autocast, generator
+from dualopt.eager import autocast, capturing, generator
 from dualopt.eager.op import Op
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.kernels.device import Device
@@ -30,6 +30,39 @@ class Origin:
     time: int
     reached: list[Tensor] | None = None
     """The leaves that a reverse walk from here has given gradients."""
+
+    def contributions(
+        self, pending: dict[Origin, Tensor], current: Mode
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Take the result's gradient out of `pending`, and yield inputs with their shares of it."""
+        op, inputs = self.op, self.inputs
+        if self.result is None:
+            raise RuntimeError(
+                "backward() has already run through this graph, and freed it. "
+                "Pass retain_graph=True to the earlier call to keep it."
+            )
+        for tensor in (*inputs, self.result) if op.reads_values else ():
+            if current.last_write(tensor._memory) > self.time:
+                raise changed_error(tensor, op.name)
+        assert op.gradient is not None
+        gradient = pending.pop(self)
+        for k, tensor in enumerate(inputs):
+            if self.wanted[k] and not tensor.stop_gradient:
+                yield tensor, op.gradient(k, gradient, self.result, *inputs, **self.attrs)
+
+    def free(self) -> None:
+        """Let go of what the gradient needs."""
+        self.inputs, self.result = (), None
+
+
+def changed_error(tensor: Tensor, user: str) -> RuntimeError:
+    """Return the error for a tensor that was written between a forward and a backward pass."""
+    what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
+    return RuntimeError(
+        f"{what} was changed, by a step or a write, after {user} used it and before backward(). "
+        "Its gradient would come from the new values. Call backward() first, or run the forward "
+        "pass again."
+    )
 
 
 class Mode(Protocol):
@@ -154,7 +187,7 @@ class _Eager:
         if loss._origin is not None:
             loss._origin.reached = reached
         for origin in used_up:
-            origin.inputs, origin.result = (), None
+            origin.free()
 
     def reached_from(self, loss: Tensor) -> list[Tensor] | None:
         return None if loss._origin is None else loss._origin.reached
@@ -178,11 +211,12 @@ _tracking = ContextVar("tracking", default=True)
 @contextmanager
 def in_mode(chosen: Mode) -> Iterator[None]:
     """Hand the ops of the body to `chosen`."""
-    token = mode.set(chosen)
+    token, watching = mode.set(chosen), capturing.watcher.set(None)
     try:
         yield
     finally:
         mode.reset(token)
+        capturing.watcher.reset(watching)
 
 
 def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.shapes import as_int
 from dualopt.kernels.noise import derive
 
@@ -55,6 +56,7 @@ def get_rng_state() -> dict[str, int]:
 
 def set_rng_state(state: Mapping[str, int]) -> None:
     """Go on from a state that `get_rng_state` returned."""
+    refuse_in_capture("seeding", "Seed before calling it.")
     if not isinstance(state, Mapping) or set(state) != {"seed", "draws"}:
         raise ValueError(f"a random state has the keys 'seed' and 'draws', got {state!r}")
     checked = [as_int(state[key], key) % 2**64 for key in ("seed", "draws")]

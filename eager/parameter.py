@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from dualopt.eager.ops.creation import to_tensor
+from dualopt.eager.ops.creation import constant
 from dualopt.eager.tensor import Revision, Tensor, tick
 from dualopt.kernels.dtypes import FLOATS
 
@@ -60,7 +60,7 @@ class Parameter(Tensor):
     __slots__ = ("_born", "_given_name", "_life", "_name", "_need_clip", "_rate", "_regularizer")
 
     def __init__(self, data: Any, trainable: bool = True, *, name: str | None = None) -> None:
-        source = data if isinstance(data, Tensor) else to_tensor(data)
+        source = data if isinstance(data, Tensor) else constant(data)
         if trainable and source.dtype not in FLOATS:
             raise TypeError(f"a trainable parameter must hold floats, got {source.dtype.name}")
         if name is not None and not (isinstance(name, str) and name):

@@ -39,7 +39,7 @@ class Recorder:
             elif not (tensor.is_leaf or tensor.stop_gradient) and dispatch.is_grad_enabled():
                 raise ValueError(
                     f"{op.name}: an input was computed from parameters before recording began, so "
-                    "the program would keep its old values. Compute it under the program_guard, "
+                    "the program would keep its old values. Compute it in the recorded code, "
                     "or detach() it to use it as a constant."
                 )
         sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
@@ -77,7 +77,7 @@ class Recorder:
         for tensor in tensors:
             self.main._backward.gradients.pop(tensor, None)
 
-    def cleared_gradient(self, tensor: Tensor) -> None:
+    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         return None
 
     def check_loss(self, loss: Tensor) -> None:

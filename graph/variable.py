@@ -32,8 +32,8 @@ class Variable(Tensor):
         raise RuntimeError(
             f"{self!r} belongs to a program, and has values only while that runs. So `if`, "
             "numpy(), item(), float(), a mask index and ops outside its program_guard cannot use "
-            "it. Choose between values with where(), and read them through Executor.run's "
-            "fetch_list."
+            "it. Choose between values with where(). To read them, return them from the to_static "
+            "function, or put them in Executor.run's fetch_list."
         )
 
     @property

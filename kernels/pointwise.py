@@ -168,8 +168,8 @@ def _launcher(
             walks.append((np.dtype(given), _Walk.NUMBER))
             continue
         walk = {0: _Walk.FIXED, 1: _Walk.DENSE}.get(line.strides[at], _Walk.STRIDED)
-        if at == 0 and walk is _Walk.FIXED and 0 in given[1]:
-            walk, lines = _Walk.DENSE, 0  # an empty array's strides mean nothing
+        if 0 in given[1]:  # an empty array's strides mean nothing, and it has no item to read
+            walk, lines = _Walk.DENSE, lines if at else 0
         words += [axis.strides[at] for axis in outer]
         words += [line.strides[at]] if walk is _Walk.STRIDED else []
         walks.append((given[0], walk))

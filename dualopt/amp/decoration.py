@@ -33,7 +33,8 @@ def decorate(
 
     Args:
         master_weight: False leaves the optimizers without masters.
-        excluded_layers: Layers, or classes of layers, whose parameters stay float32.
+        excluded_layers: Layers, or classes of layers, whose parameters stay float32, as those
+            of normalization layers always do.
 
     Returns:
         `models`, or `(models, optimizers)` if optimizers were given.
@@ -54,7 +55,7 @@ def decorate(
     excluded = _all_of(excluded_layers, (Layer, type), "excluded_layers")
     if level == "O2":
         classes = tuple(item for item in excluded if isinstance(item, type))
-        spared = [layer for layer in layers if isinstance(layer, classes) or layer in excluded]
+        spared = [x for x in layers if x._keeps_float32 or isinstance(x, classes) or x in excluded]
         kept = {p for layer in spared for p in layer.parameters()}
         for p in (p for layer in layers for p in layer.parameters(include_sublayers=False)):
             if p not in kept and p.dtype == FLOAT32:

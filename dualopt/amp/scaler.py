@@ -6,6 +6,7 @@ from typing import Any
 
 from dualopt.eager import autodiff
 from dualopt.eager.autocast import casting
+from dualopt.eager.capturing import Watched
 from dualopt.eager.dispatch import no_grad
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import zeros_like
@@ -41,6 +42,8 @@ class GradScaler:
     (0.5, False)
     """
 
+    _unscaled = Watched[frozenset[weakref.ref[Optimizer]]]()
+
     def __init__(
         self,
         enable: bool = True,
@@ -65,7 +68,7 @@ class GradScaler:
             "incr_count": scalar(0, INT64, device),
             "decr_count": scalar(0, INT64, device),
         }
-        self._unscaled: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._unscaled = frozenset()
 
     def _follow(self, tensor: Tensor) -> None:
         for own in self._state.values():
@@ -84,8 +87,8 @@ class GradScaler:
     def _stepping(self, optimizer: Optimizer) -> Any:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"a scaler steps one of dualopt's optimizers, got {optimizer!r}")
-        still_scaled = optimizer not in self._unscaled
-        self._unscaled.discard(optimizer)
+        still_scaled = weakref.ref(optimizer) not in self._unscaled
+        self._unscaled -= {weakref.ref(optimizer)}
         return optimizer._under_scale(self._shared if self._enabled else None, still_scaled)
 
     def step(self, optimizer: Optimizer) -> None:
@@ -104,7 +107,7 @@ class GradScaler:
         """Divide each `p.grad` by the scale in place, to look at or change it before `step`."""
         if not self._enabled:
             return
-        if optimizer in self._unscaled:
+        if weakref.ref(optimizer) in self._unscaled:
             raise RuntimeError("unscale_ has already been called for this optimizer's next step")
         gradients = [g for g in autodiff.gradients(optimizer._groups.parameters) if g is not None]
         with no_grad(), casting(None):
@@ -114,12 +117,12 @@ class GradScaler:
                 overflow = ~assign(gradient * wide, gradient).isfinite().all()
                 for flag in (self._shared.overflowed, optimizer._engine.window().dropped):
                     assign(flag | overflow, flag)
-        self._unscaled.add(optimizer)
+        self._unscaled |= {weakref.ref(optimizer)}
 
     def update(self) -> None:
         """Grow or shrink the scale, by whether a step has overflowed since the last update."""
         scale, overflowed = self._shared.scale, self._shared.overflowed
-        self._unscaled.clear()
+        self._unscaled = frozenset()
         if not self._enabled:
             return
         with no_grad(), casting(None):

@@ -60,6 +60,7 @@ class LayerList(Layer):
         self._hold(self._name_of(key), layer)
 
     def __iter__(self) -> Iterator[Layer]:
+        self._note_use()
         return iter([value for value in self.__dict__.values() if isinstance(value, Layer)])
 
     def __len__(self) -> int:

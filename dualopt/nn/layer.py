@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from dualopt.eager import autodiff
+from dualopt.eager.capturing import Watched, depend_on, watcher
 from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.parameter import Parameter
@@ -53,6 +54,10 @@ class Layer:
     ([6.0], ['by'])
     """
 
+    training = Watched[bool]()
+    """Whether dropout drops, and batch normalization uses the batch's statistics."""
+    _keeps_float32: ClassVar[bool] = False  # whether `amp.decorate` spares its parameters
+
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         scope = name_scope or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
         self._full_name = numbered(scope)
@@ -78,12 +83,21 @@ class Layer:
                 f"{type(value).__name__}. To change its values, use {name}.set_value(...)."
             )
         object.__setattr__(self, name, value)
+        if name != "training" and value is not held:
+            self.__dict__["_changes"] = self.__dict__.get("_changes", 0) + 1
+
+    def _note_use(self) -> None:
+        """Have a function that is being captured be recorded again once an attribute is set."""
+        self._check_initialized()
+        depend_on(self, "_changes")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's output. Calling the layer calls this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        if watcher.get() is not None:
+            self._note_use()
         return self.forward(*inputs, **kwargs)
 
     def full_name(self) -> str:
@@ -146,7 +160,7 @@ class Layer:
         (self._persistable.add if persistable else self._persistable.discard)(name)
 
     def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
-        self._check_initialized()
+        self._note_use()
         return [(name, value) for name, value in self.__dict__.items() if isinstance(value, kind)]
 
     def _tree(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Layer]]:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import FLOATS
@@ -87,6 +88,7 @@ class ParamGroup(MutableMapping[str, Any]):
         return self._own[name] if name in self._own else self._owner.defaults[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
+        refuse_in_capture(f"setting a group's {name!r}", "Set it outside, or make it a tensor.")
         if name == "params" or isinstance(self._owner.declared.get(name), Choice):
             raise ValueError(f"a group's {name!r} is fixed when the group is added")
         checked = checked_option(self._owner.declared, name, value)

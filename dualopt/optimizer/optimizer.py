@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
+from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
@@ -78,6 +79,7 @@ class Optimizer:
         accumulate_steps: int = 1,
         **options: Any,
     ) -> None:
+        refuse_in_capture("making an optimizer", "Make it outside.")
         self._check_declarations()
         window = Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps)
         if weight_decay is not None:
@@ -189,6 +191,7 @@ class Optimizer:
         self._apply(parameters, gradients)
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        depend_on(self._groups, "layout_changes")
         if gradients:
             apply_write(
                 FUSED_UPDATE,
@@ -242,6 +245,7 @@ class Optimizer:
 
         Either way, a parameter that gets no new gradient is skipped by the next step.
         """
+        depend_on(self._groups, "layout_changes")
         autodiff.clear_gradients(self._groups.parameters, set_to_zero)
 
     @property
@@ -256,16 +260,19 @@ class Optimizer:
 
     def get_lr(self) -> float:
         """Return the rate of the next step, before any group's or parameter's multiplier."""
+        refuse_in_capture("get_lr()", "Call it outside.")
         return float(self._engine.rate.current())
 
     def set_lr(self, value: float | Tensor) -> None:
         """Set the rate, for programs that are already recorded too."""
+        refuse_in_capture("set_lr()", "Call it outside, or step a scheduler inside.")
         if self._engine.rate.scheduler is not None:
             raise RuntimeError("a scheduler sets this optimizer's rate; use set_lr_scheduler")
         self._engine.rate.given = RATE.checked("learning_rate", value)
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
         """Take the rate from a scheduler from now on."""
+        refuse_in_capture("set_lr_scheduler()", "Call it outside.")
         if not isinstance(scheduler, LRScheduler):
             raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
         self._engine.rate.given = scheduler
@@ -290,6 +297,7 @@ class Optimizer:
         Returns:
             The keys that were not loaded, and the saved keys that were not used.
         """
+        refuse_in_capture("set_state_dict()", "Call it outside.")
         return snapshot.restore(self._engine, self._kind, state_dict, strict=strict)
 
     def init(self, params: Any) -> Self:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager import capturing
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, as_given, each
 from dualopt.eager.ops.elementwise import elementwise
@@ -67,6 +68,12 @@ def place_of(tensor: Tensor) -> Place | None:
     return None if tensor._device is None else tensor.place
 
 
+def constant(data: Any, dtype: DTypeLike | None = None, place: PlaceLike | None = None) -> Tensor:
+    """Return a tensor with a copy of host data, at once in either mode."""
+    device = device_at(place)
+    return Tensor(device.upload(host_array(data, dtype)), device)
+
+
 def to_tensor(
     data: Any,
     dtype: DTypeLike | None = None,
@@ -83,8 +90,9 @@ def to_tensor(
     if isinstance(data, Tensor) and place is None:
         tensor = _copy_as(data.detach(), data.dtype if dtype is None else as_dtype(dtype))
     else:
-        device = device_at(place)
-        tensor = Tensor(device.upload(host_array(data, dtype)), device)
+        tensor = constant(data, dtype, place)
+        if capturing.watcher.get() is not None:  # each call makes a new one, which it may change
+            tensor = clone(tensor)
     tensor.stop_gradient = bool(stop_gradient)
     return tensor
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dualopt.eager.ops.creation import cast, float_dtype, full, place_of, to_tensor
+from dualopt.eager.ops.creation import cast, constant, float_dtype, full, place_of
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
@@ -23,7 +23,7 @@ def as_tensor(x: Operand, beside: Tensor | None = None) -> Tensor:
         return x
     if isinstance(x, FreeDim):
         return full((), x, float_dtype(None) if _is_fraction(x) else INT64)
-    return to_tensor(x, place=None if beside is None else place_of(beside))
+    return constant(x, place=None if beside is None else place_of(beside))
 
 
 def as_float(x: Operand) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode, is_grad_enabled, no_grad
 from dualopt.eager.op import Op
-from dualopt.eager.ops.creation import cast, clone, place_of, to_tensor
+from dualopt.eager.ops.creation import cast, clone, constant, place_of
 from dualopt.eager.ops.indexing import getitem, positions_along
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import Operand, as_tensor
@@ -36,7 +37,7 @@ WRITE = Op("write", forward=_write, writes=lambda target, *rest: [target])
 
 def _source(x: Tensor, value: Operand) -> Tensor:
     """Return what is to be written into `x` as a tensor, if no gradient would be lost by it."""
-    source = value if isinstance(value, Tensor) else to_tensor(value, x._dtype, place_of(x))
+    source = value if isinstance(value, Tensor) else constant(value, x._dtype, place_of(x))
     if is_grad_enabled() and not (x.is_leaf and source.stop_gradient):
         raise RuntimeError(
             "gradients do not flow through a write in place. Compute a new tensor, as with "
@@ -91,8 +92,12 @@ def check_value(x: Tensor, value: Any) -> None:
 def set_value(x: Tensor, value: Any) -> None:
     """Replace the elements with those of an array or tensor of the same shape, at once.
 
-    It is never recorded: use `assign` for a write that a program does on each run.
+    A program does not record it: use `assign` for that. A `to_static` function does.
     """
+    if capturing.watcher.get() is not None:
+        with no_grad():
+            assign(value, x)
+        return
     check_value(x, value)
     with in_mode(EAGER), no_grad():
         elsewhere = isinstance(value, Tensor) and value._device is not x._device

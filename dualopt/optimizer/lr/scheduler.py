@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from dualopt.eager.capturing import Moving, deferred
 from dualopt.optimizer.lr import arguments
 
 
@@ -28,12 +29,18 @@ class LRScheduler:
         "last_lr": arguments.rate,
     }
 
+    last_lr = Moving[float]()
+    last_epoch = Moving[float]()  # not an integer: step(epoch) takes fractions
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls):
+            cls.step = deferred(cls.step)  # type: ignore[method-assign]
+
     def __init__(
         self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
     ) -> None:
         self.base_lr = self.last_lr = arguments.rate("learning_rate", learning_rate)
-        # Not narrowed to an integer: step(epoch) takes fractions.
-        self.last_epoch: float = arguments.count("last_epoch", last_epoch, at_least=-1)
+        self.last_epoch = arguments.count("last_epoch", last_epoch, at_least=-1)
         self.verbose = arguments.flag("verbose", verbose)
         self._start()
 
@@ -48,6 +55,7 @@ class LRScheduler:
         """Return the rate for `self.last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr(self)")
 
+    @deferred
     def step(self, epoch: float | None = None) -> None:
         """Go on to the next epoch, or to the given one. A step that raises changes nothing."""
         before = self.last_epoch

@@ -1,0 +1,120 @@
+"""A call's arguments: its tensors, and the signature that says which program can serve it."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualopt.eager import autocast
+from dualopt.eager.dispatch import is_grad_enabled
+from dualopt.eager.ops.creation import float_dtype, to_tensor
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.shapes import Shape
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.spec import InputSpec
+from dualopt.jit.nests import Outline, flatten
+from dualopt.kernels.dtypes import DType
+from dualopt.kernels.places import device_at
+
+
+class Input(NamedTuple):
+    """What a program assumes of a tensor argument. A size of None is free."""
+
+    position: int
+    """Among the distinct tensors of the call."""
+    shape: Shape
+    dtype: DType
+    stop_gradient: bool
+    is_leaf: bool
+    name: str | None
+
+
+class Arguments(NamedTuple):
+    """A call's arguments, as the leaves of the nest `(args, kwargs)`."""
+
+    outline: Outline
+    leaves: list[Any]
+    """An `Input` in the place of each tensor that is fed."""
+    tensors: list[Tensor]
+    signature: Hashable
+
+
+def as_specs(given: Any) -> Any:
+    """Return an `input_spec` with a description in the place of each example tensor."""
+    if isinstance(given, Tensor):
+        return InputSpec.from_tensor(given)
+    if isinstance(given, Mapping):
+        return {key: as_specs(item) for key, item in given.items()}
+    if isinstance(given, list | tuple):
+        return [as_specs(item) for item in given]
+    if isinstance(given, InputSpec | None):
+        return given
+    raise TypeError(
+        f"input_spec holds InputSpecs, tensors, None, and lists and dicts of them, got {given!r}"
+    )
+
+
+def _spec_of_each(outline: Outline, spec: Any) -> Iterator[InputSpec | None]:
+    """Yield each leaf's description, or None where the nest of descriptions has none."""
+    if outline is None:
+        if not isinstance(spec, InputSpec | None):
+            raise TypeError(f"input_spec describes a container, {spec!r}, but the call has none")
+        yield spec
+        return
+    kind, keys, parts = outline
+    if spec is not None and not isinstance(spec, list if keys is None else dict):
+        raise TypeError(f"input_spec has {spec!r} where the call has a {kind.__name__}")
+    described = dict(enumerate(spec)) if isinstance(spec, list) else spec or {}
+    for key, part in zip(keys or range(len(parts)), parts, strict=True):
+        yield from _spec_of_each(part, described.get(key))
+
+
+def _declared(tensor: Any, spec: InputSpec) -> Shape:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"input_spec has {spec!r}, but the call has {tensor!r} in its place")
+    shape = tensor._shape
+    if len(shape) != len(spec.shape) or any(
+        wanted not in (-1, size) for size, wanted in zip(shape, spec.shape, strict=True)
+    ):
+        raise ValueError(f"an argument has shape {shape}, but its input_spec is {spec!r}")
+    if tensor._dtype != spec.dtype:
+        raise TypeError(f"an argument has dtype {tensor.dtype}, but its input_spec is {spec!r}")
+    return tuple([None if size == -1 else size for size in spec.shape])
+
+
+def _constant(value: Any) -> Any:
+    """Return what tells an argument from others, as 0.0 from -0.0, and 1 from True."""
+    if isinstance(value, Tensor):
+        return id(value)  # its trace keeps it alive
+    if isinstance(value, float | np.floating):
+        return type(value), float(value).hex()
+    if isinstance(value, slice):
+        return slice, value.start, value.stop, value.step
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            "a to_static function takes tensors, arrays, hashable values, and tuples, lists, dicts "
+            f"and dataclasses of them, got {type(value).__name__}"
+        )
+    return type(value), value
+
+
+def read_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], specs: list[Any] | None
+) -> Arguments:
+    """Take a call apart. Arrays become tensors. A parameter is used in place, as a global is."""
+    leaves: list[Any] = []
+    outline = flatten((args, kwargs), leaves)
+    described = list(_spec_of_each(outline, specs)) if specs else [None] * len(leaves)
+    inputs: dict[Tensor, Input] = {}
+    parts: list[Hashable] = [outline, is_grad_enabled(), autocast.policy.get(), float_dtype(None)]
+    for at, spec in enumerate(described):
+        leaf = to_tensor(leaves[at]) if isinstance(leaves[at], np.ndarray) else leaves[at]
+        shape = None if spec is None else _declared(leaf, spec)
+        if isinstance(leaf, Parameter) or not isinstance(leaf, Tensor):
+            parts.append(_constant(leaf))
+            continue
+        form = (shape or leaf._shape, leaf._dtype, leaf.stop_gradient, leaf._origin is None)
+        name = None if spec is None else spec.name
+        leaves[at] = inputs.setdefault(leaf, Input(len(inputs), *form, name))
+        parts += (leaves[at], leaf._device)
+    return Arguments(outline, leaves, list(inputs), (device_at(None), *parts))

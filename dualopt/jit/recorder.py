@@ -1,0 +1,148 @@
+"""The mode in which a function is captured: it records ops, and all else that a call does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dualopt.eager.dispatch import EAGER, Origin, apply_write
+from dualopt.eager.op import Op
+from dualopt.eager.ops.creation import zeros_like
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.program import Program
+from dualopt.graph.recording import Recorder, data
+from dualopt.graph.variable import Variable
+from dualopt.jit.nests import Outline, flatten, rebuild
+from dualopt.kernels.device import Device
+from dualopt.kernels.launch import Array
+
+_Attribute = tuple[Any, str]
+
+
+@dataclass(frozen=True, eq=False)
+class _Effect:
+    """A Python call, whose variables are the inputs of its op."""
+
+    function: Callable[..., None]
+    outline: Outline
+    leaves: list[Any]
+
+    def __call__(self, device: Device, arrays: Sequence[Array]) -> None:
+        values = (Tensor(device.copy(array), device) for array in arrays)
+        leaves = (next(values) if isinstance(x, Variable) else x for x in self.leaves)
+        args, kwargs = rebuild(self.outline, leaves)
+        self.function(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return self.function.__qualname__
+
+
+_ON_HOST = Op(
+    "on_host",
+    forward=lambda device, out, *arrays, effect: effect(device, arrays),
+    writes=lambda *inputs, effect: (),
+    trains=True,
+)
+
+
+def has_had_gradient(tensor: Tensor) -> bool:
+    """Return whether an eager tensor's `.grad` reads as zeros once it is cleared."""
+    return tensor._grad is not None or tensor._cleared is not False
+
+
+class Capturer(Recorder):
+    """Records a function. Gradients that eager code left flow in, and those it leaves flow out.
+
+    Args:
+        arguments: The tensor that each argument's variable stands for in this call.
+    """
+
+    def __init__(self, arguments: Mapping[Tensor, Tensor]) -> None:
+        super().__init__(Program(), Program())
+        self._arguments = arguments
+        self.counters: dict[tuple[int, str], _Attribute] = {}
+        self.read: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.left: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.incoming: dict[Tensor, Variable | None] = {}
+        """For each leaf whose earlier gradient matters, the feed for it, if it had one."""
+        self.cleared: dict[Tensor, bool | None] = {}
+        """Whether each cleared leaf's `.grad` reads as zeros. None: if it has had a gradient."""
+        self.read_as_zeros: dict[Tensor, bool] = {}
+        """The leaves whose `.grad` was read as eager code had cleared it, and whether as zeros."""
+        self.frozen_when_written: dict[Tensor, bool] = {}
+        self._zeros: dict[Tensor, Tensor] = {}
+
+    def depends(self, owner: object, counter: str) -> None:
+        self.counters[id(owner), counter] = (owner, counter)
+
+    def reads(self, owner: object, name: str) -> None:
+        if (id(owner), name) not in self.left and name in vars(owner):
+            self.read[id(owner), name] = (owner, name, vars(owner)[name])
+
+    def sets(self, owner: object, name: str, value: Any) -> None:
+        self.left[id(owner), name] = (owner, name, value)
+
+    def defers(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
+        leaves: list[Any] = []
+        effect = _Effect(function, flatten((args, kwargs), leaves), leaves)
+        apply_write(_ON_HOST, [x for x in leaves if isinstance(x, Variable)], effect=effect)
+
+    def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+        super().write(op, inputs, attrs)
+        if op.trains:
+            targets = self.main._instructions[-1].targets
+            self.frozen_when_written |= {t: t.stop_gradient for t in targets}
+
+    def _outside(self, tensor: Tensor) -> Tensor | None:
+        """Return the tensor whose eager gradient this one shares, if it lives outside the call."""
+        return self._arguments.get(tensor) if isinstance(tensor, Variable) else tensor
+
+    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        known = self.main._backward.gradients
+        for tensor in tensors:
+            if tensor in known:
+                continue
+            if tensor in self._zeros and self.last_write(self._zeros[tensor]._memory):
+                known[tensor] = self._zeros[tensor]
+            elif tensor not in self.cleared and (outside := self._outside(tensor)) is not None:
+                self.incoming[tensor] = None
+                if EAGER.gradients([outside])[0] is not None:
+                    name = f"gradient {len(self.main._feeds)}"
+                    known[tensor] = self.incoming[tensor] = data(name, tensor.shape, tensor.dtype)
+        return super().gradients(tensors)
+
+    def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
+        for tensor in tensors:
+            has_one = tensor in self.main._backward.gradients
+            self.cleared[tensor] = bool(set_to_zero) and (has_one or self.cleared.get(tensor))
+            self._zeros.pop(tensor, None)
+        super().clear_gradients(tensors, set_to_zero=set_to_zero)
+
+    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
+        zeros = self.cleared.get(tensor)
+        if zeros is None and (outside := self._outside(tensor)) is not None:
+            zeros = self.read_as_zeros[tensor] = has_had_gradient(outside)
+        if zeros and tensor not in self._zeros:
+            self._zeros[tensor] = zeros_like(tensor)
+        return self._zeros.get(tensor)
+
+    def outgoing(self) -> dict[Tensor, Tensor]:
+        """Return the new gradient of each leaf that lives on outside the call."""
+        self.gradients(list(self._zeros))
+        return {
+            leaf: gradient
+            for leaf, gradient in self.main._backward.gradients.items()
+            if self._outside(leaf) is not None and gradient is not self.incoming.get(leaf)
+        }
+
+    def end_walk(
+        self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        if not all(self._arguments[t].is_leaf for t in reached if t in self._arguments):
+            raise RuntimeError(
+                "backward() inside a to_static function reached an argument that was computed "
+                "from parameters outside it. Compute that inside, or detach() it, or call "
+                "backward() outside."
+            )
+        super().end_walk(loss, reached, began, used_up)
+        for origin in used_up:
+            origin.free()

@@ -1,0 +1,150 @@
+"""Differentiating a captured call from eager code."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from dualopt.eager import autodiff
+from dualopt.eager.dispatch import Mode, Origin, changed_error, in_mode
+from dualopt.eager.ops.training import ALIAS
+from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.graph.program import Program
+from dualopt.graph.recording import Recorder, data
+from dualopt.graph.variable import Variable, source_of
+from dualopt.jit.frames import Frame, Frames, Staged, forms
+from dualopt.jit.layouts import copy_alike
+from dualopt.kernels.launch import Array
+
+
+class _Backward(NamedTuple):
+    """The program that turns some outputs' gradients into contributions to the leaves'."""
+
+    program: Program
+    seeds: list[Variable]
+    leaves: list[Tensor]
+    """A leaf stands here once for each contribution, in the order in which eager code adds them."""
+    contributions: list[Tensor]
+    reads: list[Tensor]
+    """What it reads of the forward program, and of tensors that exist outside both."""
+
+
+class Reverse:
+    """The backward programs of a captured function, one for each set of outputs that needs one."""
+
+    def __init__(self, forward: Program, outputs: Sequence[Tensor]) -> None:
+        self._forward, self._outputs = forward, outputs
+        self._programs: dict[tuple[int, ...], _Backward] = {}
+        wanted = [at for at, output in enumerate(outputs) if not output.stop_gradient]
+        self.usable = tuple(wanted if self._works(*wanted) else filter(self._works, wanted))
+        """The outputs that have a gradient. That of a loss is used up by its own `backward()`."""
+        reads = self.backward(self.usable).reads if self.usable else []
+        self.saved = [tensor for tensor in reads if isinstance(tensor, Variable)]
+        """The variables that a call must keep."""
+
+    def _works(self, *seeded: int) -> bool:
+        try:
+            self.backward(seeded)
+        except RuntimeError:
+            return False
+        return True
+
+    def backward(self, seeded: tuple[int, ...]) -> _Backward:
+        """Return the program for the gradients of the outputs at these positions."""
+        if seeded not in self._programs:
+            forward, program = self._forward, Program()
+            program._variables, program._left_out = set(forward._variables), len(forward)
+            program._backward.written = forward._backward.written
+            found: list[tuple[Tensor, Tensor]] = []
+            with in_mode(Recorder(program, Program())):
+                outputs = [self._outputs[at] for at in seeded]
+                seeds = [data(f"seed {k}", t.shape, t.dtype) for k, t in enumerate(outputs)]
+                autodiff.propagate(zip(outputs, seeds, strict=True), lambda *x: found.append(x))
+            contributions = [source_of(gradient) for _, gradient in found]
+            inputs = [t for step in program._instructions for t in step.inputs] + contributions
+            own = program._variables - forward._variables
+            reads = [tensor for tensor in dict.fromkeys(inputs) if tensor not in own]
+            leaves = [leaf for leaf, _ in found]
+            self._programs[seeded] = _Backward(program, seeds, leaves, contributions, reads)
+        return self._programs[seeded]
+
+
+class Call:
+    """One run of a forward program. Its saved values stay in its frame for as long as it lives."""
+
+    def __init__(
+        self,
+        reverse: Reverse,
+        frames: Frames,
+        frame: Frame,
+        forward: Staged,
+        saved: Sequence[Array],
+        arguments: Mapping[Tensor, Tensor],
+    ) -> None:
+        self._reverse, self._frames, self._forward = reverse, frames, forward
+        self._saved, self._arguments = saved, arguments
+        self._origins: dict[int, weakref.ref[Origin]] = {}
+        self._time = tick()
+        weakref.finalize(self, frames.give_back, frame)
+
+    def origin_of(self, position: int) -> Origin:
+        """Return the origin of an output."""
+        origin = _Output(self)
+        self._origins[position] = weakref.ref(origin)
+        return origin
+
+    def _check_unchanged(self, reads: Sequence[Tensor], current: Mode) -> None:
+        changed: dict[Memory, Tensor] = {
+            t._memory: t for t in reads if current.last_write(t._memory) > self._time
+        }
+        for tensor in changed.values():
+            raise changed_error(tensor, "a to_static function")
+
+    def contributions(
+        self, pending: dict[Origin, Tensor], current: Mode
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Take the gradients of all outputs, whose readers all came after the call."""
+        living = ((at, reference()) for at, reference in self._origins.items())
+        seeds = {at: pending.pop(origin)._data for at, origin in living if origin in pending}
+        backward, device = self._reverse.backward(tuple(seeds)), self._frames.device
+        self._check_unchanged(backward.reads, current)
+        arrays, plans = list(seeds.values()), self._forward.plan.followers
+        with device.active():
+            if (key := (tuple(seeds), forms(arrays))) not in plans:
+                values = (Tensor(array, device) for array in self._saved)
+                known = dict(self._forward.plan.routine.twins)
+                known.update(zip(self._reverse.saved, values, strict=True))
+                feeds = dict(zip(backward.seeds, arrays, strict=True))
+                plans[key] = Staged(
+                    backward.program, self._frames.backward, feeds, backward.contributions, known
+                )
+            results = plans[key].run(arrays, partial(copy_alike, device))
+        for leaf, array in zip(backward.leaves, results, strict=True):
+            tensor = self._arguments.get(leaf, leaf)
+            if not (tensor.stop_gradient or isinstance(tensor, Variable)):
+                yield tensor, Tensor(array, device)
+
+
+class _Output(Origin):
+    """The origin of one of a call's outputs. The first that the walk visits speaks for them all."""
+
+    __slots__ = ("__weakref__", "_call")
+
+    def __init__(self, call: Call | None) -> None:
+        super().__init__(ALIAS, (), {}, [], None, tick())
+        self._call = call
+
+    def contributions(
+        self, pending: dict[Origin, Tensor], current: Mode
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        if self._call is None:
+            return super().contributions(pending, current)  # says that it has been freed
+        return self._call.contributions(pending, current) if self in pending else iter(())
+
+    def free(self) -> None:
+        self._call = None
+
+
+def used_up() -> Origin:
+    """Return the origin of an output whose gradient the function itself has already taken."""
+    return _Output(None)
