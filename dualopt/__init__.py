@@ -87,6 +87,7 @@ from dualopt.eager.ops.reductions import (
     var,
 )
 from dualopt.eager.ops.slicing import concat, split, stack
+from dualopt.eager.ops.triangles import tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
@@ -234,6 +235,8 @@ __all__ = [
     "testing",
     "to_tensor",
     "transpose",
+    "tril",
+    "triu",
     "uint8",
     "uniform",
     "unsqueeze",

@@ -15,6 +15,7 @@ from dualopt.eager.ops import (
     reductions,
     slicing,
     transfer,
+    triangles,
     writes,
 )
 from dualopt.eager.ops.operands import as_tensor
@@ -35,6 +36,7 @@ _METHODS = {
     slicing: "split",
     matmul: "matmul",
     transfer: "to",
+    triangles: "tril triu",
     writes: "set_value",
     autodiff: "backward clear_gradient",
 }

@@ -171,7 +171,8 @@ class Program:
             kind = "parameter" if isinstance(tensor, Parameter) else "tensor"
             lines.append(f"  {kind} {names[tensor]}: {type_text(tensor)}")
         living = (entry.parameter() for entry in self._initializations)
-        lines.extend(f"  initialize({_quoted(p.name)})" for p in living if p is not None)
+        begun = (getattr(p, "name", "buffer") for p in living if p is not None)
+        lines.extend(f"  initialize({_quoted(name)})" for name in begun)
         for step in self._instructions:
             args = [
                 names.get(t) or (t.name if isinstance(t, Variable) else repr(t))

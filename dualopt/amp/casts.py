@@ -10,7 +10,8 @@ from dualopt.eager.ops.creation import cast
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import FLOAT32, HALVES, DType, DTypeLike, as_dtype
 
-_WHITE = frozenset({"matmul", "linear"})
+_PRODUCTS = frozenset({"matmul", "linear"})
+_WHITE = _PRODUCTS | {"conv2d"}
 _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
@@ -75,8 +76,9 @@ def auto_cast(
 ) -> AbstractContextManager[None]:
     """Run or record the body's matrix products in half precision, and its touchy ops in float32.
 
-    `matmul` and `linear` are white-listed. Exponentials, logarithms, powers, sums, means and the
-    softmax are black-listed. Other ops take their inputs' widest dtype. float64 is never cast.
+    `matmul`, `linear` and `conv2d` are white-listed. Exponentials, logarithms, powers, sums, means
+    and the softmax are black-listed. Other ops take their inputs' widest dtype, and float64 is
+    never cast.
 
     Args:
         custom_white_list, custom_black_list: Names of ops, as a program prints them.
@@ -99,7 +101,7 @@ def auto_cast(
     black = _names(custom_black_list, "custom_black_list")
     if white & black:
         raise ValueError(f"{sorted(white & black)} cannot be on both lists")
-    if black & _WHITE:  # a linear layer's product is a matmul
-        black |= _WHITE
+    if black & _PRODUCTS:  # a linear layer's product is a matmul
+        black |= _PRODUCTS
     lists = _Lists(half, _WHITE | white, (_BLACK - white) | black, otherwise[level])
     return casting(lists if enable and level != "O0" else None)

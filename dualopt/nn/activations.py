@@ -11,6 +11,7 @@ from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import compute_dtype
 from dualopt.nn.layer import Layer
+from dualopt.nn.options import one_of, refuse
 
 
 def relu6(x: Tensor, name: str | None = None) -> Tensor:
@@ -49,7 +50,19 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20, name: str | None
     return cast(where(z > threshold, wide, smooth / beta), x._dtype)
 
 
-class _Activation(Layer):
+_FUNCTIONS: tuple[Callable[..., Tensor], ...] = (
+    *(elu, gelu, leaky_relu, log_softmax, relu, relu6),
+    *(sigmoid, silu, softmax, softplus, tanh),
+)
+
+
+def activation_named(name: str) -> Callable[..., Tensor]:
+    """Return the activation that has this name in `nn.functional`."""
+    named = {function.__name__: function for function in _FUNCTIONS}
+    return named[one_of("activation", name, *named)]
+
+
+class Bound(Layer):
     """A function of one tensor, with its options bound."""
 
     def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
@@ -63,81 +76,78 @@ class _Activation(Layer):
         return ", ".join(f"{name}={value!r}" for name, value in self._options.items())
 
 
-class ReLU(_Activation):
+class ReLU(Bound):
     """Return `max(x, 0)`."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(relu)
 
 
-class ReLU6(_Activation):
+class ReLU6(Bound):
     """Return `min(max(x, 0), 6)`."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(relu6)
 
 
-class LeakyReLU(_Activation):
+class LeakyReLU(Bound):
     """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
 
     def __init__(self, negative_slope: float = 0.01, name: str | None = None) -> None:
         super().__init__(leaky_relu, negative_slope=negative_slope)
 
 
-class ELU(_Activation):
+class ELU(Bound):
     """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
 
     def __init__(self, alpha: float = 1.0, name: str | None = None) -> None:
         super().__init__(elu, alpha=alpha)
 
 
-class GELU(_Activation):
+class GELU(Bound):
     """Return `x` times the normal distribution function, or its tanh form if `approximate`."""
 
     def __init__(self, approximate: bool | str = False, name: str | None = None) -> None:
         super().__init__(gelu, approximate=approximate)
 
 
-class Silu(_Activation):
+class Silu(Bound):
     """Return `x * sigmoid(x)`."""
 
     def __init__(self, inplace: bool = False, name: str | None = None) -> None:
-        if inplace:
-            raise ValueError(
-                "inplace must be False: gradients do not flow through a write in place"
-            )
+        refuse("inplace", inplace, "gradients do not flow through a write in place")
         super().__init__(silu)
 
 
-class Sigmoid(_Activation):
+class Sigmoid(Bound):
     """Return `1 / (1 + exp(-x))`."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(sigmoid)
 
 
-class Tanh(_Activation):
+class Tanh(Bound):
     """Return the hyperbolic tangent."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(tanh)
 
 
-class Softplus(_Activation):
+class Softplus(Bound):
     """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
 
     def __init__(self, beta: float = 1, threshold: float = 20, name: str | None = None) -> None:
         super().__init__(softplus, beta=beta, threshold=threshold)
 
 
-class Softmax(_Activation):
+class Softmax(Bound):
     """Return `exp(x) / sum(exp(x))` along an axis."""
 
     def __init__(self, axis: int = -1, name: str | None = None) -> None:
         super().__init__(softmax, axis=axis)
 
 
-class LogSoftmax(_Activation):
+class LogSoftmax(Bound):
     """Return `x - log(sum(exp(x)))` along an axis."""
 
     def __init__(self, axis: int = -1, name: str | None = None) -> None:

@@ -37,6 +37,29 @@ class LayerList(Layer):
             self.append(layer)
         return self
 
+    def insert(self, index: int, sublayer: Layer) -> None:
+        """Put a layer before a position, and name all by their new positions."""
+        layers = list(self)
+        layers.insert(as_int(index, "index"), sublayer)
+        self._renumber(layers)
+
+    def pop(self, key: int | slice = -1) -> Any:
+        """Take out and return what `self[key]` is, and name the rest by their new positions."""
+        taken, layers = self[key], list(self)
+        del layers[key]
+        self._renumber(layers)
+        return taken
+
+    def __delitem__(self, key: int | slice) -> None:
+        self.pop(key)
+
+    def _renumber(self, layers: list[Layer]) -> None:
+        checked = LayerList(layers)
+        for name, _ in self._members(Layer):
+            setattr(self, name, None)  # counts as a change
+            delattr(self, name)
+        self.extend(checked)
+
     def _name_of(self, key: int | str) -> str:
         names = [name for name, _ in self._members(Layer)]
         if isinstance(key, str):
@@ -59,7 +82,7 @@ class LayerList(Layer):
     def __setitem__(self, key: int | str, layer: Layer) -> None:
         self._hold(self._name_of(key), layer)
 
-    def __iter__(self) -> Iterator[Layer]:
+    def __iter__(self) -> Iterator[Any]:
         self._note_use()
         return iter([value for value in self.__dict__.values() if isinstance(value, Layer)])
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dualopt.eager.tensor import Tensor
+from dualopt.nn.options import refuse
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
-from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters, callback, refuse
+from dualopt.optimizer.optimizer import Clip, Decay, Optimizer, Parameters, callback
 from dualopt.optimizer.rate import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, maximum, sqrt
 

@@ -348,12 +348,6 @@ def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def refuse(option: str, value: Any, reason: str) -> None:
-    """Raise if one of Paddle's options, which we do not have, is turned on."""
-    if value:
-        raise ValueError(f"{option}={value!r} is not supported: {reason}")
-
-
 def callback(option: str, value: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
     """Return an option that must be a function or None."""
     if value is not None and not callable(value):

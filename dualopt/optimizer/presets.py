@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar
 
+from dualopt.nn.options import refuse
 from dualopt.optimizer.adagrad import Adagrad
 from dualopt.optimizer.adam import Adam, AdamW
-from dualopt.optimizer.optimizer import Decay, Parameters, refuse
+from dualopt.optimizer.optimizer import Decay, Parameters
 from dualopt.optimizer.rate import Rate
 
 

@@ -7,12 +7,10 @@ from functools import reduce
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.shapes import as_int, is_known
 from dualopt.eager.tensor import Tensor
-from dualopt.nn import functional
+from dualopt.nn.activations import activation_named
 from dualopt.nn.parameters import AttrLike, new_parameter, numbered
 
 __all__ = ["fc"]
-
-_ACTIVATIONS = sorted(set(functional.__all__) - {"cross_entropy", "linear", "mse_loss", "one_hot"})
 
 
 def _as_features(x: Tensor, num_flatten_dims: int) -> Tensor:
@@ -51,8 +49,7 @@ def fc(
     ...     static.nn.fc(static.data("x", [None, 8, 8]), 10, activation="relu").shape
     [None, 10]
     """
-    if activation is not None and activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be None or one of {_ACTIVATIONS}, got {activation!r}")
+    activate = None if activation is None else activation_named(activation)
     given = list(x) if isinstance(x, list | tuple) else [x]
     tensors = [item for item in given if isinstance(item, Tensor)]
     if not tensors or len(tensors) < len(given):
@@ -73,4 +70,4 @@ def fc(
     out: Tensor = reduce(operator.add, products)
     if bias_attr is not False:
         out = out + new_parameter(owner, [size], out._dtype, bias_attr, is_bias=True)
-    return out if activation is None else getattr(functional, activation)(out)
+    return out if activate is None else activate(out)

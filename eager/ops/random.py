@@ -8,11 +8,11 @@ import numpy as np
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
 from dualopt.eager.ops.creation import cast, float_dtype
-from dualopt.eager.shapes import as_int, as_shape
+from dualopt.eager.shapes import Shape, as_int, as_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels import trace
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
+from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
 from dualopt.kernels.elementary import normal_quantile
 from dualopt.kernels.launch import Array
 from dualopt.kernels.noise import unit_interval
@@ -20,7 +20,7 @@ from dualopt.kernels.pointwise import Formula, run_pointwise
 from dualopt.kernels.trace import Value
 
 
-def _random_op(name: str, formula: Formula) -> Op:
+def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:
     """Return the op that gives each element `formula(u, *numbers)`, for a uniform `u`."""
 
     def keyed(key: Value, *numbers: Value) -> Value:
@@ -31,7 +31,7 @@ def _random_op(name: str, formula: Formula) -> Op:
     ) -> None:
         run_pointwise(device, keyed, out, numbers=(key, *numbers))
 
-    return Op(name, as_given, forward, random=True)
+    return Op(name, as_given, forward, random=True, trains=trains)
 
 
 def _normal(u: Value, mean: Value, std: Value, below: Value, within: Value) -> Value:
@@ -45,6 +45,12 @@ def _even(u: Value, low: Value, span: Value, first: Value, last: Value) -> Value
 UNIFORM = _random_op("uniform", _even)
 NORMAL = _random_op("normal", _normal)
 RANDINT = _random_op("randint", lambda u, low, span: low + (u * span).astype(INT64))
+_SURVIVORS = _random_op("dropout_mask", lambda u, p: u >= p, trains=True)
+
+
+def survivors(shape: Shape, p: float, beside: Tensor) -> Tensor:
+    """Return a mask that is false with probability `p`, which only training draws."""
+    return apply(_SURVIVORS, on=beside._device, shape=shape, dtype=BOOL, numbers=(float(p),))
 
 
 def _just_below(high: float, dtype: DType) -> float:

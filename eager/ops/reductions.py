@@ -110,8 +110,9 @@ def _reduction(op: Op, doc: str, dtype: DTypeLike | None = None) -> Callable[...
     return function
 
 
+MAX = Op("max", _infer_extreme, _method("max"), each(_share_among_ties))
 max = _reduction(
-    Op("max", _infer_extreme, _method("max"), each(_share_among_ties)),
+    MAX,
     "Return the largest element over the given axes. Ties share the gradient.",
 )
 min = _reduction(

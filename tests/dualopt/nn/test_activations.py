@@ -54,7 +54,7 @@ def test_large_inputs_give_finite_gradients(function, slopes):
 
 
 def test_options_that_cannot_be_honoured_are_refused():
-    with pytest.raises(ValueError, match="inplace must be False"):
+    with pytest.raises(ValueError, match="inplace=True is not supported"):
         nn.Silu(inplace=True)
     with pytest.raises(ValueError, match="beta must not be 0"):
         F.softplus(dualopt.ones([1]), beta=0)

@@ -1,0 +1,189 @@
+"""Scaled dot-product attention, as a function and with several heads as a layer."""
+
+import math
+from typing import Any, NamedTuple
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply
+from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.ops.creation import FULL, cast
+from dualopt.eager.ops.layout import expand, flatten, reshape_to, transpose, unsqueeze
+from dualopt.eager.ops.matmul import matmul
+from dualopt.eager.ops.normalizing import softmax
+from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.ops.slicing import concat
+from dualopt.eager.ops.triangles import diagonals
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import BOOL, FLOAT16, FLOATS
+from dualopt.nn.dropout import dropout
+from dualopt.nn.layer import Layer
+from dualopt.nn.linear import Linear
+from dualopt.nn.options import fraction, positive, refuse
+from dualopt.nn.parameters import AttrLike
+
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+    sizes = zip(shapes.padded(mask._shape, 4), scores._shape, strict=False)
+    if mask.ndim > 4 or any(size != 1 and shapes.differ(size, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"a mask of shape {mask._shape} does not broadcast to [batch, heads, queries, keys], "
+            f"which is {scores._shape}"
+        )
+    if mask._dtype in FLOATS:
+        return scores + cast(mask, scores._dtype)
+    # Not minus infinity, so that a query that may see nothing gets a mean, rather than NaN.
+    return where(cast(mask, BOOL), scores, -65504.0 if scores._dtype == FLOAT16 else -1e9)
+
+
+def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None, *, causal: bool) -> Tensor:
+    """Return how much each query attends to each key. Both are [batch, heads, length, size]."""
+    scaled = q * (1 / math.sqrt(q._shape[-1]) if scale is None else scale)
+    scores = matmul(scaled, k, transpose_y=True)
+    if mask is not None:
+        scores = _masked(scores, as_tensor(mask, q))
+    return softmax(_masked(scores, diagonals(scores) <= 0) if causal else scores)
+
+
+def _for_each_head(x: Tensor, heads: int, *, may_share: bool) -> Tensor:
+    """Return keys or values with their heads first, each repeated for the queries that share it."""
+    x, own = transpose(x, _HEADS_FIRST), x._shape[2]
+    if not shapes.differ(own, heads):
+        return x
+    if not may_share or heads % own:
+        raise ValueError(f"queries with {heads} heads cannot attend to keys with {own}")
+    return flatten(expand(unsqueeze(x, 2), [-1, -1, heads // own, -1, -1]), 1, 2)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    training: bool = True,
+    backend: None = None,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """Return `softmax(scale * q @ kᵀ + mask) @ v` for each head.
+
+    Args:
+        query, key, value: Each, like the result, is `[batch, length, heads, size]`.
+        attn_mask: Broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scores;
+            booleans and integers are true where a query may see a key.
+        is_causal: Whether query `i` sees only the keys up to `i`.
+        scale: By default, `1 / sqrt(size)`.
+        enable_gqa: Whether groups of query heads may share a head of keys and values.
+
+    >>> x = dualopt.to_tensor([1.0, 3.0]).reshape([1, 2, 1, 1])
+    >>> attend = nn.functional.scaled_dot_product_attention
+    >>> attend(x * 0, x, x, is_causal=True).flatten().tolist()
+    [1.0, 2.0]
+    """
+    refuse("backend", backend, "there is one implementation")
+    if any(x.ndim != 4 for x in (query, key, value)):
+        found = ", ".join(str(x._shape) for x in (query, key, value))
+        raise ValueError(f"attention takes tensors of [batch, length, heads, size], got {found}")
+    k, v = (_for_each_head(x, query._shape[2], may_share=enable_gqa) for x in (key, value))
+    weights = _weights(transpose(query, _HEADS_FIRST), k, attn_mask, scale, causal=is_causal)
+    return transpose(matmul(dropout(weights, dropout_p, training=training), v), _HEADS_FIRST)
+
+
+class MultiHeadAttention(Layer):
+    """Attention between projections of `[batch, length, features]` inputs.
+
+    Call it with `(query, key=None, value=None, attn_mask=None, cache=None)`. Key and value default
+    to the query, and the mask is as in `functional.scaled_dot_product_attention`. With
+    `need_weights` or a cache it returns a tuple: the output, then the weights, then the new cache.
+
+    Args:
+        dropout: The probability of dropping an attention weight.
+        kdim, vdim: The features of the keys and the values, if they are not `embed_dim`.
+
+    >>> nn.MultiHeadAttention(8, 2)(dualopt.ones([3, 5, 8])).shape
+    [3, 5, 8]
+    """
+
+    class Cache(NamedTuple):
+        """The projected keys and values so far, to which each call adds its own."""
+
+        k: Tensor
+        v: Tensor
+
+    class StaticCache(NamedTuple):
+        """Projected keys and values that stand in for those of each call."""
+
+        k: Tensor
+        v: Tensor
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        need_weights: bool = False,
+        weight_attr: AttrLike = None,
+        bias_attr: AttrLike = None,
+    ) -> None:
+        super().__init__()
+        if positive("embed_dim", embed_dim) % positive("num_heads", num_heads):
+            raise ValueError(
+                f"embed_dim, {embed_dim}, must be a multiple of num_heads, {num_heads}"
+            )
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.dropout, self.need_weights = fraction("dropout", dropout), need_weights
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
+            Linear(embed_dim if inputs is None else inputs, embed_dim, weight_attr, bias_attr)
+            for inputs in (None, kdim, vdim, None)
+        )
+
+    def _heads(self, projection: Linear, x: Tensor) -> Tensor:
+        if x.ndim != 3:
+            raise ValueError(f"attention takes [batch, length, features], got shape {x._shape}")
+        split = reshape_to(projection(x), (*x._shape[:2], self.num_heads, self.head_dim))
+        return transpose(split, _HEADS_FIRST)
+
+    def compute_kv(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the projected keys and values, each as `[batch, heads, length, size]`."""
+        return self._heads(self.k_proj, key), self._heads(self.v_proj, value)
+
+    def gen_cache(self, key: Tensor, value: Tensor | None = None, type: Any = Cache) -> Any:
+        """Return a `StaticCache` of these inputs, or a `Cache`.
+
+        That is empty, for the batch of `key`, unless projected keys and values are both given.
+        """
+        if type is self.StaticCache:
+            return self.StaticCache(*self.compute_kv(key, key if value is None else value))
+        if type is not self.Cache:
+            raise ValueError(f"type must be this class's Cache or StaticCache, got {type!r}")
+        if value is None:
+            shape = (key._shape[0], self.num_heads, 0, self.head_dim)
+            key = value = apply(FULL, on=key._device, shape=shape, dtype=key._dtype, value=0)
+        return self.Cache(key, value)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        cache: Cache | StaticCache | None = None,
+    ) -> Any:
+        q = self._heads(self.q_proj, query)
+        if isinstance(cache, self.StaticCache):
+            k, v = cache
+        else:
+            k, v = self.compute_kv(query if key is None else key, query if value is None else value)
+            if cache is not None:
+                k, v = cache = self.Cache(concat([cache.k, k], 2), concat([cache.v, v], 2))
+        weights = _weights(q, k, attn_mask, None, causal=False)
+        weights = dropout(weights, self.dropout, training=self.training)
+        output = self.out_proj(flatten(transpose(matmul(weights, v), _HEADS_FIRST), 2))
+        extras = [weights] * bool(self.need_weights) + [cache] * (cache is not None)
+        return (output, *extras) if extras else output

@@ -1,0 +1,110 @@
+"""Looking rows of a table up by their numbers."""
+
+from dualopt.eager.autocast import casting
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred, Op
+from dualopt.eager.ops.arithmetic import equal, where
+from dualopt.eager.ops.indexing import TAKE, as_index
+from dualopt.eager.ops.layout import unsqueeze
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.shapes import Spec, as_int
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import DTypeLike
+from dualopt.kernels.launch import Array
+from dualopt.kernels.places import PlaceLike
+from dualopt.nn.layer import Layer
+from dualopt.nn.options import positive, refuse
+from dualopt.nn.parameters import AttrLike
+
+
+def _infer(table: Spec, ids: Spec) -> Inferred:
+    if len(table.shape) != 2:
+        raise ValueError(f"the weight must have 2 axes, got shape {table.shape}")
+    return (*ids.shape, table.shape[1]), table.dtype
+
+
+def _look_up(device: Device, out: Array, table: Array, ids: Array) -> None:
+    # Unlike an index, a negative id is a mistake, such as a label that is to be ignored.
+    for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
+        if not 0 <= extreme < len(table):
+            raise IndexError(f"an embedding's ids must be in [0, {len(table)}), got {extreme}")
+    out[...] = table[ids]
+
+
+_EMBEDDING = Op("embedding", _infer, _look_up, TAKE.gradient)
+
+
+def _check(max_norm: float | None, sparse: bool, scale_grad_by_freq: bool) -> None:
+    if max_norm is not None:
+        raise ValueError("max_norm is not supported: a lookup never changes the weight")
+    refuse("sparse", sparse, "gradients are dense")
+    refuse("scale_grad_by_freq", scale_grad_by_freq, "the gradients of repeated ids add up")
+
+
+def _padding_row(padding_idx: int, rows: int) -> int:
+    if not -rows <= as_int(padding_idx, "padding_idx") < rows:
+        raise ValueError(f"padding_idx must be in [{-rows}, {rows}), got {padding_idx}")
+    return padding_idx % rows
+
+
+def embedding(
+    x: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    sparse: bool = False,
+    scale_grad_by_freq: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Return the row of `weight` for each id. `padding_idx` gives zeros, and gets no gradient.
+
+    >>> nn.functional.embedding(dualopt.to_tensor([1, 0]), dualopt.eye(2), padding_idx=0).tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+    """
+    _check(max_norm, sparse, scale_grad_by_freq)
+    ids = as_index(x, weight)
+    with casting(None):  # a cast would convert the whole table
+        rows = apply(_EMBEDDING, weight, ids)
+        if padding_idx is None:
+            return rows
+        return where(unsqueeze(equal(ids, _padding_row(padding_idx, len(weight))), -1), 0, rows)
+
+
+class Embedding(Layer):
+    """A table with a row for each id, drawn by `XavierUniform` by default.
+
+    >>> nn.Embedding(10, 4)(dualopt.to_tensor([[1, 2, 2]])).shape
+    [1, 3, 4]
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        *,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        device: PlaceLike | None = None,
+        dtype: DTypeLike | None = None,
+        weight_attr: AttrLike = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(dtype=dtype)
+        _check(max_norm, sparse, scale_grad_by_freq)
+        if weight_attr is False:
+            raise ValueError("weight_attr must not be False: an embedding is its weight")
+        rows = positive("num_embeddings", num_embeddings)
+        self.padding_idx = None if padding_idx is None else _padding_row(padding_idx, rows)
+        shape = [rows, positive("embedding_dim", embedding_dim)]
+        self.weight: Parameter = self.create_parameter(shape, weight_attr, device=device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return embedding(x, self.weight, self.padding_idx)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, {self.weight.shape[1]}, padding_idx={self.padding_idx}"
