@@ -9,7 +9,7 @@ import bitsandbytes
 import torch
 
 import dualopt.torch
-from benchmarks.timing import medians
+from benchmarks.timing import medians, verdict
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 Maker = Callable[..., torch.optim.Optimizer]
@@ -73,11 +73,15 @@ class Update:
 
 def row(table: Table, size: str, times: list[float], state: list[float]) -> list[object]:
     """Return the cells under the header, from milliseconds and bytes, with ours first in each."""
-    ratio, verdict = times[1] / times[0], ""
-    if target := table.targets.get(size):
-        verdict = f"{target}×: {'met' if ratio >= target else 'MISSED'}"
+    ratio = times[1] / times[0]
     sizes = [f"{count:.3f}" for count in state]
-    return [size, *(f"{ms:.4g}" for ms in times), f"{ratio:.2f}×", *sizes, verdict]
+    return [
+        size,
+        *(f"{ms:.4g}" for ms in times),
+        f"{ratio:.2f}×",
+        *sizes,
+        verdict(ratio, table.targets.get(size)),
+    ]
 
 
 def measure(table: Table, size: str, rounds: int) -> list[object]:

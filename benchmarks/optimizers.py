@@ -81,9 +81,7 @@ def row(size: str, name: str, times: Mapping[str, float]) -> list[object]:
     form = next(key for key in times if key not in ("dualopt", LOOP))
     ratio = {key: ms / times["dualopt"] for key, ms in times.items()}
     loop = [f"{times[LOOP]:.4g}", f"{ratio[LOOP]:.2f}×"] if LOOP in times else ["", ""]
-    verdict = ""
-    if size == "gpt2" and form != FUSED:
-        verdict = f"{TARGET}×: {'met' if ratio[form] >= TARGET else 'MISSED'}"
+    target = TARGET if size == "gpt2" and form != FUSED else None
     measured = [f"{times['dualopt']:.4g}", f"{times[form]:.4g}", form, f"{ratio[form]:.2f}×"]
     return [size, name, *measured, *loop, verdict]
 

@@ -9,8 +9,8 @@ from itertools import pairwise
 from types import ModuleType
 
 import dualopt
-from benchmarks import memory, on_gpu
-from benchmarks.timing import medians
+from benchmarks import memory, models, on_gpu
+from benchmarks.timing import medians, verdict
 from benchmarks.workloads import NETWORKS, SIZES, Workload
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda.library import GpuUnavailableError
@@ -57,12 +57,9 @@ def _step_rows(workload: Workload, rounds: int) -> Iterator[Row]:
             name: (update.move_gradients if buffers == "fresh" else lambda: None, update.step)
             for name, update in updates.items()
         }
-        times, verdict = medians(entries, rounds), ""
-        if target := TARGETS.get(workload):
-            verdict = (
-                f"{target}×: {'met' if times['torch'] >= target * times['dualopt'] else 'MISSED'}"
-            )
-        yield [workload, buffers, *_comparison(times), verdict]
+        times = medians(entries, rounds)
+        judged = verdict(times["torch"] / times["dualopt"], TARGETS.get(workload))
+        yield [workload, buffers, *_comparison(times), judged]
 
 
 def _training_row(workload: Workload, rounds: int) -> Row:
@@ -103,6 +100,7 @@ def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
 def main() -> None:
     """Run the measurements that the command line asks for."""
     tables = ["step", "training", "optimizers", "eight-bit", "adapter", "memory"]
+    tables += ["models", "growth"]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.step",
         description=__doc__,
@@ -110,6 +108,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--models", nargs="+", choices=models.TITLES, default=list(models.TITLES))
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="on the CPU")
     parser.add_argument(
         "--rounds",
@@ -164,6 +163,14 @@ def main() -> None:
             "workload | state | peak growth | beyond the state",
             map(_memory_row, workloads),
         )
+    if "models" in options.tables:
+        _print_table(
+            "Whole training steps, medians",
+            models.HEADER,
+            (row for model in options.models for row in models.rows(model, rounds["models"])),
+        )
+    if "growth" in options.tables:
+        _print_table("Long programs", models.GROWTH_HEADER, map(models.growth_row, (1_000, 10_000)))
 
 
 if __name__ == "__main__":

@@ -5,73 +5,21 @@ would shadow Hugging Face's package of that name.
 """
 
 import argparse
-import codecs
 import math
-import re
 import statistics
 import time
 from importlib import import_module
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
+from texts import InputError, read_text, sample_text, split_blocks
 
 import dualopt.torch
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT = 1024
-MOST_HELD_OUT = 8  # blocks
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-class InputError(Exception):
-    """Something that the user gave cannot be used. The message says what to change."""
-
-
-def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """Return a file's text with Unix line ends. A byte-order mark overrides `encoding`."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    marks = MARKS | {codecs.BOM_UTF8: "utf-8"}
-    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), encoding)
-    advice = "save it as UTF-8, or name its encoding, as in --encoding"
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"{encoding!r} is not a text encoding that Python knows") from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} at byte {error.start}: {advice} cp1252"
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{path} has NUL bytes. If it is text, {advice} utf-16-le")
-    if not text.strip():
-        raise InputError(f"{path} is empty")
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def split_blocks(tokens: list[int], size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return blocks to train on, and held-out ones from the end: a tenth, or `MOST_HELD_OUT`."""
-    count = len(tokens) // size
-    if count < 2:
-        raise InputError(
-            f"the text is too short: it has {len(tokens)} tokens, and one block to train on and "
-            f"one to hold out take {2 * size}. Give more text, or a smaller --block-size"
-        )
-    blocks = torch.tensor(tokens[: count * size]).view(count, size)
-    held = min(max(count // 10, 1), MOST_HELD_OUT)
-    return blocks[:-held], blocks[-held:]
 
 
 def find_checkpoint(folder: Path, steps: int) -> Path:
@@ -143,10 +91,7 @@ def collate(blocks: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def finetune(options: argparse.Namespace) -> None:
     """Train, save a checkpoint and print the figures."""
-    if options.text:
-        text = read_text(options.text, options.encoding)
-    else:
-        text = "\n".join(dict.fromkeys(topics.values()))
+    text = read_text(options.text, options.encoding) if options.text else sample_text()
     out = options.out or Path("out", "finetune_gpt2", options.optimizer)
     checkpoint = None
     if options.resume:
@@ -182,8 +127,8 @@ def finetune(options: argparse.Namespace) -> None:
         model,
         arguments,
         data_collator=collate,
-        train_dataset=list(train),
-        eval_dataset=list(held_out),
+        train_dataset=list(torch.tensor(train)),
+        eval_dataset=list(torch.tensor(held_out)),
         processing_class=tokenizer,
         callbacks=[meter],
         optimizer_cls_and_kwargs=optimizer,

@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from dualopt.graph.plan import Plan
-from dualopt.graph.program import Instruction, type_text
+from dualopt.graph.program import Instruction
+from dualopt.graph.text import type_text
 
 
 class Entry(NamedTuple):

@@ -13,6 +13,7 @@ from dualopt.eager.ops.training import ALIAS, WHEN_TRAINING
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import size_sources
 from dualopt.eager.tensor import Memory, Scalar, Tensor
+from dualopt.graph.text import as_dot, as_text
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import DType
 
@@ -158,32 +159,12 @@ class Program:
         if instruction.result is not None:
             self._variables.add(instruction.result)
 
+    def to_dot(self) -> str:
+        """Return the program as a graph in Graphviz's language, for `dot -Tsvg` to draw."""
+        return as_dot(self)
+
     def __str__(self) -> str:
-        captured = self._captured()
-        names = {
-            t: _quoted(t.name) if isinstance(t, Parameter) else f"${k}"
-            for k, t in enumerate(captured)
-        }
-        names.update({feed: _quoted(name) for name, feed in self._feeds.items()})
-        feeds = ", ".join(f"{names[feed]}: {type_text(feed)}" for feed in self._feeds.values())
-        lines = [f"program({feeds}):"]
-        for tensor in captured:
-            kind = "parameter" if isinstance(tensor, Parameter) else "tensor"
-            lines.append(f"  {kind} {names[tensor]}: {type_text(tensor)}")
-        living = (entry.parameter() for entry in self._initializations)
-        begun = (getattr(p, "name", "buffer") for p in living if p is not None)
-        lines.extend(f"  initialize({_quoted(name)})" for name in begun)
-        for step in self._instructions:
-            args = [
-                names.get(t) or (t.name if isinstance(t, Variable) else repr(t))
-                for t in step.inputs
-            ]
-            args.extend(f"{key}={value}" for key, value in step.attrs.items())
-            target = (
-                "" if step.result is None else f"{step.result.name}: {type_text(step.result)} = "
-            )
-            lines.append(f"  {target}{step.op.name}({', '.join(args)})")
-        return "\n".join(lines)
+        return as_text(self)
 
     def __repr__(self) -> str:
         return f"<Program of {len(self)} ops, fed by {list(self._feeds)}>"
@@ -193,13 +174,3 @@ def _in_evaluation(step: Instruction) -> Instruction:
     if step.op is not WHEN_TRAINING:
         return step
     return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])
-
-
-def type_text(tensor: Tensor) -> str:
-    """Return a tensor's dtype and shape as programs print them."""
-    return f"{tensor.dtype.name}{tensor.shape}"
-
-
-def _quoted(name: str) -> str:
-    """Return a user's name as it is if it is plain, and else in quotes."""
-    return name if name.replace(".", "_").isidentifier() else repr(name)

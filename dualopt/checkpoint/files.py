@@ -12,13 +12,15 @@ from dualopt.checkpoint.atomic import replacing
 from dualopt.checkpoint.container import Reader, Writer
 from dualopt.checkpoint.tree import Stored, decode, encode
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS, INTEGERS
 from dualopt.kernels.places import device_at
 
 _TENSOR_DTYPES = FLOATS | INTEGERS | {BOOL}
 
 
-def _as_path(path: Any) -> Path:
+def as_path(path: Any) -> Path:
+    """Return a path that the user gave."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
     return Path(path)
@@ -27,7 +29,7 @@ def _as_path(path: Any) -> Path:
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Reader]:
     """Yield a file's reader, and put the file's name into whatever is found wrong with it."""
-    path = _as_path(path)
+    path = as_path(path)
     with path.open("rb") as file:
         try:
             yield Reader(file, path)
@@ -49,7 +51,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     >>> dualopt.load("run/last.safetensors")["epoch"]
     7
     """
-    target, writer = _as_path(path), Writer(*encode(obj))
+    target, writer = as_path(path), Writer(*encode(obj))
     with replacing(target) as file:
         writer.write(file)
 
@@ -67,7 +69,11 @@ def load(path: str | os.PathLike[str], *, return_numpy: bool = False) -> Any:
     >>> dualopt.load("pair.safetensors", return_numpy=True)
     [array([1., 1.], dtype=float32), None]
     """
-    device = device_at(None)
+    return load_onto(path, device_at(None), return_numpy=return_numpy)
+
+
+def load_onto(path: str | os.PathLike[str], device: Device, *, return_numpy: bool = False) -> Any:
+    """Do `load`, with the tensors on a given device."""
 
     def fetch(stored: Stored) -> Any:
         dtype, shape, *_ = reader.entries[stored.name]

@@ -13,6 +13,7 @@ from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable
 from dualopt.nn.parameters import create_parameter
 from dualopt.static import nn
+from dualopt.static.inference import load_inference_model, save_inference_model
 
 __all__ = [
     "Executor",
@@ -24,6 +25,8 @@ __all__ = [
     "data",
     "default_main_program",
     "default_startup_program",
+    "load_inference_model",
     "nn",
     "program_guard",
+    "save_inference_model",
 ]

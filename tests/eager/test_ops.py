@@ -125,6 +125,7 @@ def test_the_cases_reach_every_op_record():
     with static.program_guard(draws := static.Program()):
         for draw in DRAWS.values():
             draw("float32")
+        do.nn.functional.dropout(do.ones([1]))
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70

@@ -153,3 +153,22 @@ def test_the_users_line_is_found_behind_no_grad():
         largest, line = do.no_grad(do.max)(x), inspect.currentframe().f_lineno
     with pytest.raises(ValueError, match=f"test_recording.py:{line}"):
         static.Executor().run(main, {"x": []}, [largest])
+
+
+def test_a_picture_has_a_node_for_each_value_and_keeps_names_as_text():
+    total = do.zeros([])
+    with static.program_guard(main := static.Program()):
+        do.assign(static.data('a"\\\n&', []) * 2, total)
+    name = r"""'a\"\\\\\\n&amp;'"""
+    assert main.to_dot().splitlines() == [
+        "digraph program {",
+        rf'  n0 [shape=ellipse, label="{name}\nfloat32[]"];',
+        r'  n1 [shape=cylinder, label="$0\nfloat32[]"];',
+        rf'  n2 [shape=box, label="multiply({name}, 2.0)\n%0: float32[]"];',
+        "  n0 -> n2;",
+        '  n3 [shape=box, label="write($0, %0)"];',
+        "  n1 -> n3;",
+        "  n2 -> n3;",
+        "  n3 -> n1 [style=dashed];",
+        "}",
+    ]

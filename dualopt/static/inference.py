@@ -1,0 +1,119 @@
+"""Saving a model as a program that runs without its source, and loading it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dualopt.checkpoint.files import as_path, load_onto, save
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.executor import Executor
+from dualopt.graph.program import Instruction, Program
+from dualopt.graph.recording import default_main_program
+from dualopt.graph.stored import as_data, from_data
+from dualopt.graph.variable import Variable, source_of
+from dualopt.static.forms import FORMS
+
+SUFFIX = ".program.safetensors"
+
+
+def _file(path_prefix: str | os.PathLike[str], executor: Executor) -> Path:
+    if not isinstance(executor, Executor):
+        raise TypeError(f"executor must be an Executor, got {type(executor).__name__}")
+    prefix = as_path(path_prefix)
+    if os.fspath(path_prefix).endswith(("/", os.sep)) or not prefix.name:
+        raise ValueError(f"path_prefix must end in a file's name, got {str(path_prefix)!r}")
+    return prefix if prefix.name.endswith(SUFFIX) else prefix.with_name(prefix.name + SUFFIX)
+
+
+def _variables(name: str, given: Any, program: Program) -> list[Variable]:
+    listed = [given] if isinstance(given, Tensor) else list(given)
+    for item in listed:
+        if not isinstance(item, Variable):
+            raise TypeError(f"{name} holds a program's variables, got {type(item).__name__}")
+        if item._source not in program._variables:
+            raise ValueError(
+                f"{item!r} is not in the program's evaluation: either it is part of training, or "
+                "it belongs to another program, which program= must name"
+            )
+    return [item._source for item in listed]
+
+
+def _needed(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Instruction]:
+    """Return what the fetches need, with the writes that they can see, in this run or the next."""
+    needed, kept = set(fetches), list[Instruction]()
+    while True:
+        seen, before, kept = {tensor._memory for tensor in needed}, len(kept), []
+        for step in reversed(steps):
+            if step.result in needed or any(t._memory in seen for t in step.targets):
+                kept.append(step)
+                needed.update(step.needs)
+                seen.update(tensor._memory for tensor in step.inputs)
+        if len(kept) == before:
+            return kept[::-1]
+
+
+def _check_storable(steps: Sequence[Instruction], program: Program, feeds: list[Variable]) -> None:
+    if len(set(feeds)) < len(feeds) or not set(feeds) <= set(program._feeds.values()):
+        raise ValueError("feed_vars must be distinct variables that static.data declared")
+    if refused := sorted({step.op.name for step in steps} - set(FORMS)):
+        raise ValueError(f"the program has ops that cannot be saved: {refused}")
+    written = {tensor._memory for step in steps for tensor in step.targets}
+    outside = {t for step in steps for t in step.inputs if t._device and t._memory in written}
+    if len({tensor._memory for tensor in outside}) < len({id(tensor._data) for tensor in outside}):
+        raise ValueError("the program writes a tensor that shares memory with another of its own")
+
+
+def save_inference_model(
+    path_prefix: str | os.PathLike[str],
+    feed_vars: Tensor | Sequence[Tensor],
+    fetch_vars: Tensor | Sequence[Tensor],
+    executor: Executor,
+    *,
+    program: Program | None = None,
+) -> None:
+    """Write the ops from the feeds to the fetches, with the current weights, to one file.
+
+    What is saved is the program's `clone(for_test=True)`. The file is `path_prefix` plus
+    ".program.safetensors", and replaces an earlier one whole or not at all.
+
+    Args:
+        program: By default, `default_main_program()`.
+
+    >>> with static.program_guard(main := static.Program()):
+    ...     x = static.data("x", [None])
+    ...     y = x * dualopt.Parameter([2.0])
+    >>> static.save_inference_model("models/double", x, y, static.Executor(), program=main)
+    >>> program, feeds, fetches = static.load_inference_model("models/double", static.Executor())
+    >>> static.Executor().run(program, {feeds[0]: [1.0, 4.0]}, fetches)
+    [array([2., 8.], dtype=float32)]
+    """
+    file = _file(path_prefix, executor)
+    if not isinstance(program, Program | None):
+        raise TypeError(f"program must be a Program, got {type(program).__name__}")
+    evaluation = (program or default_main_program()).clone(for_test=True)
+    feeds = _variables("feed_vars", feed_vars, evaluation)
+    fetches = _variables("fetch_vars", fetch_vars, evaluation)
+    steps = _needed(evaluation._instructions, fetches)
+    _check_storable(steps, evaluation, feeds)
+    used = {*fetches, *(source_of(tensor) for step in steps for tensor in step.needs)}
+    if missing := [name for name, x in evaluation._feeds.items() if x in used - set(feeds)]:
+        raise ValueError(f"the fetches need the feeds {missing}, which feed_vars lacks")
+    data = as_data(steps, feeds, fetches)
+    from_data(data, FORMS)  # what could not be loaded is not written
+    save(data, file)
+
+
+def load_inference_model(path_prefix: str | os.PathLike[str], executor: Executor) -> list[Any]:
+    """Return `[program, feed names, fetch variables]`, with the weights on the executor's place.
+
+    No code in the file is ever run. One that is damaged, newer, or has an unknown op raises a
+    ValueError that says so.
+    """
+    file = _file(path_prefix, executor)
+    data = load_onto(file, executor._device)
+    try:
+        program, fetches = from_data(data, FORMS)
+    except ValueError as error:
+        raise ValueError(f"cannot load {str(file)!r}: {error}") from None
+    return [program, list(program._feeds), fetches]

@@ -1,0 +1,66 @@
+"""Reading a text file to train on, and cutting its tokens into blocks."""
+
+import codecs
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_HELD_OUT = 8  # blocks
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class InputError(Exception):
+    """Something that the user gave cannot be used. The message says what to change."""
+
+
+def read_text(path: Path, encoding: str = "utf-8") -> str:
+    """Return a file's text with Unix line ends. A byte-order mark overrides `encoding`."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    marks = MARKS | {codecs.BOM_UTF8: "utf-8"}
+    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), encoding)
+    advice = "save it as UTF-8, or name its encoding, as in --encoding"
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise InputError(f"{encoding!r} is not a text encoding that Python knows") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} at byte {error.start}: {advice} cp1252"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{path} has NUL bytes. If it is text, {advice} utf-16-le")
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def sample_text() -> str:
+    """Return a text that every installation has: Python's help topics."""
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
+def split_blocks(tokens: list[int], size: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return blocks to train on, and held-out ones from the end: a tenth, or `MOST_HELD_OUT`."""
+    count = len(tokens) // size
+    if count < 2:
+        raise InputError(
+            f"the text is too short: it has {len(tokens)} tokens, and one block to train on and "
+            f"one to hold out take {2 * size}. Give more text, or a smaller --block-size"
+        )
+    blocks = np.array(tokens[: count * size], np.int64).reshape(count, size)
+    held = min(max(count // 10, 1), MOST_HELD_OUT)
+    return blocks[:-held], blocks[-held:]
