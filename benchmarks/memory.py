@@ -2,15 +2,18 @@
 
 import multiprocessing
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from benchmarks.with_dualopt import Update
 from benchmarks.workloads import Workload
 
+_Result = TypeVar("_Result")
 _STATUS, _PEAK_RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 
 
@@ -19,7 +22,19 @@ def is_measurable() -> bool:
     return _PEAK_RESET.exists()
 
 
-def _resident(field: str) -> int:
+def reset_peak() -> None:
+    """Have "VmHWM" count from now."""
+    _PEAK_RESET.write_text("5")
+
+
+def in_new_process(function: Callable[..., _Result], *args: object) -> _Result:
+    """Return what a function returns in a process that has done nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def resident(field: str) -> int:
+    """Return the bytes that this process has, by "VmRSS", or has had at most, by "VmHWM"."""
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0])
 
 
@@ -32,15 +47,14 @@ def _array_bytes(tree: object) -> int:
 def _measure(workload: Workload) -> tuple[int, int]:
     Update(replace(workload, size="tiny")).step()  # loads the compiler, which is paid for once
     update = Update(workload)
-    _PEAK_RESET.write_text("5")
-    before = _resident("VmRSS")
+    reset_peak()
+    before = resident("VmRSS")
     for _ in range(3):
         update.step()
-    growth = _resident("VmHWM") - before
+    growth = resident("VmHWM") - before
     return _array_bytes(update.optimizer.state_dict()), growth
 
 
 def state_and_peak(workload: Workload) -> tuple[int, int]:
     """Return the bytes of the state, and the most that the first three steps add to the process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, workload).result()
+    return in_new_process(_measure, workload)

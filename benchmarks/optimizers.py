@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import dualopt
 from benchmarks import foreach_rules
-from benchmarks.timing import Action, medians
+from benchmarks.timing import Action, medians, verdict
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 HEADER = (
@@ -83,7 +83,7 @@ def row(size: str, name: str, times: Mapping[str, float]) -> list[object]:
     loop = [f"{times[LOOP]:.4g}", f"{ratio[LOOP]:.2f}×"] if LOOP in times else ["", ""]
     target = TARGET if size == "gpt2" and form != FUSED else None
     measured = [f"{times['dualopt']:.4g}", f"{times[form]:.4g}", form, f"{ratio[form]:.2f}×"]
-    return [size, name, *measured, *loop, verdict]
+    return [size, name, *measured, *loop, verdict(ratio[form], target)]
 
 
 def _measure(pair: Pair, rounds: int) -> dict[str, float]:

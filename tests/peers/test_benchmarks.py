@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import drop_in, optimizers, with_dualopt
+from benchmarks import drop_in, optimizers, whole_steps, with_dualopt
 from benchmarks.workloads import SIZES, Workload
 from dualopt import optimizer
 
@@ -108,6 +108,7 @@ def test_the_drop_in_targets(name, size, ratio, verdict):
 
 def test_the_report_has_a_row_for_each_measurement():
     command = [sys.executable, "-m", "benchmarks.step", "--sizes", "tiny", "--rounds", "1"]
+    command += ["--models", "small"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], encoding="utf-8")
     for workload in (Workload("tiny"), Workload("tiny", mixed=True)):
         assert f"| {workload} | kept |" in printed
@@ -118,3 +119,12 @@ def test_the_report_has_a_row_for_each_measurement():
     for table in drop_in.TABLES.values():
         assert f"| {table.header} |\n{'|---' * 7}|\n| tiny |" in printed
     assert "memory" in printed
+    assert printed.count("| MLP 64-128-128-10, batch 32 |") == 4 and "| 10,000 |" in printed
+
+
+@pytest.mark.parametrize("library", ["static", "eager", "jax.jit"])
+def test_a_whole_step_has_torchs_losses(library):
+    ours, theirs = (whole_steps.prepare(name, "small")() for name in (library, "torch"))
+    losses = np.array([(ours(), theirs()) for _ in range(20)])
+    np.testing.assert_allclose(*losses.T, rtol=1e-4)
+    assert losses[-1, 0] < 0.95 * losses[0, 0]

@@ -16,16 +16,27 @@ from examples import finetune_gpt2 as example
 TEXT = "Déjà vu.\nA second line.\n"
 
 
-def run(*arguments):
+def run(*arguments, script=example.__file__):
     """Run the example as a script, with only `dualopt` of this checkout on the path.
 
     From the root, our `kernels` folder would shadow the package that the Trainer imports.
     """
-    command = [sys.executable, example.__file__, *map(str, arguments)]
+    command = [sys.executable, script, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "dualopt").symlink_to(Path(__file__).parents[2] / "dualopt")
         env = os.environ | {"PYTHONPATH": folder}
         return subprocess.run(command, env=env, capture_output=True, encoding="utf-8", check=False)
+
+
+def test_gpt2_in_our_layers_has_the_logits_of_transformers_and_learns():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text").write_text(TEXT * 40, "utf-16")
+        short = [Path(folder, "text"), "--steps", 4, "--block-size", 16, "--out", folder]
+        result = run(*short, script=Path(example.__file__).with_name("train_gpt2.py"))
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"logits of transformers: (\S+)", result.stdout)[1]) < 1e-3
+    before, after = re.search(r"pretrained (\S+), fine-tuned (\S+)", result.stdout).groups()
+    assert float(after) < 0.8 * float(before) and "4/4" in result.stderr
 
 
 def test_a_resumed_run_ends_on_the_unbroken_runs_weights():
