@@ -126,13 +126,14 @@ def _jax(model: str) -> Step:
 def prepare(library: str, model: str) -> Callable[[], Step]:
     """Import what a library needs, and return the function that builds its step."""
     if model == "distilgpt2":
-        sys.path.append(str(Path(__file__).parents[1] / "examples"))
-        # transformers would take the repository's folder for Hugging Face's package of this name.
-        sys.modules["kernels"] = None  # type: ignore[assignment]
+        root, path = Path(__file__).parents[1], list(sys.path)
+        # transformers would take the repository's `kernels` for Hugging Face's package of the name.
+        sys.path[:] = [str(root / "examples"), *(p for p in path if Path(p).resolve() != root)]
         import_module("gpt2")
         if library == "torch":
             import_module("transformers.models.gpt2.modeling_gpt2")
             import_module("transformers").logging.disable_progress_bar()
+        sys.path[:] = path
     for module in {"torch": ["torch._dynamo"], "jax.jit": ["optax"]}.get(library, []):
         import_module(module)
     return {
