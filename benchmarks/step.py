@@ -132,7 +132,9 @@ def main() -> None:
     peers = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "jax", "optax", "bitsandbytes")
     )
+    blas = import_module("threadpoolctl").threadpool_info()[0]
     print(f"AdamW on {host().cpu}, {host().lanes} lanes, {_share_threads()} threads; {peers}")
+    print(f"NumPy's BLAS: {blas['internal_api']} {blas['version']}, {blas.get('architecture')}")
     if "step" in options.tables:
         _print_table(
             "One step, median ms",
@@ -170,7 +172,11 @@ def main() -> None:
             (row for model in options.models for row in models.rows(model, rounds["models"])),
         )
     if "growth" in options.tables:
-        _print_table("Long programs", models.GROWTH_HEADER, map(models.growth_row, (1_000, 10_000)))
+        _print_table(
+            "Long programs",
+            models.GROWTH_HEADER,
+            (memory.in_new_process(models.growth_row, length) for length in (1_000, 10_000)),
+        )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,29 +122,38 @@ def common_device(name: str, inputs: Sequence[Tensor]) -> Device:
     return found or device_at(None)
 
 
+_array_of = attrgetter("_data")
+
+
+@np.errstate(all="ignore")
+def _compute(op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], device: Device) -> Tensor:
+    assert op.infer is not None
+    arrays = tuple(map(_array_of, inputs))
+    try:
+        shape, dtype = op.infer(*arrays, **attrs)
+    except ValueError as error:
+        raise ValueError(f"{op.name}: {error}") from None
+    if op.view and (view := op.view(device, shape, *arrays, **attrs)) is not None:
+        return Tensor(view, device, inputs[0]._memory)
+    if op.random:
+        attrs = {**attrs, "key": generator.current().keys(1)[0]}
+    assert op.forward is not None
+    out = device.empty(shape, dtype)
+    op.forward(device, out, *arrays, **attrs)
+    return Tensor(out, device)
+
+
 class _Eager:
     """The mode that runs each op at once."""
 
-    @np.errstate(all="ignore")
     def run(
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
     ) -> Tensor:
-        assert op.infer is not None
-        arrays = [tensor._data for tensor in inputs]
         device = on or common_device(op.name, inputs)
-        try:
-            shape, dtype = op.infer(*arrays, **attrs)
-        except ValueError as error:
-            raise ValueError(f"{op.name}: {error}") from None
-        if op.random:
-            attrs = {**attrs, "key": generator.current().keys(1)[0]}
+        if device.is_host:  # always active, and even an empty `with` shows on small tensors
+            return _compute(op, inputs, attrs, device)
         with device.active():
-            if op.view and (view := op.view(device, shape, *arrays, **attrs)) is not None:
-                return Tensor(view, device, inputs[0]._memory)
-            assert op.forward is not None
-            out = device.empty(shape, dtype)
-            op.forward(device, out, *arrays, **attrs)
-        return Tensor(out, device)
+            return _compute(op, inputs, attrs, device)
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         assert op.forward is not None and op.writes is not None
@@ -157,7 +167,7 @@ class _Eager:
         return memory.written
 
     def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        return [t._grad if t._cleared is False else self._written_zeros(t) for t in tensors]
+        return [t._grad if type(t._cleared) is bool else self._written_zeros(t) for t in tensors]
 
     def _written_zeros(self, tensor: Tensor) -> Tensor | None:
         """The zeros that a cleared `.grad` reads as become a gradient once they are written to."""

@@ -65,6 +65,8 @@ class Device(ABC):
     place: Place
     xp: Any
     """The array library: NumPy, or one with its interface."""
+    is_host = False
+    """Whether its arrays are NumPy's."""
     alignment: int
     """The number of bytes that the address of a large array is a multiple of."""
     span: int

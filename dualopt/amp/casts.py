@@ -33,7 +33,7 @@ def half_dtype(dtype: DTypeLike) -> DType:
 
 
 def _castable() -> frozenset[str]:
-    return _WHITE | {name for name, op in OPS.items() if op.computes}
+    return _WHITE | {name for name, op in OPS.items() if op.computes} - {"affine"}
 
 
 def _names(given: Iterable[str] | None, option: str) -> frozenset[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualopt.eager import autocast
 from dualopt.eager.dispatch import is_grad_enabled
-from dualopt.eager.ops.creation import float_dtype, to_tensor
+from dualopt.eager.ops.creation import constant, float_dtype
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Tensor
@@ -108,7 +108,7 @@ def read_arguments(
     inputs: dict[Tensor, Input] = {}
     parts: list[Hashable] = [outline, is_grad_enabled(), autocast.policy.get(), float_dtype(None)]
     for at, spec in enumerate(described):
-        leaf = to_tensor(leaves[at]) if isinstance(leaves[at], np.ndarray) else leaves[at]
+        leaf = constant(leaves[at]) if isinstance(leaves[at], np.ndarray) else leaves[at]
         shape = None if spec is None else _declared(leaf, spec)
         if isinstance(leaf, Parameter) or not isinstance(leaf, Tensor):
             parts.append(_constant(leaf))

@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from dualopt.eager.tensor import Tensor
+
 Outline: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple[Any, ...]] | None
 """A container's type, its keys if it has any, and its items' outlines. A leaf's is None."""
 
@@ -11,6 +15,9 @@ Outline: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple[Any, ...]] |
 def flatten(nest: Any, leaves: list[Any]) -> Outline:
     """Append a nest's leaves to a list, and return its outline."""
     kind = type(nest)
+    if kind is Tensor or kind is np.ndarray:  # the usual leaves, spared the tests below
+        leaves.append(nest)
+        return None
     if kind is tuple or kind is list or (isinstance(nest, tuple) and hasattr(nest, "_fields")):
         return kind, None, tuple([flatten(item, leaves) for item in nest])
     if isinstance(nest, dict):

@@ -21,6 +21,7 @@ from dualopt.jit.reverse import Call, Reverse, used_up
 from dualopt.kernels.launch import Array
 
 _is_frozen = attrgetter("stop_gradient")
+_memory_of = attrgetter("_memory")
 _kind = attrgetter("_dtype", "_device")
 
 
@@ -72,6 +73,8 @@ class Trace:
         self._incoming = list(recorder.incoming)
         self._without_gradient = [feed is None for feed in recorder.incoming.values()]
         self._read_as_zeros = recorder.read_as_zeros
+        asked = (*recorder.incoming, *recorder.read_as_zeros)
+        self._arguments_have_gradients = any(isinstance(leaf, Variable) for leaf in asked)
 
     def _note_traffic(self, recorder: Capturer) -> None:
         """Note what a run is fed, and what it fetches: results first, and saved values last."""
@@ -91,6 +94,8 @@ class Trace:
 
     def _outside(self, leaves: list[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return leaves with this call's tensors in the places of the arguments' variables."""
+        if not self._arguments_have_gradients:
+            return leaves
         actual = dict(zip(self._arguments, tensors, strict=True))
         return list(map(actual.get, leaves, leaves))
 
@@ -117,15 +122,16 @@ class Trace:
         if len(self._feeds) > len(tensors):
             found = EAGER.gradients(self._outside(self._incoming, tensors))
             fed = [*tensors, *(gradient for gradient in found if gradient is not None)]
-        changed = [fed[at] for at in self._changed]
-        shared = any(t is not c and t._memory is c._memory for c in changed for t in fed)
-        if shared or not self._exclusive.isdisjoint([tensor._memory for tensor in fed]):
+        memories, shared = list(map(_memory_of, fed)), False
+        for at in self._changed:
+            shared |= memories.count(memories[at]) > 1
+            if not self.device.is_writable(fed[at]._data):
+                raise ValueError("the to_static function writes to an argument that is read-only")
+        if shared or not self._exclusive.isdisjoint(memories):
             raise ValueError(
                 "an argument shares memory with another tensor that the to_static function "
                 "changes, and the program would not see that. Pass a clone() of it."
             )
-        if not all(self.device.is_writable(tensor._data) for tensor in changed):
-            raise ValueError("the to_static function writes to an argument that is read-only")
         return fed
 
     def staged(self, frame: Frame, tensors: list[Tensor]) -> Staged:

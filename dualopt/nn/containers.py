@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from dualopt.eager.capturing import watcher
 from dualopt.eager.shapes import as_int
 from dualopt.nn.layer import Layer
 
@@ -83,7 +84,8 @@ class LayerList(Layer):
         self._hold(self._name_of(key), layer)
 
     def __iter__(self) -> Iterator[Any]:
-        self._note_use()
+        if watcher.get() is not None:
+            self._note_use()
         return iter([value for value in self.__dict__.values() if isinstance(value, Layer)])
 
     def __len__(self) -> int:

@@ -2,14 +2,27 @@
 
 from typing import Any
 
-from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.autocast import cast_for, casting, policy
+from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.layout import flatten
-from dualopt.eager.ops.matmul import matmul
+from dualopt.eager.ops.matmul import AFFINE, matmul
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.layer import Layer
 from dualopt.nn.parameters import AttrLike
+
+
+def _is_plain(x: Any, weight: Any, bias: Any) -> bool:
+    """Return whether these are rows, a matrix and a vector to go with it, of one dtype."""
+    return (
+        isinstance(x, Tensor)
+        and isinstance(weight, Tensor)
+        and isinstance(bias, Tensor)
+        and x._dtype == weight._dtype == bias._dtype
+        and len(x._shape) >= len(weight._shape) == 2
+        and bias._shape == weight._shape[1:]
+    )
 
 
 def linear(
@@ -20,6 +33,8 @@ def linear(
     >>> nn.functional.linear(dualopt.ones([1, 3]), dualopt.ones([3, 2])).tolist()
     [[3.0, 3.0]]
     """
+    if policy.get() is None and _is_plain(x, weight, bias):
+        return apply(AFFINE, x, weight, bias)  # type: ignore[arg-type]
     left, right = cast_for("linear", as_tensor(x, weight), weight)
     product = matmul(left, right)
     if bias is None:

@@ -30,7 +30,7 @@ def _check_options(ignore_index: int, reduction: str, soft_label: bool, smoothin
             f"ignore_index={ignore_index} needs integer labels. With soft labels, a row of zeros "
             "adds nothing to the loss."
         )
-    if not (isinstance(smoothing, numbers.Real) and 0 <= smoothing <= 1):
+    if not (isinstance(smoothing, (float, numbers.Real)) and 0 <= smoothing <= 1):
         raise ValueError(f"label_smoothing must be in [0, 1], got {smoothing!r}")
 
 

@@ -28,6 +28,7 @@ from dualopt.kernels.dtypes import (
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
 
+_DTYPES = FLOATS | INTEGERS | {BOOL}
 _default_dtype = FLOAT32
 
 
@@ -52,7 +53,9 @@ def float_dtype(dtype: DTypeLike | None) -> DType:
 
 def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
     """Return the user's data as a NumPy array of a tensor dtype, without a needless copy."""
-    array = np.asarray(data)
+    array: HostArray = np.asarray(data)
+    if array is data and dtype is None and array.dtype in _DTYPES:
+        return array
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise TypeError(f"a tensor holds real numbers, got {type(data).__name__} of {array.dtype}")
     if dtype is None:
@@ -120,7 +123,7 @@ FULL = Op("full", as_given, _fill)
 
 
 def _as_number(value: Any, what: str) -> Any:
-    if isinstance(value, FreeDim):
+    if type(value) in (int, float, FreeDim):
         return value
     array = np.asarray(value)
     if array.size != 1 or not isinstance(array.item(), numbers.Real):
@@ -247,6 +250,8 @@ def _copy_as(x: Tensor, dtype: DType) -> Tensor:
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Return `x` in another dtype, or `x` itself if it has that dtype."""
+    if x._dtype is dtype:
+        return x
     chosen = as_dtype(dtype)
     return x if x._dtype == chosen else _copy_as(x, chosen)
 

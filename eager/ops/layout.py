@@ -171,6 +171,8 @@ def expand(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
 
 
 def _bind_sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
+    if x.shape[1:] == to and x.dtype not in HALVES:  # a bias
+        return partial(x.sum, 0, None, out)
     kept = shapes.padded(to, x.ndim)
     axes = tuple([axis for axis, dim in enumerate(kept) if dim != x.shape[axis]])
     if x.dtype in HALVES:
@@ -207,4 +209,6 @@ CONTIGUOUS = Op(
 
 def contiguous(x: Tensor) -> Tensor:
     """Return `x` on writable, C-contiguous memory: its own if that is so, and else a copy."""
+    if x.stop_gradient and x._device is not None and x._device.is_dense(x._data):
+        return x
     return apply(CONTIGUOUS, x)

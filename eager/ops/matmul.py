@@ -6,6 +6,7 @@ from dualopt.eager import shapes
 from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, widened
+from dualopt.eager.ops.arithmetic import ADD
 from dualopt.eager.ops.layout import flatten, squeeze, sum_to, unsqueeze
 from dualopt.eager.ops.operands import Operand, promoted
 from dualopt.eager.shapes import Shape, Spec
@@ -18,12 +19,13 @@ _Flags = tuple[bool, bool]
 _NEITHER = (False, False)
 
 
-def _oriented(shape: Shape, transposed: bool) -> Shape:
-    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+def _swapped(shape: Shape) -> Shape:
+    return shape[:-2] + shape[:-3:-1]
 
 
 def _infer(x: Spec, y: Spec, transposed: _Flags = _NEITHER) -> Inferred:
-    a, b = _oriented(x.shape, transposed[0]), _oriented(y.shape, transposed[1])
+    a = _swapped(x.shape) if transposed[0] else x.shape
+    b = _swapped(y.shape) if transposed[1] else y.shape
     if a[-1] != b[-2] and shapes.differ(a[-1], b[-2]):
         raise ValueError(f"shapes {a} and {b} do not fit: {a[-1]} columns, {b[-2]} rows")
     batch = shapes.broadcast(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
@@ -65,7 +67,7 @@ def _bind(device: Device, out: Array, x: Array, y: Array, transposed: _Flags = _
     x = x.swapaxes(-1, -2) if transposed[0] else x
     y = y.swapaxes(-1, -2) if transposed[1] else y
     if plain and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
-        return partial(device.xp.matmul, x, y, out=out)
+        return partial(device.xp.matmul, x, y, out)
     return partial(_multiply, device, out, x, y)
 
 
@@ -91,7 +93,26 @@ def _by_right(
     return sum_to(_product(x, g, not transposed[0], False), y._shape)
 
 
+def _infer_affine(x: Spec, weight: Spec, bias: Spec) -> Inferred:
+    shape, dtype = _infer(x, weight)
+    if bias.shape != shape[-1:]:
+        raise ValueError(f"a bias of shape {bias.shape} does not fit a product of shape {shape}")
+    return shape, dtype
+
+
+def _bind_affine(device: Device, out: Array, x: Array, weight: Array, bias: Array) -> Call:
+    assert ADD.bind is not None
+    multiply, add = _bind(device, out, x, weight), ADD.bind(device, out, out, bias)
+    return lambda: (multiply(), add())
+
+
+def _affine_gradient(k: int, g: Tensor, out: Tensor, x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
+    return sum_to(g, bias._shape) if k == 2 else (_by_right if k else _by_left)(g, out, x, y)
+
+
 MATMUL = Op("matmul", _infer, gradient=each(_by_left, _by_right), bind=_bind)
+AFFINE = Op("affine", _infer_affine, gradient=_affine_gradient, bind=_bind_affine)
+"""`x @ weight + bias` in one buffer, so that autodiff keeps no product beside the sum."""
 
 
 def matmul(

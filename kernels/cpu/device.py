@@ -28,7 +28,7 @@ class CpuDevice(Device):
     """The host."""
 
     place = CPUPlace()
-    xp = np
+    xp, is_host = np, True
     alignment, span, library_limit = _CACHE_LINE, 1 << 13, 1 << 16
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -38,6 +38,9 @@ class CpuDevice(Device):
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return _aligned(np.zeros, shape, dtype)
+
+    def upload(self, source: HostArray) -> Array:
+        return source.copy() if source.size < _WORTH_ALIGNING else super().upload(source)
 
     def write(self, target: Array, source: HostArray) -> None:
         target[...] = source

@@ -221,6 +221,15 @@ alike("__getitem__:apart", lambda x, i: x[x.shape[0] - 1, :, i], (2, 2, 3), _ROW
 alike("__getitem__:mask", lambda x: x[np.array([True, False, True])], (3, 2))
 case("gather", lambda x, i: x.gather(i, 1), lambda x, i: x[:, i], (2, 3), _ROWS.astype("int32"))
 case("tril", partial(do.tril, diagonal=1), partial(np.tril, k=1), (2, 3, 4))
+case(
+    "affine",
+    do.nn.functional.linear,
+    lambda x, w, b: x @ w + b,
+    (2, 2, 3),
+    (3, 4),
+    (4,),
+    free=False,
+)
 case("triu", do.triu, np.triu, (3, 2))
 _along = (partial(module.take_along_axis, axis=1) for module in (do, np))
 case("take_along_axis", *_along, (2, 3), _ROWS.reshape(2, 2))
