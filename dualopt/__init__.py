@@ -1,6 +1,19 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
-from dualopt import amp, jit, metric, nn, optimizer, regularizer, static, testing
+from dualopt import (
+    amp,
+    distributed,
+    io,
+    jit,
+    kvstore,
+    metric,
+    module,
+    nn,
+    optimizer,
+    regularizer,
+    static,
+    testing,
+)
 from dualopt.checkpoint import load, save
 from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
@@ -137,6 +150,7 @@ __all__ = [
     "cos",
     "create_parameter",
     "disable_static",
+    "distributed",
     "divide",
     "enable_static",
     "equal",
@@ -166,11 +180,13 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "io",
     "is_grad_enabled",
     "isfinite",
     "isinf",
     "isnan",
     "jit",
+    "kvstore",
     "less_equal",
     "less_than",
     "linspace",
@@ -189,6 +205,7 @@ __all__ = [
     "metric",
     "min",
     "minimum",
+    "module",
     "multiply",
     "neg",
     "nn",

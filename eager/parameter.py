@@ -6,7 +6,7 @@ import math
 import numbers
 import weakref
 from collections import Counter
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from dualopt.eager.ops.creation import constant
@@ -57,7 +57,16 @@ class Parameter(Tensor):
             if another parameter has it already.
     """
 
-    __slots__ = ("_born", "_given_name", "_life", "_name", "_need_clip", "_rate", "_regularizer")
+    __slots__ = (
+        "_born",
+        "_given_name",
+        "_life",
+        "_name",
+        "_need_clip",
+        "_rate",
+        "_regularizer",
+        "_restarted",
+    )
 
     def __init__(self, data: Any, trainable: bool = True, *, name: str | None = None) -> None:
         source = data if isinstance(data, Tensor) else constant(data)
@@ -70,6 +79,7 @@ class Parameter(Tensor):
         self.stop_gradient = not trainable
         self._born = tick()
         self._life = 0  # how often a startup program has begun it anew, which voids its state
+        self._restarted: Callable[[Tensor], None] | None = None  # is called after each such time
         self._given_name = name
         self._name = ""
         self._take_name(name or "param")

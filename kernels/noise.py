@@ -29,9 +29,9 @@ def unit_interval(key: Value, position: Value) -> Value:
     return ((bits >> 12).astype(INT64).astype(FLOAT64) + 0.5) * 2.0**-52
 
 
-def rounding_bits(key: Value, position: Value) -> Value:
-    """Return 32 random bits for a uint64 key, in steps that are cheap for each element."""
-    x = (position.astype(UINT32) + key.astype(UINT32)) * 0x9E3779B1
+def rounding_bits(key: Value, first: Value, position: Value) -> Value:
+    """Return 32 random bits for a uint64 key and element `first + position`, in cheap steps."""
+    x = (position.astype(UINT32) + (first.astype(UINT32) + key.astype(UINT32))) * 0x9E3779B1
     x = (x ^ (x >> 15) ^ (key >> 32).astype(UINT32)) * 0x85EBCA6B
     return (x ^ (x >> 13)) * 0xC2B2AE35
 

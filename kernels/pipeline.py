@@ -9,15 +9,16 @@ kernel before each pass, and handed over in a few scratch words.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
-from dualopt.kernels.ir import Kernel, Level, Node, Slot, Store, depths, ordered
+from dualopt.kernels.ir import BLOCK, Kernel, Level, Node, Slot, Store, depths, ordered
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
 from dualopt.kernels.reductions import fold
-from dualopt.kernels.trace import Value, load, store
+from dualopt.kernels.trace import FIRST, WHOLE_SIZE, Value, load, store
 
 _SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)
 FOLD = Kernel("fold", (store(_SUMS, fold("sum", load(Slot("terms", FLOAT64), Level.ELEMENT))),))
@@ -34,6 +35,20 @@ class Sum:
     result: Slot
 
 
+class Shares(NamedTuple):
+    """For rows that are runs of whole blocks: each one's first element, and its tensor's size."""
+
+    first: Words
+    whole: Words
+
+
+class Merge(NamedTuple):
+    """Between launches, `whole` must get the block sums that each process has in its `own`."""
+
+    own: Array
+    whole: Array
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Kernels and sums in the order in which they run."""
@@ -47,8 +62,17 @@ class Pipeline:
         """Every kernel that the pipeline may launch."""
         return [FOLD if isinstance(step, Sum) else step for step in self.steps]
 
-    def bind(self, device: Device, sizes: Words, columns: Mapping[str, Column]) -> list[Launch]:
-        """Return the launches for rows of these sizes, with scratch memory of their own."""
+    def bind(
+        self,
+        device: Device,
+        sizes: Words,
+        columns: Mapping[str, Column],
+        shares: Shares | None = None,
+    ) -> list[Launch | Merge]:
+        """Return the launches for rows of these sizes, with scratch memory of their own.
+
+        With `shares`, a `Merge` comes before each sum, which is then that of the whole tensor.
+        """
         scratch: list[Array] = []
 
         def allot(slot: Slot, counts: Words) -> Words:
@@ -57,16 +81,21 @@ class Pipeline:
             starts: Words = (np.cumsum(counts) - counts) * slot.dtype.itemsize
             return device.address(scratch[-1]) + starts
 
-        bound = dict(columns)
+        first, whole = shares or (np.zeros_like(sizes), sizes)
+        bound = {**columns, FIRST.name: first, WHOLE_SIZE.name: whole}
         for slot, count in self.handover.items():
             bound[slot.name] = allot(slot, np.full_like(sizes, count))
-        launches: list[Launch] = []
+        launches: list[Launch | Merge] = []
         for step in self.steps:
             if isinstance(step, Kernel):
                 launches.append(Launch(step, sizes, bound, scratch))
                 continue
-            counts = count_blocks(sizes)
-            terms = bound[step.blocks.name] = allot(step.blocks, counts)
+            counts = count_blocks(whole)
+            terms = allot(step.blocks, counts)
+            bound[step.blocks.name] = terms + first // BLOCK * step.blocks.dtype.itemsize
+            if shares is not None:
+                terms = allot(step.blocks, counts)
+                launches.append(Merge(*scratch[-2:]))
             while counts.max(initial=0) > 1:
                 sums = allot(step.blocks, count_blocks(counts))
                 launches.append(Launch(FOLD, counts, {"terms": terms, "sums": sums}, scratch))

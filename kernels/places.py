@@ -1,6 +1,9 @@
 """From the names of places to devices, and the device on which new tensors are made."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from dualopt.kernels.cpu.device import CPU
@@ -12,15 +15,16 @@ PlaceLike: TypeAlias = Place | str
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 _current: Device = CPU
+_preferred: ContextVar[Device | None] = ContextVar("preferred", default=None)
 
 
 def device_at(place: PlaceLike | None) -> Device:
     """Return the device of a place or of its name, or the current device for None."""
     if place is None:
-        return _current
+        return _preferred.get() or _current
     name = place.name if isinstance(place, Place) else place
-    if name == "cpu":
-        return CPU
+    if name == "cpu" or (isinstance(name, str) and re.fullmatch("cpu:[0-9]+", name)):
+        return CPU  # the number is only a label, by which replicas are counted
     if isinstance(name, str) and (found := re.fullmatch("(?:gpu|cuda)(?::([0-9]+))?", name)):
         return gpu(int(found[1] or 0))
     raise ValueError(f"a device must be 'cpu', 'gpu', 'gpu:N', 'cuda:N', or a Place, got {place!r}")
@@ -33,9 +37,19 @@ def set_device(device: PlaceLike) -> Place:
     return _current.place
 
 
+@contextmanager
+def making_on(device: Device) -> Iterator[None]:
+    """Have the body's new tensors made on a device, in this thread alone."""
+    token = _preferred.set(device)
+    try:
+        yield
+    finally:
+        _preferred.reset(token)
+
+
 def get_device() -> str:
     """Return the name of the current device."""
-    return _current.place.name
+    return device_at(None).place.name
 
 
 def device_of_dlpack(exporter: Any) -> Device:

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from dualopt.kernels.dtypes import FLOAT64
 from dualopt.kernels.ir import Level, Slot, node
-from dualopt.kernels.trace import Operand, TraceError, Value, isfinite, size, sqrt, typed, where
+from dualopt.kernels.trace import (
+    Operand,
+    TraceError,
+    Value,
+    isfinite,
+    sqrt,
+    typed,
+    where,
+    whole_size,
+)
 
 _HUGE = 2.0**400
 _SHRINK = 2.0**-600
@@ -43,7 +52,7 @@ def total(x: Operand) -> Value:
 
 def mean(x: Operand) -> Value:
     """Return the mean of `x` over the whole tensor, in float64."""
-    return total(x) / size()
+    return total(x) / whole_size()
 
 
 def serial_sum(slot: Slot) -> Value:

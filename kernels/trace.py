@@ -369,6 +369,15 @@ def size() -> Value:
     return Value(node("size", INT64))
 
 
+WHOLE_SIZE, FIRST = Slot("whole size", INT64), Slot("first", INT64)
+"""For a row that is a share of a tensor: the tensor's size, and the row's first element in it."""
+
+
+def whole_size() -> Value:
+    """Return the number of elements in the whole tensor."""
+    return word(WHOLE_SIZE)
+
+
 def index() -> Value:
     """Return the element's position in its row."""
     return Value(node("index", INT64, level=Level.ELEMENT))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
 
 from dualopt.eager import autodiff
@@ -20,6 +22,19 @@ from dualopt.nn.parameters import AttrLike, new_parameter, numbered
 
 _Member = TypeVar("_Member")
 _Child = TypeVar("_Child", bound="Layer")
+
+
+_observer: ContextVar[Callable[[Layer, Any], None] | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observing(observer: Callable[[Layer, Any], None]) -> Iterator[None]:
+    """Show each layer that the body calls, with its result, to a function."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -98,7 +113,10 @@ class Layer:
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         if watcher.get() is not None:
             self._note_use()
-        return self.forward(*inputs, **kwargs)
+        result = self.forward(*inputs, **kwargs)
+        if (observer := _observer.get()) is not None:
+            observer(self, result)
+        return result
 
     def full_name(self) -> str:
         """Return the name, such as `linear_0`, with which generated parameter names begin."""

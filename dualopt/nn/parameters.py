@@ -109,6 +109,8 @@ def _begin_anew(
     clear_gradient(parameter, set_to_zero=False)
     parameter._life += 1
     Revision.number += 1
+    if parameter._restarted is not None:
+        parameter._restarted(parameter)
 
 
 def new_parameter(

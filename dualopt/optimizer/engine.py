@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from typing import Protocol
 
 from dualopt.eager.caller import users_frame
 from dualopt.eager.op import Op
@@ -16,8 +17,10 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES, INT64
 from dualopt.kernels.launch import Array
 from dualopt.kernels.noise import derive
+from dualopt.optimizer.fields import Field
 from dualopt.optimizer.gate import LossScale, Window, scalar
 from dualopt.optimizer.groups import Groups, Member
+from dualopt.optimizer.placement import Placement
 from dualopt.optimizer.plan import UpdatePlan, device_of
 from dualopt.optimizer.rate import RateSource
 from dualopt.optimizer.rows import Row, group_numbers, make_row
@@ -25,6 +28,16 @@ from dualopt.optimizer.state import State, StateStore
 from dualopt.optimizer.tracing import Definition, Signature, Traced, trace
 
 _is_frozen = attrgetter("stop_gradient")
+
+
+class Route(Protocol):
+    """What gets the gradients in the place of `Engine.step`, once an optimizer serves replicas."""
+
+    def admit(self) -> None:
+        """Take in any parameters that the optimizer has got since the last call."""
+
+    def take(self, parameters: Sequence[Tensor], gradients: list[Array], update: "Update") -> None:
+        """Do a step."""
 
 
 class Engine:
@@ -41,6 +54,10 @@ class Engine:
         self.store = StateStore()
         self.stepping = threading.RLock()
         self.multipliers = multipliers
+        self.placement = Placement()
+        self.route: Route | None = None
+        self.loads = 0
+        """Counts how often state was replaced."""
         self._traced: dict[Signature, Traced] = {}
         self._plan: UpdatePlan | None = None
         self._planned_at: tuple[int, int] | None = None
@@ -56,10 +73,13 @@ class Engine:
 
     def row(self, member: Member) -> Row:
         """Return a parameter as a step would see it now."""
-        group = self.groups.groups[member.group]
-        return make_row(
-            self.definition, member, group, self.multipliers(member.parameter), scaled=self.scaled
-        )
+        share, group = self.placement.share(member), self.groups.groups[member.group]
+        scales = self.multipliers(member.parameter)
+        return make_row(self.definition, member, share, group, scales, scaled=self.scaled)
+
+    def fields(self, member: Member) -> Mapping[str, Field]:
+        """Return the layout of a parameter's state."""
+        return self.traced(self.row(member).signature).fields
 
     def traced(self, signature: Signature) -> Traced:
         """Return the kernels of a signature, tracing the rule on first use."""
@@ -70,7 +90,7 @@ class Engine:
     def window(self) -> Window:
         """Return the tensors of the open window, which are made on first use."""
         if self._window is None:
-            device = self.groups.parameters[0]._device
+            device = self.placement.whole(self.groups.parameters[0])._device
             self._window = Window(scalar(0, INT64, device), scalar(False, BOOL, device))
         return self._window
 
@@ -88,7 +108,7 @@ class Engine:
     def replace_state(self, states: Mapping[Tensor, State]) -> None:
         """Give parameters other state."""
         with self.stepping:
-            self._plan = None
+            self._plan, self.loads = None, self.loads + 1
             for parameter, state in states.items():
                 self.store.put(parameter, state)
 
@@ -132,13 +152,15 @@ class Engine:
             if "seen" in (state := self.store.of(parameter)):
                 state["seen"].set_value(False)
         states = [
-            self.store.complete(row.member.parameter, wanted, partial(self._number, row))
+            self.store.complete(
+                row.member.parameter, row.share.tensor, wanted, partial(self._number, row)
+            )
             for row, wanted in zip(rows, fields, strict=True)
         ]
         self._planned_at = (Revision.number, self.groups.layout_changes)
-        groups = len(self.groups.groups)
+        groups, ranks = len(self.groups.groups), self.placement.ranks
         self._plan = UpdatePlan(
-            self.definition, device, rows, states, self.traced, groups, gate_tensors
+            self.definition, device, rows, states, self.traced, groups, gate_tensors, ranks
         )
         return self._plan
 
@@ -171,14 +193,26 @@ class Engine:
         if parameters is not self.groups.parameters or any(map(_is_frozen, parameters)):
             kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
             parameters, gradients = [parameters[at] for at in kept], [gradients[at] for at in kept]
-        if not parameters:
-            return
+        if self.route is not None:
+            self.route.take(parameters, gradients, update)
+        elif parameters:
+            self.step(device, parameters, gradients, update.scale, update.still_scaled)
+
+    def step(
+        self,
+        device: Device,
+        parameters: Sequence[Tensor],
+        gradients: list[Array],
+        scale: LossScale | None = None,
+        still_scaled: bool = True,
+    ) -> None:
+        """Update some members' shares, by gradients of those shares that lie on `device`."""
         with self.stepping:
-            if update.scale is not self._scale:
-                self._plan, self._scale = None, update.scale
+            if scale is not self._scale:
+                self._plan, self._scale = None, scale
             plan, positions = self.prepare(parameters)
-            if update.scale is not None:
-                plan.set_still_scaled(update.still_scaled)
+            if scale is not None:
+                plan.set_still_scaled(still_scaled)
             if device is not plan.device or not plan.fits(positions, gradients):
                 raise ValueError(
                     "the gradients no longer have their parameters' dtypes and device. After "
@@ -201,8 +235,8 @@ class Update:
     def written(self) -> Sequence[Tensor]:
         """Return the parameters that the op may change."""
         groups = self.engine.groups
-        if self.parameters is groups.parameters:
-            return self.parameters
+        if self.parameters is groups.parameters or self.engine.route is not None:
+            return groups.parameters  # another rank may have a gradient that this one lacks
         return [parameter for parameter in self.parameters if parameter in groups.members]
 
     def __str__(self) -> str:

@@ -192,7 +192,7 @@ class Optimizer:
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         depend_on(self._groups, "layout_changes")
-        if gradients:
+        if gradients or self._engine.route is not None:  # other ranks wait for this one
             apply_write(
                 FUSED_UPDATE,
                 gradients,
@@ -231,7 +231,7 @@ class Optimizer:
         members = self._groups.members
         if strangers := [p for p in pairs if p not in members]:
             if self._adopts:
-                self._groups.add({"params": strangers})
+                self.add_param_group({"params": strangers})
             elif listed is not None:
                 raise ValueError("minimize was given a parameter that this optimizer does not have")
         if listed is None:  # as in step(), a gradient from an earlier backward() counts too
@@ -257,6 +257,8 @@ class Optimizer:
         """Add parameters with options of their own. They follow the rate, and start at step 1."""
         with self._engine.stepping:
             self._groups.add(param_group)
+            if self._engine.route is not None:
+                self._engine.route.admit()
 
     def get_lr(self) -> float:
         """Return the rate of the next step, before any group's or parameter's multiplier."""
@@ -283,7 +285,10 @@ class Optimizer:
         return next(kind.__name__ for kind in type(self).__mro__ if "rule" in vars(kind))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of each parameter and of the scheduler. The tensors are not copies."""
+        """Return the state of each parameter and of the scheduler. The tensors are not copies.
+
+        Sharded state is gathered into whole copies on the host, so all ranks must call this.
+        """
         return snapshot.take(self._engine, self._kind)
 
     def set_state_dict(

@@ -11,8 +11,11 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.launch import Array, Column, Launch, Live, Words
+from dualopt.kernels.pipeline import Merge, Shares
 from dualopt.optimizer import percentile
 from dualopt.optimizer.gate import GLOBAL_NORM, gate
+from dualopt.optimizer.merging import runner_of
+from dualopt.optimizer.placement import Ranks
 from dualopt.optimizer.rows import Row
 from dualopt.optimizer.state import State
 from dualopt.optimizer.tracing import Definition, Signature, Traced, state_slot
@@ -30,17 +33,17 @@ def by_signature(rows: Sequence[Row]) -> dict[Signature, list[int]]:
 
 def device_of(rows: Sequence[Row]) -> Device:
     """Return the device of these parameters, if they can all be updated in one step."""
-    first = rows[0].member
-    device = first.parameter._device
-    for member in (row.member for row in rows):
-        if member.parameter._device is not device:
+    device = rows[0].share.tensor._device
+    for row in rows:
+        if row.share.tensor._device is not device:
             raise ValueError(
-                f"parameter {first.key!r} is on {device.place.name}, but {member.key!r} is on "
-                f"{member.parameter.place.name}. Use one optimizer for each device."
+                f"parameter {rows[0].member.key!r} is on {device.place.name}, but "
+                f"{row.member.key!r} is on {row.share.tensor.place.name}. "
+                "Use one optimizer for each device."
             )
-        if not device.is_writable(member.parameter._data):
-            raise ValueError(f"parameter {member.key!r} lies in read-only memory")
-    arrays = [row.member.parameter._data for row in rows]
+        if not device.is_writable(row.share.tensor._data):
+            raise ValueError(f"parameter {row.member.key!r} lies in read-only memory")
+    arrays = [row.share.tensor._data for row in rows]
     starts = zip(device.addresses(arrays), arrays, rows, strict=True)
     spans = sorted((at, at + a.nbytes, row.member.key) for at, a, row in starts if at and a.size)
     for (_, end, key), (start, _, other) in pairwise(spans):
@@ -64,6 +67,7 @@ class UpdatePlan:
         traced: Callable[[Signature], Traced],
         groups: int,
         gate_tensors: Mapping[str, Tensor],
+        ranks: Ranks | None,
     ) -> None:
         self.device = device
         self.position = {row.member.parameter: at for at, row in enumerate(rows)}
@@ -73,7 +77,7 @@ class UpdatePlan:
         self._state = [{name: tensor._data for name, tensor in s.items()} for s in states]
 
         # A kernel walks memory in order, so a strided parameter is updated in a dense twin.
-        arrays = [row.member.parameter._data for row in rows]
+        arrays = [row.share.tensor._data for row in rows]
         self._dense = [a if a.flags.c_contiguous else device.copy(a) for a in arrays]
         self._twins = [(a, d) for a, d in zip(arrays, self._dense, strict=True) if a is not d]
 
@@ -96,25 +100,28 @@ class UpdatePlan:
         columns["parameter"] = np.array(device.addresses(self._dense))
         sizes = np.array([array.size for array in arrays], np.int64)
 
-        measures, updates = [], []
+        places = np.array([(row.share.first, row.member.parameter.size) for row in rows])
+        measures: list[Launch | Merge] = []
+        updates: list[Launch | Merge] = []
         for signature, chosen in by_signature(rows).items():
             kernels = traced(signature)
             own: dict[str, Column] = {name: column[chosen] for name, column in columns.items()}
             own["gradient"] = Live(chosen)
             for field in kernels.fields:
                 own[state_slot(field)] = device.addresses([self._state[at][field] for at in chosen])
+            shares = None if ranks is None else Shares(*places[chosen].T)
             for pipeline in kernels.before_gate:
-                measures += pipeline.bind(device, sizes[chosen], own)
+                measures += pipeline.bind(device, sizes[chosen], own, shares)
             if kernels.ranking is not None:
                 updates.append(
                     Launch(kernels.ranking, np.full(len(chosen), percentile.WINDOW), own)
                 )
-            updates += kernels.update.bind(device, sizes[chosen], own)
+            updates += kernels.update.bind(device, sizes[chosen], own, shares)
         if gate_tensors:
             everyone = {name: column.min(keepdims=True) for name, column in columns.items()}
             kernel = gate(definition.window, scaled="scale" in gate_tensors)
             measures.append(Launch(kernel, np.array([len(rows)]), everyone))
-        self._runner = device.runner([*measures, *global_norm, *updates])
+        self._runner = runner_of(device, [*measures, *global_norm, *updates], ranks)
 
     def _norm_columns(self, rows: Sequence[Row]) -> tuple[dict[str, Words], list[Launch]]:
         """Lay out the sums of squares so that each global clip's stand together, in order."""

@@ -28,7 +28,7 @@ def _kernels(traced: Traced) -> list[Kernel]:
     return [*before, *filter(None, [traced.ranking]), *traced.update.kernels]
 
 
-def _label(signature: Signature) -> str:
+def label(signature: Signature) -> str:
     flags = {
         "masters": signature.master,
         "8-bit": signature.eight_bit,
@@ -52,7 +52,7 @@ def kernels(engine: Engine) -> dict[str, Kernel]:
     found: dict[Kernel, str] = {}
     for signature in by_signature(rows):
         for kernel in _kernels(engine.traced(signature)):
-            found.setdefault(kernel, f"{kernel.name} [{_label(signature)}]")
+            found.setdefault(kernel, f"{kernel.name} [{label(signature)}]")
     if any(row.clip_scope is not None for row in rows):
         found[GLOBAL_NORM] = GLOBAL_NORM.name
     if engine.scaled or engine.definition.window > 1:
@@ -82,9 +82,9 @@ def explain(engine: Engine) -> str:
     lines, state, moved = [], 0, 0
     for signature, chosen in by_signature(rows).items():
         traced = engine.traced(signature)
-        shapes = [rows[at].member.parameter._shape for at in chosen]
+        shapes = [rows[at].share.tensor._shape for at in chosen]
         values = sum(map(math.prod, shapes))
-        lines.append(f"  {_label(signature)}: {len(chosen):,} tensors, {values:,} values")
+        lines.append(f"  {label(signature)}: {len(chosen):,} tensors, {values:,} values")
         for kernel in filter(_is_pass, _kernels(traced)):
             read, written = (
                 sum(n.dtype.itemsize for n in ns) for ns in (kernel.reads, kernel.writes)
@@ -100,7 +100,7 @@ def explain(engine: Engine) -> str:
             size = sum(math.prod(field.shape(shape)) for shape in shapes) * field.dtype.itemsize
             state += size
             lines.append(f"    state {name}: {field.dtype.name}, {_bytes(size)}")
-    values = sum(row.member.parameter.size for row in rows)
+    values = sum(row.share.tensor.size for row in rows)
     heading = f"{engine.definition.name}: {len(rows):,} tensors, {values:,} values"
     total = f"  a step moves {_bytes(moved)}; the state takes {_bytes(state)}"
     return "\n".join([heading, *lines, f"{total} ({state / max(values, 1):.2f} bytes per value)"])

@@ -7,6 +7,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, HALVES
 from dualopt.optimizer.declarations import RATE, Choice
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
+from dualopt.optimizer.placement import Share
 from dualopt.optimizer.tracing import Definition, Signature
 from dualopt.regularizer import Regularizer
 
@@ -15,6 +16,7 @@ class Row(NamedTuple):
     """What a plan needs to know of one parameter."""
 
     member: Member
+    share: Share
     signature: Signature
     multipliers: dict[str, float]
     """By what the group's numbers are multiplied for this parameter, where not by 1."""
@@ -39,6 +41,7 @@ def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Ten
 def make_row(
     definition: Definition,
     member: Member,
+    share: Share,
     group: ParamGroup,
     scales: Mapping[str, float],
     *,
@@ -80,4 +83,5 @@ def make_row(
         maximize=group["maximize"],
     )
     scope = member.group if group.has_own_clip else -1
-    return Row(member, signature, multipliers, scope if clip and clip.norm_over == "all" else None)
+    in_scope = scope if clip and clip.norm_over == "all" else None
+    return Row(member, share, signature, multipliers, in_scope)

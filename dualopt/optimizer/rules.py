@@ -16,10 +16,10 @@ from dualopt.kernels.trace import (
     maximum,
     minimum,
     sign,
-    size,
     sqrt,
     where,
 )
+from dualopt.kernels.trace import whole_size as size
 
 __all__ = [
     "Fields",

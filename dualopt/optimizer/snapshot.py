@@ -3,18 +3,52 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.cpu.device import CPU
 from dualopt.optimizer.engine import Engine
-from dualopt.optimizer.state import check_saved, loaded
+from dualopt.optimizer.groups import Member
+from dualopt.optimizer.placement import Placement
+from dualopt.optimizer.state import State, as_saved, check_saved, loaded
 
 _SCHEDULER, _WINDOW = "LR_Scheduler", "accumulation"
 
 
+def _whole_state(engine: Engine, member: Member) -> State:
+    own = engine.store.of(member.parameter)
+    if engine.placement.ranks is None or not own:
+        return {name: tensor.detach() for name, tensor in own.items()}
+    return {
+        name: Tensor(engine.placement.joined(member, own[name], field), CPU)
+        for name, field in engine.fields(member).items()
+        if name in own
+    }
+
+
+def _own_state(engine: Engine, member: Member, whole: Mapping[str, Any]) -> State:
+    share = engine.placement.share(member).tensor
+    if not whole:
+        return {}
+    fields = engine.fields(member)
+    return loaded(engine.placement.cut(member, whole, as_saved(whole, fields)), share, fields)
+
+
+def copy_state(source: Engine, engine: Engine, placement: Placement) -> None:
+    """Give an engine a placement, and a copy of the state of `source`, which may be itself."""
+    members = engine.groups.members
+    whole = {p: _whole_state(source, member) for p, member in members.items()}
+    placed = Engine(engine.definition, engine.groups, engine.rate, engine.multipliers)
+    placed.placement = placement
+    states = {p: _own_state(placed, member, whole[p]) for p, member in members.items()}
+    engine.placement = placement
+    engine.replace_state(states)
+    if members and source is not engine:
+        for target, value in zip(engine.window(), source.window(), strict=True):
+            target.set_value(value.item())
+
+
 def take(engine: Engine, kind: str) -> dict[str, Any]:
     """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
-    members = engine.groups.members.items()
-    state = {
-        m.key: {name: t.detach() for name, t in engine.store.of(p).items()} for p, m in members
-    }
+    state = {member.key: _whole_state(engine, member) for member in engine.groups.members.values()}
     taken: dict[str, Any] = {"optimizer": kind, "state": state}
     if engine.definition.window > 1:
         begun = any(state.values())
@@ -48,14 +82,14 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
     saved, fitting = given["state"], {}
     for parameter, member in engine.groups.members.items():
         if member.key in saved:
-            fields = engine.traced(engine.row(member).signature).fields
+            fields = engine.fields(member)
             try:
                 check_saved(member.key, saved[member.key], parameter, fields)
             except ValueError:
                 if strict:
                     raise
             else:
-                fitting[member.key] = parameter, fields
+                fitting[member.key] = member
     missing = [member.key for member in engine.groups.members.values() if member.key not in fitting]
     unused = [key for key in saved if key not in fitting]
     scheduler = engine.rate.scheduler
@@ -70,7 +104,7 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
             "Pass strict=False to load what matches."
         )
     window = _checked_window(engine, given[_WINDOW]) if _WINDOW in used & set(given) else None
-    states = {p: loaded(saved[key], p, fields) for key, (p, fields) in fitting.items()}
+    states = {m.parameter: _own_state(engine, m, saved[key]) for key, m in fitting.items()}
     if scheduler is not None and _SCHEDULER in given:
         scheduler.set_state_dict(given[_SCHEDULER])  # the last thing that can fail
     engine.replace_state(states)

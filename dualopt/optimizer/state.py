@@ -66,21 +66,23 @@ class StateStore:
         """Replace a parameter's state."""
         self._entries[parameter] = _Entry(_life(parameter), state)
 
-    def complete(self, parameter: Tensor, fields: Layout, number: Callable[[str], float]) -> State:
-        """Make what state is missing, and bring the rest to the parameter's device and dtype."""
+    def complete(
+        self, parameter: Tensor, share: Tensor, fields: Layout, number: Callable[[str], float]
+    ) -> State:
+        """Make what state a parameter's share lacks, and bring the rest to its device and dtype."""
         old, state = self.of(parameter), {}
         for name, field in fields.items():
             if name not in old:
-                state[name] = _fresh(parameter, name, fields, number)
-            elif old[name]._device is parameter._device and old[name].dtype == field.dtype:
+                state[name] = _fresh(share, name, fields, number)
+            elif old[name]._device is share._device and old[name].dtype == field.dtype:
                 state[name] = old[name]
             else:
-                state[name] = _placed(old[name], field.dtype, parameter._device)
+                state[name] = _placed(old[name], field.dtype, share._device)
         self.put(parameter, state)
         return state
 
 
-def _as_saved(saved: Mapping[str, Any], fields: Layout) -> dict[str, Field]:
+def as_saved(saved: Mapping[str, Any], fields: Layout) -> dict[str, Field]:
     """Return the layout that saved state must have. Its accumulators may have 8 bits or not."""
     layout = {}
     for name, field in fields.items():
@@ -101,7 +103,7 @@ def check_saved(key: str, saved: Any, parameter: Tensor, fields: Layout) -> None
         raise ValueError(f"the state of {key!r} must be a dict, got {type(saved).__name__}")
     if not saved:
         return
-    layout = _as_saved(saved, fields)
+    layout = as_saved(saved, fields)
     if set(saved) - {"noise"} != set(layout) - {"noise"}:
         raise ValueError(
             f"the state of {key!r} holds {sorted(saved)}, but this optimizer's options need "
@@ -150,7 +152,7 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, fields: Layout) -> State
     if not saved:
         return {}
     arrays = {name: v if isinstance(v, Tensor) else np.asarray(v) for name, v in saved.items()}
-    layout = _as_saved(saved, fields)
+    layout = {name: field for name, field in as_saved(saved, fields).items() if name in saved}
     state = {name: _placed(arrays[name], f.dtype, parameter._device) for name, f in layout.items()}
     for name in [n for n in layout if n in fields and layout[n].dtype != fields[n].dtype]:
         state |= _recoded(name, state, parameter, fields)

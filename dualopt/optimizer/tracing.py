@@ -26,7 +26,7 @@ from dualopt.kernels.ir import Kernel, Level, Store
 from dualopt.kernels.noise import derive, dither, rounding_bits
 from dualopt.kernels.pipeline import Pipeline, stage
 from dualopt.kernels.reductions import Squares
-from dualopt.kernels.trace import TraceError, Value, index, size, store, typed, where, word
+from dualopt.kernels.trace import FIRST, TraceError, Value, index, size, store, typed, where, word
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import gate, percentile
 from dualopt.optimizer.declarations import Accumulator, Choice, Number
@@ -130,7 +130,8 @@ class _Step:
         """Return random bits that depend on the seed, parameter, step, stream and element."""
         self.fields["noise"] = Field(INT64, "noise", per="tensor")
         key = derive(cell(state_slot("noise"), INT64).view(UINT64), self.count.view(UINT64))
-        return rounding_bits(derive(key, typed(zlib.crc32(stream.encode()), UINT64)), index())
+        key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
+        return rounding_bits(key, word(FIRST), index())
 
     def parameter(self) -> Codec:
         plain = Plain("parameter", self.signature.dtype)

@@ -83,8 +83,7 @@ class Bridge:
         self._views: dict[torch.Tensor, Tensor] = {}
 
     def _fields(self, link: Link) -> Layout:
-        member = self._engine.groups.members[link.ours]
-        return self._engine.traced(self._engine.row(member).signature).fields
+        return self._engine.fields(self._engine.groups.members[link.ours])
 
     def take_state(self, state: Mapping[torch.Tensor, Any], earlier: "Bridge | None") -> None:
         """Take torch's state as ours, or raise if it is unfit. Nothing of torch's changes."""

@@ -63,7 +63,7 @@ def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
             _default_dtype if array.dtype == FLOAT64 and not hasattr(data, "dtype") else array.dtype
         )
     with np.errstate(over="ignore"):
-        return array.astype(as_dtype(dtype), copy=False)
+        return np.asarray(array, as_dtype(dtype))
 
 
 def place_of(tensor: Tensor) -> Place | None:

@@ -11,8 +11,6 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOAT32
 from dualopt.nn.labels import as_labels, negated_pick
 
-__all__ = ["accuracy"]
-
 
 def accuracy(input: Tensor, label: Tensor, k: int = 1, *, name: str | None = None) -> Tensor:
     """Return, as float32, the share of samples whose label is among their `k` highest scores.

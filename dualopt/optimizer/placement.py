@@ -1,0 +1,110 @@
+"""Placement: which memory an optimizer updates for each parameter, and which blocks of it."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import HostArray
+from dualopt.kernels.ir import BLOCK
+from dualopt.kernels.launch import count_blocks
+from dualopt.optimizer.fields import Field
+from dualopt.optimizer.groups import Member
+
+
+class Ranks(Protocol):
+    """The processes among which the state is sharded."""
+
+    rank: int
+    size: int
+
+    def merge(self, own: HostArray, doing: str) -> HostArray:
+        """Return an array with all ranks' items, from arrays that are zero outside their own."""
+
+
+def span_of(key: str, size: int, rank: int, ranks: int) -> slice:
+    """Return the elements of a tensor that a rank owns: a run of whole blocks.
+
+    The key decides which rank's run comes first, so that small tensors spread over all ranks.
+    """
+    turn, blocks = (rank + zlib.crc32(key.encode())) % ranks, count_blocks(size)
+    first, end = (min(blocks * k // ranks * BLOCK, size) for k in (turn, turn + 1))
+    return slice(first, end)
+
+
+class Share(NamedTuple):
+    """The tensor that a kernel updates, and where in the whole parameter it starts."""
+
+    tensor: Tensor
+    first: int = 0
+
+
+def _part(whole: HostArray, kept: Field, span: slice) -> HostArray:
+    """Return a view of the items of a whole array of state that belong to some elements."""
+    if kept.per == "block":
+        return whole[..., count_blocks(span.start) : count_blocks(span.stop)]
+    per_layer = whole.size // int(np.prod(kept.leading))
+    return whole.reshape(*kept.leading, per_layer)[..., span]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """By default, each parameter is updated whole, where it lies.
+
+    Attributes:
+        stand_ins: The tensors that are updated in the places of parameters.
+        ranks: If given, this process updates only its share of each tensor.
+        keys: What the ranks call parameters, where that is not their key in the state.
+    """
+
+    stand_ins: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    ranks: Ranks | None = None
+    keys: Mapping[Tensor, str] = field(default_factory=dict)
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        """Return the tensor that holds a parameter's values."""
+        return self.stand_ins.get(parameter, parameter)
+
+    def _span(self, member: Member, ranks: Ranks) -> slice:
+        key = self.keys.get(member.parameter, member.key)
+        return span_of(key, member.parameter._data.size, ranks.rank, ranks.size)
+
+    def share(self, member: Member) -> Share:
+        """Return what this process updates of a parameter."""
+        whole = self.whole(member.parameter)
+        if whole._dtype != member.parameter._dtype:
+            raise ValueError(
+                f"parameter {member.key!r} is now {member.parameter.dtype}, but its replicas are "
+                f"{whole.dtype}. Convert a model before it is replicated."
+            )
+        if self.ranks is None:
+            return Share(whole)
+        if not whole._data.flags.c_contiguous:
+            raise ValueError(f"parameter {member.key!r} must be C-contiguous to be sharded")
+        span = self._span(member, self.ranks)
+        return Share(Tensor(whole._data.reshape(-1)[span], whole._device), span.start)
+
+    def cut(self, member: Member, saved: Mapping[str, Any], layout: Mapping[str, Field]) -> Any:
+        """Return this process's share of a parameter's whole state."""
+        if self.ranks is None:
+            return saved
+        span = self._span(member, self.ranks)
+        return {
+            name: saved[name]
+            if kept.per == "tensor"
+            else _part(np.asarray(saved[name]), kept, span)
+            for name, kept in layout.items()
+            if name in saved
+        }
+
+    def joined(self, member: Member, own: Tensor, kept: Field) -> HostArray:
+        """Return a whole array of state from each rank's share of it. All ranks must call this."""
+        assert self.ranks is not None
+        if kept.per == "tensor":
+            return own.numpy()
+        whole = np.zeros(kept.shape(member.parameter._shape), own.dtype)
+        _part(whole, kept, self._span(member, self.ranks))[...] = own.numpy()
+        return self.ranks.merge(whole, "state_dict()")
