@@ -22,7 +22,7 @@ lint: .venv/installed .venv-peers/installed
 	$(BIN)/lint-imports
 
 # Naming the folder overrides the default options' --ignore.
-test-peers: .venv-peers/installed
+test-peers: .venv-peers/installed .venv-mxnet/installed
 	$(PEERS)/python -m pytest -n auto tests/peers $(ARGS)
 
 # The CUDA path, without a GPU.
@@ -46,4 +46,10 @@ bench: .venv-peers/installed
 .venv/installed .venv-peers/installed .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+# MXNet is an oracle that cannot live beside the others: it needs NumPy 1.
+.venv-mxnet/installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet mxnet==1.9.1 "numpy<2"
 	touch $@

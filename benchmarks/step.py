@@ -9,7 +9,7 @@ from itertools import pairwise
 from types import ModuleType
 
 import dualopt
-from benchmarks import memory, models, on_gpu
+from benchmarks import memory, models, on_gpu, ranks
 from benchmarks.timing import medians, verdict
 from benchmarks.workloads import NETWORKS, SIZES, Workload
 from dualopt.kernels.cpu.target import host
@@ -100,7 +100,7 @@ def _report_gpu(workloads: Sequence[Workload], rounds: int) -> None:
 def main() -> None:
     """Run the measurements that the command line asks for."""
     tables = ["step", "training", "optimizers", "eight-bit", "adapter", "memory"]
-    tables += ["models", "growth"]
+    tables += ["models", "growth", "ranks"]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.step",
         description=__doc__,
@@ -177,6 +177,8 @@ def main() -> None:
             models.GROWTH_HEADER,
             (memory.in_new_process(models.growth_row, length) for length in (1_000, 10_000)),
         )
+    if "ranks" in options.tables:
+        _print_table("Two ranks, medians", ranks.HEADER, ranks.rows(rounds["ranks"]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Combining replicas' tensors: first those of this process, in order, and then the ranks'."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -129,11 +129,14 @@ class Reducer:
             exchange.gather(forms, outs)
         return outs
 
-    def broadcast(self, doing: str, named: Sequence[tuple[str, Tensor]]) -> None:
-        """Give tensors rank 0's values, or raise on all ranks if they have other tensors."""
+    def broadcast(self, doing: str, named: Mapping[str, Tensor]) -> list[str]:
+        """Give tensors rank 0's values, and return the keys of those that this changes."""
+        changed = []
         if self.world is not None:
-            self.world.meet(doing, [str(form_of(key, tensor)) for key, tensor in named])
-            for _, tensor in named:
+            self.world.meet(doing, [str(form_of(*item)) for item in named.items()])
+            for key, tensor in named.items():
                 self.world.broadcast(host := tensor.numpy())
-                if self.world.rank:
+                if host.tobytes() != tensor.numpy().tobytes():
                     overwrite(tensor, CPU, host)
+                    changed.append(key)
+        return changed

@@ -123,7 +123,7 @@ class KVStore:
             reducer = self._reducer_for(next(iter(new.values())))
             for tensor in new.values():
                 convert(tensor, reducer.device, None)
-            reducer.broadcast("init", list(new.items()))
+            reducer.broadcast("init", new)
             self._values |= new
 
     def _stored(self, key: str) -> Tensor:

@@ -125,10 +125,10 @@ class Team:
 
     def broadcast(self) -> None:
         """Give all replicas the tensors of rank 0's first."""
-        self._reducer.broadcast("the sending of weights", list(self._replicas[0].items()))
-        for replica in self._replicas[1:]:
-            for name, tensor in self._replicas[0].items():
-                overwrite(replica[name], tensor._device, tensor._data)
+        own = self._replicas[0]
+        for name in self._reducer.broadcast("the sending of weights", own):
+            for replica in self._replicas[1:]:
+                overwrite(replica[name], own[name]._device, own[name]._data)
         self._averaged_at = tick()
 
     def combine(

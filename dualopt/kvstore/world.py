@@ -6,7 +6,6 @@ that have come apart therefore get an error, where MPI alone would hang or mix u
 
 import atexit
 import ctypes
-import os
 import sys
 import time
 import zlib
@@ -27,7 +26,6 @@ BUCKET_BYTES = 32 << 20
 """The most that one call hands to MPI."""
 
 _ENDING = "its end"
-_LAUNCHERS_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _Item = TypeVar("_Item")
 
 
@@ -72,11 +70,6 @@ class World:
         self._comm = self._mpi.COMM_WORLD.Dup()
         self.rank: int = self._comm.rank
         self.size: int = self._comm.size
-        if self.size == 1 and any(os.environ.get(n, "1") != "1" for n in _LAUNCHERS_SIZES):
-            raise RuntimeError(
-                "several ranks were launched, but each sees only itself: this mpiexec belongs to "
-                f"another MPI than the {self._mpi.get_vendor()[0]} that mpi4py has loaded"
-            )
         self._cuda_aware = _is_cuda_aware(self._mpi)
         if self.size > 1:
             self._earlier_hook, sys.excepthook = sys.excepthook, self._end_job

@@ -77,6 +77,7 @@ class Updater:
             raise TypeError(f"scaler must be an amp.GradScaler, got {scaler!r}")
         self.optimizer, self.store, self.on_store, self.scaler = optimizer, store, on_store, scaler
         self._weights = weights
+        weights.spread()
         self._team = Team(optimizer, weights.replicas, store, on_store)
         weights.settle()
         self.world, here = self._team.world, len(weights.devices)

@@ -54,7 +54,7 @@ def float_dtype(dtype: DTypeLike | None) -> DType:
 def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
     """Return the user's data as a NumPy array of a tensor dtype, without a needless copy."""
     array: HostArray = np.asarray(data)
-    if array is data and dtype is None and array.dtype in _DTYPES:
+    if dtype is None and array.dtype in _DTYPES and type(data) is np.ndarray:
         return array
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise TypeError(f"a tensor holds real numbers, got {type(data).__name__} of {array.dtype}")
@@ -63,7 +63,7 @@ def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
             _default_dtype if array.dtype == FLOAT64 and not hasattr(data, "dtype") else array.dtype
         )
     with np.errstate(over="ignore"):
-        return np.asarray(array, as_dtype(dtype))
+        return array.astype(as_dtype(dtype), copy=False)
 
 
 def place_of(tensor: Tensor) -> Place | None:

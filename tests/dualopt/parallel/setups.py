@@ -31,7 +31,7 @@ OPTIMIZERS = {
     "lamb": ("float64", lambda ps: optimizer.Lamb(0.01, parameters=ps)),
     "masters": ("bfloat16", lambda ps: optimizer.AdamW(0.01, parameters=ps, multi_precision=True)),
     "float16": ("float16", lambda ps: optimizer.Momentum(0.1, 0.9, ps, multi_precision=True)),
-    "8-bit": ("float32", lambda ps: optimizer.Adam8bit(0.01, parameters=ps, min_8bit_size=300)),
+    "8-bit": ("float32", lambda ps: optimizer.Adam8bit(ps, 0.01, min_8bit_size=300)),
     "8-bit history": (
         "float32",
         lambda ps: optimizer.ASGD(0.1, 2, ps, optim_bits=8, min_8bit_size=300),

@@ -1,0 +1,184 @@
+"""Training runs that ranks do with their own rows, and one process does with as many replicas.
+
+`python -m tests.ranks.training FOLDER REPLICAS [emulated]` saves what each run leaves on this rank.
+"""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import dualopt
+from dualopt import amp, jit, kvstore, nn, optimizer, static
+from dualopt.distributed import distributed_optimizer, get_rank, get_world_size
+from dualopt.io import DataBatch
+from dualopt.kvstore import world
+from dualopt.module import Module
+from tests.dualopt.parallel.setups import (
+    OPTIMIZERS,
+    batches,
+    bound,
+    contexts,
+    everything,
+    network,
+    train,
+)
+
+SIZES = [12, 7, 2, 1, 12, 9]  # uneven, and twice with fewer rows than three replicas
+RANK, RANKS = get_rank(), get_world_size()
+
+
+def own(batch):
+    """This rank's rows: those that a module gives to the replica of the same number."""
+    rows = len(batch.label[0])
+    span = slice(*(int(rows * k / RANKS + 0.5) for k in (RANK, RANK + 1)))
+    return DataBatch([batch.data[0][span]], [batch.label[0][span]])
+
+
+def started(name, replicas, sharded, *, noisy=True, **options):
+    dtype, make = OPTIMIZERS[name]
+    module = bound(net := network(dtype, noisy=noisy, seed=RANK), replicas)
+    opt = make(net.parameters())
+    module.init_optimizer("dist_sync", opt, update_on_kvstore=sharded, **options)
+    dualopt.seed(1)
+    return module, list(map(own, batches(SIZES, dtype)))
+
+
+def with_module(name, replicas, sharded):
+    return train(*started(name, replicas, sharded))
+
+
+def with_overflow(replicas, sharded):
+    module, given = started(
+        "masters", replicas, sharded, noisy=False, scaler=(scaler := amp.GradScaler())
+    )
+    if RANK == RANKS - 1:
+        given[1].data[0][-1] = np.nan
+    return train(module, given), scaler.get_scale()
+
+
+def saving(folder, replicas, sharded):
+    module, given = started("8-bit", replicas, sharded)
+    train(module, given[:3])
+    module.save_checkpoint(folder / f"run {sharded}", 1, True)
+
+
+def resuming(source, replicas, sharded):
+    module, given = started("8-bit", replicas, sharded)
+    module.load_params(f"{source}-0001.params")
+    module.load_optimizer_states(f"{source}-0001.states")
+    return train(module, given[3:])
+
+
+def fitting(replicas, sharded):
+    """The last rank's batches end early."""
+    module = Module(network(noisy=True), nn.CrossEntropyLoss(), context=contexts(replicas))
+    given = batches([12, 12, 1])
+    if RANKS > 1:
+        given = [mine for mine in map(own, given) if len(mine.label[0])]
+    module.fit(given, kvstore="dist_sync", optimizer="adam", num_epoch=2, update_on_kvstore=sharded)
+    return everything(module.network, module.optimizer)
+
+
+def with_own_loop(how, replicas, sharded):
+    """Rank 0's weights must reach the others, also after a startup program."""
+    main, startup, rows = static.Program(), static.Program(), dualopt.ones([])
+    with static.program_guard(main, startup):
+        dualopt.seed(RANK)
+        net = nn.Sequential(nn.Linear(23, 70), nn.BatchNorm1D(70), nn.Linear(70, 5))
+    parameters = None if how == "program" else net.parameters()
+    opt = optimizer.AdamW(0.01, parameters=parameters, grad_clip=nn.ClipGradByGlobalNorm(0.1))
+    given = list(map(own, batches([12, 7, 10])))
+    if RANKS == 1:
+        (module := bound(net, replicas)).init_optimizer(None, opt)
+        return train(module, given)["weights"]
+    distributed_optimizer(opt, sharded, buffers=net.buffers(), rows=rows)
+
+    def step(x, y):
+        nn.functional.cross_entropy(net(x), y).backward()
+        opt.step()
+        opt.clear_grad()
+
+    if how == "program":
+        with static.program_guard(main, startup):
+            x, y = static.data("x", [None, 23]), static.data("y", [None], "int64")
+            opt.minimize(nn.functional.cross_entropy(net(x), y))
+        (executor := static.Executor()).run(startup)
+    run = {
+        "eager": lambda *arrays: step(*map(dualopt.to_tensor, arrays)),
+        "to_static": jit.to_static(step),
+        "program": lambda x, y: executor.run(main, {"x": x, "y": y}),
+    }[how]
+    for batch in given:
+        rows.set_value(len(batch.label[0]))
+        run(*batch.data, *batch.label)
+    return everything(net, opt)["weights"]
+
+
+def with_missing_gradients(replicas, sharded):
+    """Only rank 0 has a gradient for `some`, and none has one for `unused`."""
+    some, unused = dualopt.Parameter(dualopt.ones([700])), dualopt.Parameter([1.0])
+    opt = optimizer.Adam(0.1, parameters=[some, unused], weight_decay=0.5)
+    if RANKS > 1:
+        distributed_optimizer(opt, sharded)
+    for _ in range(2):
+        if RANK == 0:
+            some.grad = dualopt.arange(700, dtype="float32") * (1 / replicas)
+        opt.step()
+    return [some, unused, opt.state_dict()]
+
+
+def with_the_store(replicas, sharded):
+    store, outs = kvstore.create("dist_sync"), []
+    if sharded:
+        store.set_optimizer(optimizer.Lamb(0.1, multi_precision=True))
+    for dtype in ("float16", "bfloat16", "float64", *(() if sharded else ("int8", "int64"))):
+        store.broadcast(
+            dtype, dualopt.full([1000], 1 + RANK, dtype), out := dualopt.zeros([1000], dtype)
+        )
+        numbers = range(RANK * replicas, (RANK + 1) * replicas)
+        terms = [(np.random.default_rng(k).random(1000) * 30).astype(out.dtype) for k in numbers]
+        store.pushpull(dtype, terms, out)
+        outs.append(out)
+    return outs
+
+
+def state_bytes(sharded):
+    net = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 7)).to(dtype="bfloat16")
+    opt = optimizer.AdamW(parameters=net.parameters(), multi_precision=True)
+    distributed_optimizer(opt, sharded).minimize(net(dualopt.ones([1, 300], "bfloat16")).sum())
+    return sum(t._data.nbytes for p in net.parameters() for t in opt._engine.store.of(p).values())
+
+
+RUNS = {
+    **{name: partial(with_module, name) for name in OPTIMIZERS},
+    **{how: partial(with_own_loop, how) for how in ("eager", "to_static", "program")},
+    "overflow": with_overflow,
+    "fit": fitting,
+    "missing gradients": with_missing_gradients,
+    "store": with_the_store,
+}
+
+
+def main(folder, replicas, emulated=None):
+    folder, replicas, results = Path(folder), int(replicas), {}
+    world.BUCKET_BYTES = 4096  # so that tensors cross from one bucket into the next
+    if emulated:
+        from tests.cuda.emulator import library
+    with library.emulated() if emulated else nullcontext():
+        dualopt.set_device("gpu:1" if emulated else "cpu")
+        for sharded in (True, False):
+            for name in ("adamw with a clip", "8-bit") if emulated else RUNS:
+                results[f"{name} {sharded}"] = RUNS[name](replicas, sharded)
+            if not emulated:
+                saving(folder, replicas, sharded)
+                results[f"bytes {sharded}"] = state_bytes(sharded)
+                if (source := folder.parent / "2 ranks").is_dir():
+                    results[f"resumed {sharded}"] = resuming(source / "run True", replicas, sharded)
+        dualopt.save(results, folder / f"rank {RANK}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
