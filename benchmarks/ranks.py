@@ -54,7 +54,7 @@ def _own_loop(weights: list[Any], x: Any, y: Any, *, shard: bool) -> tuple[Step,
         opt.clear_grad()
         return loss
 
-    return lambda: step(x, y).item(), lambda: _state_bytes(opt), lambda: network[0].weight.numpy()
+    return lambda: step(x, y).item(), lambda: _state_bytes(opt), network[0].weight.numpy
 
 
 def _module(weights: list[Any], x: Any, y: Any) -> tuple[Step, Any, Any]:
@@ -67,7 +67,7 @@ def _module(weights: list[Any], x: Any, y: Any) -> tuple[Step, Any, Any]:
         model.forward_backward(io.DataBatch([x], [y]))
         model.update()
 
-    return step, lambda: _state_bytes(opt), lambda: network[0].weight.numpy()
+    return step, lambda: _state_bytes(opt), network[0].weight.numpy
 
 
 def _ddp(weights: list[Any], x: Any, y: Any) -> tuple[Step, Any, Any]:

@@ -2,7 +2,10 @@
 
 import io
 import logging
+import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dualopt
@@ -96,3 +99,17 @@ def test_fit_refuses_what_it_would_get_wrong():
         module.fit(iter([ROWS]), num_epoch=2)
     with pytest.raises(ValueError, match="ReduceOnPlateau"):
         module.fit([ROWS], optimizer=optimizer.SGD(optimizer.lr.ReduceOnPlateau(0.1)), num_epoch=1)
+
+
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
+    """The sample holds one step of Momentum on `mean((w * x) ** 2)`, from `w = 1` and `x = 1`."""
+    shutil.copytree(Path(__file__).parent / "version1", tmp_path, dirs_exist_ok=True)
+    net = nn.Linear(1, 1, bias_attr=False)
+    module = Module(net, nn.MSELoss(), context=contexts(2))
+    data = NDArrayIter(np.ones((3, 1)), np.zeros((3, 1)), 2, last_batch_handle="roll_over")
+    options = {
+        "optimizer": "momentum",
+        "optimizer_params": {"learning_rate": 0.25, "momentum": 0.5},
+    }
+    module.fit(data, None, "mse", num_epoch=2, checkpoint=tmp_path / "run", **options)
+    assert net.weight.item() == -0.25  # 0.5, then 0 and this: the left-over row makes two batches
