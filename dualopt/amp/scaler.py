@@ -125,6 +125,7 @@ class GradScaler:
         self._unscaled = frozenset()
         if not self._enabled:
             return
+        self._follow(scale)  # a step takes the scale to where its parameters are updated
         with no_grad(), casting(None):
             if self._dynamic:
                 good = where(overflowed, 0, self._state["incr_count"] + 1)
