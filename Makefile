@@ -35,10 +35,10 @@ test-gpu:
 	$(PYTHON) -c "import dualopt; dualopt.set_device('gpu')"
 	$(PYTHON) -m dualopt check
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device gpu $(DEVICE_SUITES) $(ARGS)
-	$(PYTHON) -m benchmarks.step --device gpu
+	$(PYTHON) -m benchmarks --device gpu
 
 bench: .venv-peers/installed
-	$(PEERS)/python -m benchmarks.step $(ARGS)
+	$(PEERS)/python -m benchmarks $(ARGS)
 
 .venv/installed: EXTRAS := test,lint
 .venv-peers/installed: EXTRAS := peers,lint

@@ -1,1 +1,1 @@
-"""Measurements of dualopt beside its peers. Run `python -m benchmarks.step`."""
+"""Measurements of dualopt beside its peers. Run `python -m benchmarks`."""

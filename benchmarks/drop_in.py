@@ -1,7 +1,7 @@
 """The classes of `dualopt.torch` beside those that they replace, on torch's tensors."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,13 +9,14 @@ import bitsandbytes
 import torch
 
 import dualopt.torch
+from benchmarks.tables import Table
 from benchmarks.timing import medians, verdict
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 Maker = Callable[..., torch.optim.Optimizer]
 
 
-class Table(NamedTuple):
+class Contest(NamedTuple):
     """Our class and a peer's, and the least speed relative to the peer on some sizes."""
 
     title: str
@@ -27,20 +28,20 @@ class Table(NamedTuple):
     @property
     def header(self) -> str:
         """The names of the columns."""
-        state = f"dualopt's bytes per state value | {self.peer}: bytes per state value"
+        state = "our bytes per state value | the peer's"
         return f"size | dualopt | {self.peer} | vs {self.peer} | {state} | target"
 
 
-TABLES = {
-    "eight-bit": Table(
-        "AdamW8bit with fresh gradient buffers, median ms",
+CONTESTS = {
+    "eight-bit": Contest(
+        "AdamW8bit with fresh gradient buffers, ms",
         "bitsandbytes",
         dualopt.torch.AdamW8bit,
         bitsandbytes.optim.AdamW8bit,
-        {"gpt2": 8},
+        {"gpt2": 12},
     ),
-    "adapter": Table(
-        "dualopt.torch.AdamW and torch's fused AdamW with fresh gradient buffers, median ms",
+    "adapter": Contest(
+        "dualopt.torch.AdamW and torch's fused AdamW with fresh gradient buffers, ms",
         "torch",
         dualopt.torch.AdamW,
         partial(torch.optim.AdamW, fused=True),
@@ -71,7 +72,7 @@ class Update:
         return sum(sizes.values()) / (2 * sum(p.numel() for p in self.parameters))
 
 
-def row(table: Table, size: str, times: list[float], state: list[float]) -> list[object]:
+def row(contest: Contest, size: str, times: list[float], state: list[float]) -> list[object]:
     """Return the cells under the header, from milliseconds and bytes, with ours first in each."""
     ratio = times[1] / times[0]
     sizes = [f"{count:.3f}" for count in state]
@@ -80,14 +81,20 @@ def row(table: Table, size: str, times: list[float], state: list[float]) -> list
         *(f"{ms:.4g}" for ms in times),
         f"{ratio:.2f}×",
         *sizes,
-        verdict(ratio, table.targets.get(size)),
+        verdict(ratio, contest.targets.get(size)),
     ]
 
 
-def measure(table: Table, size: str, rounds: int) -> list[object]:
+def measure(contest: Contest, size: str, rounds: int) -> list[object]:
     """Time both classes in turns on one size, and return the row."""
     gc.collect()  # a cycle could keep the last row's gigabytes
-    makers = {"dualopt": table.ours, table.peer: table.theirs}
+    makers = {"dualopt": contest.ours, contest.peer: contest.theirs}
     updates = {name: Update(make, Workload(size)) for name, make in makers.items()}
     times = medians({name: (u.move_gradients, u.step) for name, u in updates.items()}, rounds)
-    return row(table, size, list(times.values()), [u.bytes_per_value() for u in updates.values()])
+    return row(contest, size, list(times.values()), [u.bytes_per_value() for u in updates.values()])
+
+
+def table(name: str, sizes: Sequence[str], rounds: int) -> Table:
+    """Measure one contest on some sizes."""
+    contest = CONTESTS[name]
+    return Table(contest.title, contest.header, (measure(contest, size, rounds) for size in sizes))

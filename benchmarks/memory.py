@@ -2,7 +2,7 @@
 
 import multiprocessing
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from benchmarks.tables import Row, Table
 from benchmarks.with_dualopt import Update
 from benchmarks.workloads import Workload
 
 _Result = TypeVar("_Result")
 _STATUS, _PEAK_RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
-
-
-def is_measurable() -> bool:
-    """Return whether this system lets a process reset its peak."""
-    return _PEAK_RESET.exists()
 
 
 def reset_peak() -> None:
@@ -55,6 +51,12 @@ def _measure(workload: Workload) -> tuple[int, int]:
     return _array_bytes(update.optimizer.state_dict()), growth
 
 
-def state_and_peak(workload: Workload) -> tuple[int, int]:
-    """Return the bytes of the state, and the most that the first three steps add to the process."""
-    return in_new_process(_measure, workload)
+def _row(workload: Workload) -> Row:
+    state, peak = in_new_process(_measure, workload)
+    return [workload, *(f"{count / 1e6:.1f}" for count in (state, peak, peak - state))]
+
+
+def table(workloads: Sequence[Workload]) -> Table:
+    """Measure the state, and the most that the first three steps add to the process."""
+    header = "workload | state | peak growth | beyond the state"
+    return Table("Peak memory of the first three steps, MB", header, map(_row, workloads))

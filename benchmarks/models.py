@@ -1,11 +1,12 @@
 """The tables of whole training steps, and of how time grows with a program's length."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from benchmarks import memory
+from benchmarks.tables import Table
 from benchmarks.timing import medians, verdict
 from benchmarks.whole_steps import prepare
 from dualopt import static
@@ -38,8 +39,7 @@ def _first_call_and_peak(library: str, model: str) -> tuple[float, int]:
     return 1000 * first, memory.resident("VmHWM") - before
 
 
-def rows(model: str, rounds: int) -> Iterator[list[str]]:
-    """Yield a row for each library."""
+def _rows(model: str, rounds: int) -> Iterator[list[str]]:
     libraries = ["static", "eager", "torch"] + ["jax.jit"] * (model != "distilgpt2")
     alone = {name: memory.in_new_process(_first_call_and_peak, name, model) for name in libraries}
     times = medians({name: (lambda: None, prepare(name, model)()) for name in libraries}, rounds)
@@ -59,6 +59,11 @@ def rows(model: str, rounds: int) -> Iterator[list[str]]:
         ]
 
 
+def table(models: Sequence[str], rounds: int) -> Table:
+    """Measure each library on some models."""
+    return Table("Whole training steps", HEADER, (r for m in models for r in _rows(m, rounds)))
+
+
 def _seconds_per_op(length: int) -> list[float]:
     marks, feed = [time.perf_counter()], {"x": np.ones((8, 8), "float32")}
     with static.program_guard(program := static.Program()):
@@ -73,7 +78,13 @@ def _seconds_per_op(length: int) -> list[float]:
     return list(np.diff(marks) / len(program))
 
 
-def growth_row(length: int) -> list[str]:
+def _growth_row(length: int) -> list[str]:
     """Return the median times of five programs of a length, after one that compiles the kernels."""
     times = np.median([_seconds_per_op(length) for _ in range(6)][1:], axis=0)
     return [f"{length:,}", *(f"{1e6 * seconds:.1f}" for seconds in times)]
+
+
+def programs_table() -> Table:
+    """Measure a short program and a long one."""
+    rows = (memory.in_new_process(_growth_row, length) for length in (1_000, 10_000))
+    return Table("Long programs", GROWTH_HEADER, rows)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import dualopt
 from benchmarks import foreach_rules
+from benchmarks.tables import Table
 from benchmarks.timing import Action, medians, verdict
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
@@ -18,6 +19,7 @@ HEADER = (
     "size | optimizer | dualopt | torch | torch's form | vs torch | torch's loop | vs loop | target"
 )
 TARGET = 4  # the least speed on gpt2, relative to a form that is not fused
+OWN_TARGETS = {"RMSProp": 5}
 
 FUSED, FOREACH, OPS, LOOP = "fused", "foreach", "_foreach ops", "loop"
 Arrays = Sequence[NDArray[np.float32]]
@@ -81,7 +83,7 @@ def row(size: str, name: str, times: Mapping[str, float]) -> list[object]:
     form = next(key for key in times if key not in ("dualopt", LOOP))
     ratio = {key: ms / times["dualopt"] for key, ms in times.items()}
     loop = [f"{times[LOOP]:.4g}", f"{ratio[LOOP]:.2f}×"] if LOOP in times else ["", ""]
-    target = TARGET if size == "gpt2" and form != FUSED else None
+    target = OWN_TARGETS.get(name, TARGET) if size == "gpt2" and form != FUSED else None
     measured = [f"{times['dualopt']:.4g}", f"{times[form]:.4g}", form, f"{ratio[form]:.2f}×"]
     return [size, name, *measured, *loop, verdict(ratio[form], target)]
 
@@ -90,10 +92,15 @@ def _measure(pair: Pair, rounds: int) -> dict[str, float]:
     return medians({form: (lambda: None, step) for form, step in pair.steps.items()}, rounds)
 
 
-def rows(size: str, rounds: int) -> Iterator[list[object]]:
-    """Measure each optimizer on one size, and yield its row."""
+def _rows(size: str, rounds: int) -> Iterator[list[object]]:
     workload = Workload(size)
     start, gradients = list(workload.parameters()), list(workload.gradients())
     for name in CASES:
         gc.collect()  # a cycle could keep the last case's gigabytes
         yield row(size, name, _measure(Pair(name, start, gradients), rounds))
+
+
+def table(sizes: Sequence[str], rounds: int) -> Table:
+    """Measure each optimizer on some sizes."""
+    rows = (row for size in sizes for row in _rows(size, rounds))
+    return Table("Every optimizer in float32, ms", HEADER, rows)

@@ -1,6 +1,6 @@
 """Data-parallel steps on two ranks of one thread each, beside DistributedDataParallel on gloo.
 
-`rows` starts this file under mpiexec. Every library runs in the same two processes, in turns.
+`table` starts this file under mpiexec. Every library runs in the same two processes, in turns.
 """
 
 import json
@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.tables import Table
 from benchmarks.timing import verdict
 from benchmarks.whole_steps import (
     DECAY,
@@ -125,8 +126,7 @@ def _measure(meeting: str, rounds: int) -> None:
         print(json.dumps(found))
 
 
-def rows(rounds: int) -> Iterator[list[str]]:
-    """Yield a row for each way to train."""
+def _rows(rounds: int) -> Iterator[list[str]]:
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     with tempfile.TemporaryDirectory() as folder:
@@ -139,6 +139,11 @@ def rows(rounds: int) -> Iterator[list[str]]:
         judged = f"{verdict(ratio, 1)}; 55%: {'met' if part <= 0.55 else 'MISSED'}"
         cells = f"{speed:.1f}", f"{ratio:.2f}×", f"{state / 1e6:.1f}", f"{part:.0%}"
         yield [name, *cells, judged if "sharded" in name else ""]
+
+
+def table(rounds: int) -> Table:
+    """Measure each way to train."""
+    return Table("Two ranks", HEADER, _rows(rounds))
 
 
 if __name__ == "__main__":

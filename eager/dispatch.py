@@ -157,9 +157,13 @@ class _Eager:
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         assert op.forward is not None and op.writes is not None
-        arrays = [tensor._data for tensor in inputs]
-        device = common_device(op.name, inputs)
-        mark_written([tensor._memory for tensor in op.writes(*inputs, **attrs)])
+        # An update has a tensor for each parameter, so each pass over them shows.
+        device, now = inputs[0]._device if inputs else None, tick()
+        arrays = [tensor._data for tensor in inputs if tensor._device is device]
+        if device is None or len(arrays) < len(inputs):
+            arrays, device = list(map(_array_of, inputs)), common_device(op.name, inputs)
+        for tensor in op.writes(*inputs, **attrs):
+            tensor._memory.written = now
         with device.active():
             op.forward(device, None, *arrays, **attrs)
 

@@ -66,7 +66,7 @@ class Mastered:
     def read(self) -> Value:
         """Return the master, or the array's own value where that was written from outside."""
         master = Plain(self.master, FLOAT32).read()
-        in_step = self.rounded.encode(master) == self.rounded.stored()
+        in_step = halves.rounds_to(master, self.rounded.stored(), self.rounded.dtype)
         return where(in_step, master, self.rounded.read())
 
     def write(self, value: Operand) -> list[Store]:

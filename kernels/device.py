@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from dualopt.kernels.dtypes import DType
-from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.launch import Array, Launch, Runner, Words
 from dualopt.kernels.lines import LineKernel
 
 HostArray: TypeAlias = NDArray[Any]
@@ -121,6 +121,21 @@ class Device(ABC):
     @abstractmethod
     def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
         """Compile a line kernel, for so many lines of up to `width` elements."""
+
+    def matmul(self, x: Array, y: Array, out: Array) -> None:
+        """Multiply matrices, by the device's BLAS."""
+        self.xp.matmul(x, y, out=out)
+
+    def small_product(self, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
+        """Return a call that does `x @ y + bias` faster than BLAS would, if there is one.
+
+        Only shapes and dtype decide that. `x` and `y` are matrices, and `bias` is dense.
+        """
+        return None
+
+    def locator(self, dtypes: Sequence[DType]) -> Callable[[list[Array]], Words | None]:
+        """Return a fast `addresses` for arrays of these dtypes, which gives None if in doubt."""
+        return lambda arrays: None
 
     def wait(self) -> None:  # noqa: B027 - the host's work is done when its calls return
         """Return when all queued work is done."""

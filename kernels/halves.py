@@ -12,13 +12,24 @@ def widen(bits: Value, dtype: DType) -> Value:
     return Value(node("from_half", FLOAT32, bits.node))
 
 
+def _carried(x: Value) -> Value:
+    """Return a word whose upper half is the nearest bfloat16, unless `x` is NaN."""
+    bits = x.view(UINT32)
+    return bits + 0x7FFF + ((bits >> 16) & 1)
+
+
 def narrow(x: Value, dtype: DType) -> Value:
     """Round a float32 to a half-precision `dtype`, and return its bits."""
     if dtype == BFLOAT16:
-        bits = x.view(UINT32)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return where(isnan(x), 0x7FC0, rounded).astype(UINT16)
+        return where(isnan(x), 0x7FC0, _carried(x) >> 16).astype(UINT16)
     return Value(node("to_half", UINT16, x.node))
+
+
+def rounds_to(x: Value, bits: Value, dtype: DType) -> Value:
+    """Return whether a float32 rounds to these bits of a half-precision `dtype`. A NaN may not."""
+    if dtype == BFLOAT16:  # compared in the upper halves of words, which saves the packing
+        return ((_carried(x) & 0xFFFF0000) == widen(bits, dtype).view(UINT32)) & (x == x)
+    return narrow(x, dtype) == bits
 
 
 def from_half_by_bits(half: Value) -> Value:

@@ -41,7 +41,7 @@ class Launch:
 class Runner(Protocol):
     """Launches made ready for a device."""
 
-    def run(self, live: list[int]) -> None:
+    def run(self, live: list[int] | Words) -> None:
         """Run the launches in order. The arrays behind `live` must outlast this call."""
 
 
@@ -92,9 +92,12 @@ class Table:
         start, end = self.starts[number : number + 2]
         return self.words[start:end].reshape(-1, self.widths[number])
 
-    def patch(self, live: list[int]) -> None:
+    def patch(self, live: list[int] | Words) -> None:
         """Put a run's words in their places."""
-        if live != self._live:
+        if not isinstance(live, list):
+            self._live = None
+            self.words[self._targets] = live[self._sources]
+        elif live != self._live:
             self._live = None  # an interrupt must not leave old words paired with a new table
             if self._pairs is None:
                 self.words[self._targets] = np.fromiter(live, np.int64, len(live))[self._sources]

@@ -98,6 +98,23 @@ def _constant(value: Any) -> Any:
     return type(value), value
 
 
+def _context() -> tuple[Hashable, ...]:
+    return device_at(None), is_grad_enabled(), autocast.policy.get(), float_dtype(None)
+
+
+def read_plain(args: Sequence[Any]) -> tuple[list[Tensor], Hashable] | None:
+    """Return the tensors and the signature of the usual call: distinct arrays or tensors alone."""
+    tensors, parts = [], list[Hashable]()
+    for arg in args:
+        if type(arg) is np.ndarray:
+            x = constant(arg)
+        elif type(x := arg) is not Tensor or any(x is earlier for earlier in tensors):
+            return None
+        tensors.append(x)
+        parts += (x._shape, x._dtype, x.stop_gradient, x._origin is None, x._device)
+    return tensors, (_context(), *parts)
+
+
 def read_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any], specs: list[Any] | None
 ) -> Arguments:
@@ -106,7 +123,7 @@ def read_arguments(
     outline = flatten((args, kwargs), leaves)
     described = list(_spec_of_each(outline, specs)) if specs else [None] * len(leaves)
     inputs: dict[Tensor, Input] = {}
-    parts: list[Hashable] = [outline, is_grad_enabled(), autocast.policy.get(), float_dtype(None)]
+    parts: list[Hashable] = [outline, _context()]
     for at, spec in enumerate(described):
         leaf = constant(leaves[at]) if isinstance(leaves[at], np.ndarray) else leaves[at]
         shape = None if spec is None else _declared(leaf, spec)
@@ -117,4 +134,4 @@ def read_arguments(
         name = None if spec is None else spec.name
         leaves[at] = inputs.setdefault(leaf, Input(len(inputs), *form, name))
         parts += (leaves[at], leaf._device)
-    return Arguments(outline, leaves, list(inputs), (device_at(None), *parts))
+    return Arguments(outline, leaves, list(inputs), tuple(parts))

@@ -17,7 +17,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
-from dualopt.jit.arguments import as_specs, read_arguments
+from dualopt.jit.arguments import as_specs, read_arguments, read_plain
 from dualopt.jit.frames import Frames, Staged
 from dualopt.jit.trace import Trace
 from dualopt.kernels.device import Device
@@ -94,19 +94,21 @@ class StaticFunction:
         return [self._input_spec, named.arguments]
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Trace, list[Tensor]]:
-        arguments = read_arguments(args, kwargs, self._specs)
+        plain = None if kwargs or self._input_spec is not None else read_plain(args)
+        arguments = None if plain else read_arguments(args, kwargs, self._specs)
+        tensors, signature = plain or (arguments.tensors, arguments.signature)  # type: ignore[union-attr]
         with self._finding:
-            traces = self._traces.find(arguments.signature) or []
+            traces = self._traces.find(signature) or []
             for trace in traces:
-                if trace.holds(arguments.tensors):
-                    return trace, arguments.tensors
-            trace = Trace(self._eagerly, arguments)
+                if trace.holds(tensors):
+                    return trace, tensors
+            trace = Trace(self._eagerly, arguments or read_arguments(tuple(tensors), {}, None))
             if len(traces) == _STATES or (not traces and len(self._traces) == KEPT):
                 self._note_drop()
-            self._traces.keep(arguments.signature, [trace, *traces[: _STATES - 1]])
+            self._traces.keep(signature, [trace, *traces[: _STATES - 1]])
             if trace.device not in self._frames:
                 self._frames[trace.device] = Frames(trace.device)
-        return trace, arguments.tensors
+        return trace, tensors
 
     def _note_drop(self) -> None:
         self._dropped += 1

@@ -170,6 +170,8 @@ class Trace:
             tensor = actual.get(leaf, leaf)
             tensor._cleared = has_had_gradient(tensor) if zeros is None else zeros
             tensor._grad = None
+        if not values:
+            return
         for leaf, gradient in zip(self._outgoing, values, strict=False):
             EAGER.set_gradient(actual.get(leaf, leaf), gradient)
         for at, value in zip(self._changed, values[len(self._outgoing) :], strict=True):

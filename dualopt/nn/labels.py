@@ -29,9 +29,6 @@ def as_labels(label: Any, beside: Tensor | None = None) -> Tensor:
 
 
 def _check_range(label: Array, classes: int, ignore_index: int | None) -> None:
-    # As unsigned, a negative label is huge, so one pass clears the usual case.
-    if not label.size or (label.dtype == INT64 and int(label.view(UINT64).max()) < classes):
-        return
     wide = label.astype(INT64, copy=False)
     bad = (wide < 0) | (wide >= classes)
     if (bad := bad if ignore_index is None else bad & (wide != ignore_index)).any():
@@ -43,8 +40,13 @@ def _check_range(label: Array, classes: int, ignore_index: int | None) -> None:
 
 
 def _checked(call: Call, label: Array, classes: int, ignore_index: int | None) -> Call:
+    # As unsigned, a negative label is huge, so one pass clears the usual case.
+    quick = label.size and label.dtype == INT64 and label.flags.c_contiguous
+    unsigned = label.reshape(-1).view(UINT64) if quick else None
+
     def run() -> None:
-        _check_range(label, classes, ignore_index)
+        if unsigned is None or unsigned[unsigned.argmax()] >= classes:
+            _check_range(label, classes, ignore_index)
         call()
 
     return run

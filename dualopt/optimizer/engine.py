@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Protocol
 
 from dualopt.eager.caller import users_frame
@@ -21,7 +21,7 @@ from dualopt.optimizer.fields import Field
 from dualopt.optimizer.gate import LossScale, Window, scalar
 from dualopt.optimizer.groups import Groups, Member
 from dualopt.optimizer.placement import Placement
-from dualopt.optimizer.plan import UpdatePlan, device_of
+from dualopt.optimizer.plan import UpdatePlan, device_of, misfit_error
 from dualopt.optimizer.rate import RateSource
 from dualopt.optimizer.rows import Row, group_numbers, make_row
 from dualopt.optimizer.state import State, StateStore
@@ -170,7 +170,9 @@ class Engine:
             plan = None  # it would update a frozen parameter by the window's earlier gradients
         if plan is None or self._planned_at != (Revision.number, self.groups.layout_changes):
             plan = self._replan(set(parameters))
-        if parameters is self.groups.parameters and len(parameters) == len(plan.in_order):
+        if len(parameters) == len(plan.in_order) and (
+            parameters is self.groups.parameters or all(map(is_, parameters, plan.position))
+        ):
             return plan, plan.in_order
         if not all(map(plan.position.__contains__, parameters)):  # a parameter's first gradient
             plan = self._replan(set(parameters))
@@ -213,11 +215,8 @@ class Engine:
             plan, positions = self.prepare(parameters)
             if scale is not None:
                 plan.set_still_scaled(still_scaled)
-            if device is not plan.device or not plan.fits(positions, gradients):
-                raise ValueError(
-                    "the gradients no longer have their parameters' dtypes and device. After "
-                    "converting a model, compute its gradients, or record its program, again."
-                )
+            if device is not plan.device:
+                raise misfit_error()
             plan.run(plan.addresses(positions, gradients))
 
 

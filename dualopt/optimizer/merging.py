@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from dualopt.kernels.device import Device
-from dualopt.kernels.launch import Launch, Runner
+from dualopt.kernels.launch import Launch, Runner, Words
 from dualopt.kernels.pipeline import Merge
 from dualopt.optimizer.placement import Ranks
 
@@ -16,13 +16,13 @@ class _Merging:
         assert ranks is not None
         self._device, self._merges, self._ranks = device, merges, ranks
 
-    def run(self, live: list[int]) -> None:
+    def run(self, live: list[int] | Words) -> None:
         for own, whole in self._merges:
             self._device.write(whole, self._ranks.merge(self._device.download(own), "a norm"))
 
 
 class _InTurn(list[Runner]):
-    def run(self, live: list[int]) -> None:
+    def run(self, live: list[int] | Words) -> None:
         for runner in self:
             runner.run(live)
 

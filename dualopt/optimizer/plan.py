@@ -55,6 +55,14 @@ def device_of(rows: Sequence[Row]) -> Device:
     return device
 
 
+def misfit_error() -> ValueError:
+    """Return the error for gradients that the kernels would misread."""
+    return ValueError(
+        "the gradients no longer have their parameters' dtypes and device. After "
+        "converting a model, compute its gradients, or record its program, again."
+    )
+
+
 class UpdatePlan:
     """One step's launches. It keeps parameters and state alive, and never a gradient."""
 
@@ -73,6 +81,7 @@ class UpdatePlan:
         self.position = {row.member.parameter: at for at, row in enumerate(rows)}
         self.rate: float | Tensor | None = None
         self._dtypes = [row.signature.dtype for row in rows]
+        self._locate = device.locator(self._dtypes)
         self.in_order = list(range(len(rows)))
         self._state = [{name: tensor._data for name, tensor in s.items()} for s in states]
 
@@ -167,14 +176,12 @@ class UpdatePlan:
         for at, value in enumerate(values, 2):
             self._set_number(at, value)
 
-    def fits(self, positions: list[int], gradients: list[Array]) -> bool:
-        """Return whether the gradients have the dtypes that the kernels will read them as."""
-        dtypes = self._dtypes
-        wanted = dtypes if positions is self.in_order else [dtypes[at] for at in positions]
-        return list(map(_dtype_of, gradients)) == wanted
-
-    def addresses(self, positions: list[int], gradients: list[Array]) -> list[int]:
+    def addresses(self, positions: list[int], gradients: list[Array]) -> list[int] | Words:
         """Return the address of each row's gradient, or 0. Strided ones are replaced by copies."""
+        if positions is self.in_order and (located := self._locate(gradients)) is not None:
+            return located
+        if list(map(_dtype_of, gradients)) != [self._dtypes[at] for at in positions]:
+            raise misfit_error()
         found = self.device.addresses(gradients)
         if 0 in found:
             for at in [at for at, address in enumerate(found) if not address]:
@@ -191,8 +198,7 @@ class UpdatePlan:
             spread[position] = address
         return spread
 
-    def run(self, gradient_addresses: list[int]) -> None:
-        """Do one step."""
+    def _read_tensors(self) -> None:
         numbers = self._numbers
         for at, tensor in self._tensors.items():
             if tensor._device is not self.device:
@@ -201,6 +207,13 @@ class UpdatePlan:
         for at, tensor in self._tensors.items():
             if tensor._device is self.device:
                 numbers.array[at : at + 1] = tensor._data.reshape(1)
+
+    def run(self, gradient_addresses: list[int] | Words) -> None:
+        """Do one step."""
+        if self._tensors:
+            self._read_tensors()
+        else:
+            self._numbers.push()
         for strided, dense in self._twins:
             dense[...] = strided
         try:

@@ -76,20 +76,31 @@ def _bytes(count: float) -> str:
     return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
+def _traffic(kernel: Kernel) -> tuple[int, int]:
+    """Return the bytes that a pass reads for each element, and those that it writes."""
+    return sum(n.dtype.itemsize for n in kernel.reads), sum(n.dtype.itemsize for n in kernel.writes)
+
+
+def bytes_moved(engine: Engine) -> int:
+    """Return how many bytes a step's passes over the elements read and write."""
+    return sum(
+        sum(_traffic(kernel)) * row.share.tensor._data.size
+        for row in _rows(engine)
+        for kernel in filter(_is_pass, _kernels(engine.traced(row.signature)))
+    )
+
+
 def explain(engine: Engine) -> str:
     """Return a report of a step's launches, the bytes that they move, and the state's size."""
     rows = _rows(engine)
-    lines, state, moved = [], 0, 0
+    lines, state = [], 0
     for signature, chosen in by_signature(rows).items():
         traced = engine.traced(signature)
         shapes = [rows[at].share.tensor._shape for at in chosen]
         values = sum(map(math.prod, shapes))
         lines.append(f"  {label(signature)}: {len(chosen):,} tensors, {values:,} values")
         for kernel in filter(_is_pass, _kernels(traced)):
-            read, written = (
-                sum(n.dtype.itemsize for n in ns) for ns in (kernel.reads, kernel.writes)
-            )
-            moved += (read + written) * values
+            read, written = _traffic(kernel)
             lines.append(
                 f"    launch {kernel.name}: {read + written} bytes per element "
                 f"({read} read, {written} written)"
@@ -102,5 +113,5 @@ def explain(engine: Engine) -> str:
             lines.append(f"    state {name}: {field.dtype.name}, {_bytes(size)}")
     values = sum(row.share.tensor.size for row in rows)
     heading = f"{engine.definition.name}: {len(rows):,} tensors, {values:,} values"
-    total = f"  a step moves {_bytes(moved)}; the state takes {_bytes(state)}"
+    total = f"  a step moves {_bytes(bytes_moved(engine))}; the state takes {_bytes(state)}"
     return "\n".join([heading, *lines, f"{total} ({state / max(values, 1):.2f} bytes per value)"])

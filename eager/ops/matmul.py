@@ -1,4 +1,4 @@
-"""The matrix product, by the device's BLAS."""
+"""The matrix product, by the device's BLAS or, for small matrices, by a kernel."""
 
 from functools import partial
 
@@ -59,15 +59,17 @@ def _multiply(device: Device, out: Array, x: Array, y: Array) -> None:
     if x.ndim > 2 and y.ndim == 2 and out.size and x.size:  # one large product, not many small
         x, out = x.reshape(-1, x.shape[-1]), out.reshape(-1, out.shape[-1])
     x = _for_blas(x)
-    device.xp.matmul(x, _apart(device, x, _for_blas(y)), out=out)
+    device.matmul(x, _apart(device, x, _for_blas(y)), out)
 
 
 def _bind(device: Device, out: Array, x: Array, y: Array, transposed: _Flags = _NEITHER) -> Call:
     plain = out.ndim == 2 and x.flags.c_contiguous and y.flags.c_contiguous
     x = x.swapaxes(-1, -2) if transposed[0] else x
     y = y.swapaxes(-1, -2) if transposed[1] else y
+    if out.ndim == 2 and (small := device.small_product(out, x, y, None)):
+        return small
     if plain and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
-        return partial(device.xp.matmul, x, y, out)
+        return partial(device.matmul, x, y, out)
     return partial(_multiply, device, out, x, y)
 
 
@@ -101,6 +103,9 @@ def _infer_affine(x: Spec, weight: Spec, bias: Spec) -> Inferred:
 
 
 def _bind_affine(device: Device, out: Array, x: Array, weight: Array, bias: Array) -> Call:
+    fusable = out.ndim == 2 and bias.flags.c_contiguous
+    if fusable and (small := device.small_product(out, x, weight, bias)):
+        return small
     assert ADD.bind is not None
     multiply, add = _bind(device, out, x, weight), ADD.bind(device, out, out, bias)
     return lambda: (multiply(), add())

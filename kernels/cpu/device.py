@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dualopt.kernels.cpu.addresses import address_reader
+from dualopt.kernels.cpu import blas
+from dualopt.kernels.cpu.addresses import Locator, address_reader
 from dualopt.kernels.cpu.line_launcher import line_launcher
+from dualopt.kernels.cpu.products import bind_small
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.device import CPUPlace, Device, HostArray, LineLauncher, Mirror
+from dualopt.kernels.device import Call, CPUPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
-from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.launch import Array, Launch, Runner, Words
 from dualopt.kernels.lines import LineKernel
 
 _CACHE_LINE = 64
@@ -70,6 +72,14 @@ class CpuDevice(Device):
         else:  # for long rows a loop in Python is several times as fast as `add.at`
             for row, value in zip(rows.tolist(), values, strict=True):
                 target[row] += value
+
+    matmul = staticmethod(blas.matmul)
+
+    def small_product(self, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
+        return bind_small(host(), out, x, y, bias)
+
+    def locator(self, dtypes: Sequence[DType]) -> Callable[[list[Array]], Words | None]:
+        return Locator(dtypes).locate
 
     def describe(self) -> str:
         return f"{host().cpu}, {host().triple}"

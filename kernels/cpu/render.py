@@ -17,7 +17,6 @@ from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_id
 from dualopt.kernels.trace import Value
 
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
-_UNROLLED_OPS = 6  # a sweep this short, such as a norm's, then folds its terms in registers
 
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
@@ -115,6 +114,8 @@ class Function:
 
     def emit_block(self, block: Any) -> None:
         b, kernel = self.b, self.kernel
+        if any(n.dtype.itemsize < 4 for n in kernel.writes):  # so that narrow items fill a register
+            self.lanes = min(2 * self.lanes, 16)
         self.start = b.mul(block, I64(BLOCK), "start")
         left = b.sub(self.size, self.start)
         short = b.icmp_signed("<", left, I64(BLOCK), "short")
@@ -147,28 +148,22 @@ class Function:
         self.call_memory("memcpy.p0.p0.i64", to, source, length)
 
     def emit_sweep(self, sweep: Sweep) -> None:
-        if sweep.folds and len(sweep.elements) <= _UNROLLED_OPS:
-            for at in range(0, BLOCK, self.lanes):
-                self.emit_vector(sweep, I64(at))
-        else:
-            with self.b.loop(
-                I64(0), I64(BLOCK) if self.kept else self.count, self.lanes, name="at"
-            ) as at:
-                self.emit_vector(sweep, at)
+        b = self.b
+        with b.loop(I64(0), self.count, self.lanes, name="at") as at:
+            self.emit_vector(sweep, at)
+        for n in sweep.folds:  # a full block has no padding, so its sweep needs no masks
+            with b.loop(self.count, I64(BLOCK), name="padding") as at:
+                padding = self.scalar(fold_identity(n), at)
+                b.write(padding, b.advance(self.kept[n], at, n.dtype), n.dtype)
 
     def emit_vector(self, sweep: Sweep, at: Any) -> None:
-        b = self.b
         self.at, self.vectors = at, dict[Node, Any]()
         for n in sweep.elements:
             self.vectors[n] = self.element(n)
             if n in self.kept:
                 self.write_vector(self.vectors[n], self.kept[n], n.dtype)
         for n in sweep.folds:
-            limit = b.splat(b.trunc(b.sub(self.count, at), I32), self.lanes)
-            inside = b.icmp_signed("<", self.lane_numbers(I32), limit)
-            padding = b.splat(self.scalar(fold_identity(n), at), self.lanes)
-            term = b.select(inside, self.vector(n.args[0]), padding)
-            self.write_vector(term, self.kept[n], n.dtype)
+            self.write_vector(self.vector(n.args[0]), self.kept[n], n.dtype)
         for s in sweep.stores:
             self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
 
@@ -192,6 +187,9 @@ class Function:
     def element(self, n: Node) -> Any:
         b = self.b
         if n.op == "load":
+            # The processor's own prefetcher falls behind with many streams. No address can fault.
+            ahead = b.advance(self.streams[n], b.add(self.at, I64(BLOCK)), n.dtype)
+            b.call_named("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
             return self.read_vector(self.streams[n], self.at, n.dtype)
         if n.op == "index":
             return b.add(b.splat(b.add(self.start, self.at), self.lanes), self.lane_numbers(I64))

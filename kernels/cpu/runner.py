@@ -48,7 +48,7 @@ class CpuRunner:
         self._tasks = Tasks(cut, blocks // _BLOCKS_PER_THREAD - 1, target, self._table.words)
         self._running = threading.Lock()
 
-    def run(self, live: list[int]) -> None:
+    def run(self, live: list[int] | Words) -> None:
         """Run the launches in order, and return when they are done."""
         with self._running:
             self._table.patch(live)

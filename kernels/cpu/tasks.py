@@ -13,17 +13,23 @@ from functools import cache, partial
 
 import numpy as np
 
-from dualopt.kernels.cpu import threads
+from dualopt.kernels.cpu import blas, threads
 from dualopt.kernels.cpu.target import Target, compile_function
 from dualopt.kernels.launch import Words
 
 _DRIVER = """
 %Piece = type { ptr, ptr, i64, i64 }  ; kernel, row, first block, end block
 %Task = type { ptr, ptr, i64 }        ; first piece, end piece, tasks to wait for
+%Job = type { ptr, i64, ptr }         ; tasks, their count, the call that pauses; then two counters
 
-define void @drive(ptr %tasks, i64 %count, ptr %pause, ptr %taken) nounwind {
+define void @drive(ptr %run) nounwind {
 entry:
-  %finished = getelementptr i64, ptr %taken, i64 1
+  %job = load %Job, ptr %run
+  %tasks = extractvalue %Job %job, 0
+  %count = extractvalue %Job %job, 1
+  %pause = extractvalue %Job %job, 2
+  %taken = getelementptr i64, ptr %run, i64 3
+  %finished = getelementptr i64, ptr %run, i64 4
   br label %take
 take:
   %ticket = atomicrmw add ptr %taken, i64 1 monotonic
@@ -71,22 +77,21 @@ go:
 }
 """
 
-_Counters = ctypes.c_int64 * 2
+_Run = ctypes.c_int64 * 5
 
 
 @cache
-def _driver(target: Target) -> Callable[..., None]:
-    word, pointer = ctypes.c_int64, ctypes.c_void_p
-    prototype = ctypes.CFUNCTYPE(None, pointer, word, pointer, pointer)
-    return prototype(compile_function(_DRIVER, "drive", target))
+def _driver(target: Target) -> tuple[int, Callable[[object], None]]:
+    address = compile_function(_DRIVER, "drive", target)
+    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
 @cache
-def _pause() -> int | None:
+def _pause() -> int:
     """Return the address of the system's call that lets another thread run."""
     if sys.platform == "win32":
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value or 0
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
 class Tasks:
@@ -110,16 +115,18 @@ class Tasks:
             earlier = len(tasks)
             tasks.extend((bounds[k], bounds[k + 1], earlier) for k in range(len(starts)))
         self._tasks, self._kept_alive = np.array(tasks, np.int64), (launches, rows)
-        self._drive = partial(_driver(target), self._tasks.ctypes.data, len(tasks), _pause())
+        self._address, self._drive = _driver(target)
+        self._job = bytes(_Run(self._tasks.ctypes.data, len(tasks), _pause()))
         self._useful_helpers = useful_helpers
 
     def run(self) -> None:
         """Do the tasks, and return when they are done."""
         # Each run counts afresh, so a worker that comes after the end finds no task to take.
-        counters = _Counters()
+        run = _Run.from_buffer_copy(self._job)
         try:
             if self._useful_helpers > 0:
                 helpers = min(self._useful_helpers, threads.get_num_threads() - 1)
-                threads.share(partial(self._drive, counters), helpers)
+                if helpers and not blas.run_on_workers(self._address, run, 1 + helpers):
+                    threads.share(partial(self._drive, run), helpers)
         finally:  # once a worker may have begun, even an interrupt must wait for the end
-            self._drive(counters)
+            self._drive(run)

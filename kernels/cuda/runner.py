@@ -9,7 +9,7 @@ import numpy as np
 from dualopt.kernels.cuda.render import THREADS
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir import Kernel
-from dualopt.kernels.launch import Launch, Table, cut_rows
+from dualopt.kernels.launch import Launch, Table, Words, cut_rows
 
 _PIECE_BLOCKS = 16
 
@@ -35,7 +35,7 @@ class CudaRunner:
             if grid:  # CuPy would turn a grid of 0 into 1
                 self._calls.append((load(launch.kernel), (grid,), (rows, extent)))
 
-    def run(self, live: list[int]) -> None:
+    def run(self, live: list[int] | Words) -> None:
         """Queue the launches in order."""
         with self._running, self._device.active():
             self._table.patch(live)

@@ -74,7 +74,7 @@ def test_the_target_applies_to_foreach_on_gpt2(size, times, verdict):
     ("name", "tolerance", "state"), [("eight-bit", 0.1, (1, 1.7)), ("adapter", 1e-4, (4, 4.01))]
 )
 def test_a_drop_in_class_and_its_peer_do_the_same_job(name, tolerance, state):
-    table = drop_in.TABLES[name]
+    table = drop_in.CONTESTS[name]
     updates = [drop_in.Update(make, TINY) for make in (table.ours, table.theirs)]
     for update in updates * 10:
         before = update.parameters[0].grad.data_ptr()
@@ -93,22 +93,22 @@ def test_a_drop_in_class_and_its_peer_do_the_same_job(name, tolerance, state):
 @pytest.mark.parametrize(
     ("name", "size", "ratio", "verdict"),
     [
-        ("eight-bit", "gpt2", 8.0, "8×: met"),
-        ("eight-bit", "gpt2", 7.9, "8×: MISSED"),
+        ("eight-bit", "gpt2", 12.0, "12×: met"),
+        ("eight-bit", "gpt2", 11.9, "12×: MISSED"),
         ("eight-bit", "many", 1.0, ""),
         ("adapter", "many", 3.9, "4×: MISSED"),
         ("adapter", "gpt2", 1.0, "1×: met"),
     ],
 )
 def test_the_drop_in_targets(name, size, ratio, verdict):
-    table = drop_in.TABLES[name]
+    table = drop_in.CONTESTS[name]
     row = drop_in.row(table, size, [1.0, ratio], [1.0, 1.0])
     assert (len(row), row[-1]) == (table.header.count("|") + 1, verdict)
 
 
-def test_the_report_has_a_row_for_each_measurement():
-    command = [sys.executable, "-m", "benchmarks.step", "--sizes", "tiny", "--rounds", "1"]
-    command += ["--models", "small"]
+def test_the_report_has_a_row_for_each_measurement_and_draws_the_chart(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--sizes", "tiny", "--rounds", "1"]
+    command += ["--models", "small", "--chart", tmp_path / "chart.svg"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], encoding="utf-8")
     for workload in (Workload("tiny"), Workload("tiny", mixed=True)):
         assert f"| {workload} | kept |" in printed
@@ -116,10 +116,13 @@ def test_the_report_has_a_row_for_each_measurement():
     assert "| 4 tensors, 9,610 values |" in printed
     for name in optimizers.CASES:
         assert f"| tiny | {name} |" in printed
-    for table in drop_in.TABLES.values():
+    for table in drop_in.CONTESTS.values():
         assert f"| {table.header} |\n{'|---' * 7}|\n| tiny |" in printed
     assert "memory" in printed
     assert printed.count("| MLP 64-128-128-10, batch 32 |") == 4 and "| 10,000 |" in printed
+    assert "| torch DDP |" in printed and "| AdamW | 28 |" in printed
+    chart = (tmp_path / "chart.svg").read_text()
+    assert all(label in chart for label in ("4 small tensors", "small MLP", "process start"))
 
 
 @pytest.mark.parametrize("library", ["static", "eager", "jax.jit"])

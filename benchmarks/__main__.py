@@ -1,0 +1,113 @@
+"""Time dualopt beside its peers, print Markdown tables, and draw the README's chart."""
+
+import argparse
+import os
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import dualopt
+from benchmarks import memory, models, on_gpu, ranks, startup, step
+from benchmarks.tables import Table, show
+from benchmarks.workloads import SIZES, Workload
+from dualopt.kernels.cpu.target import host
+from dualopt.kernels.cuda.library import GpuUnavailableError
+from dualopt.kernels.places import device_at
+
+CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
+ROUNDS = 5
+FEWER_ROUNDS = {"optimizers": 2, "eight-bit": 2, "bandwidth": 3}  # where one turn takes seconds
+
+
+def _late(name: str) -> Any:
+    """Import a module that loads a peer only when its table is asked for."""
+    return import_module(f"benchmarks.{name}")
+
+
+def _workloads(options: argparse.Namespace) -> list[Workload]:
+    sizes, device = options.sizes, options.device
+    return [Workload(size, mixed, device=device) for mixed in (False, True) for size in sizes]
+
+
+TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
+    "step": lambda options, rounds: step.alone(_workloads(options), rounds),
+    "training": lambda options, rounds: step.in_a_loop(options.sizes, rounds),
+    "optimizers": lambda options, rounds: _late("optimizers").table(options.sizes, rounds),
+    "bandwidth": lambda options, rounds: _late("bandwidth").table(options.sizes[-1], rounds),
+    "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
+    "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
+    "memory": lambda options, rounds: memory.table(_workloads(options)),
+    "models": lambda options, rounds: models.table(options.models, rounds),
+    "growth": lambda options, rounds: models.programs_table(),
+    "tensors": lambda options, rounds: step.growth(rounds),
+    "ranks": lambda options, rounds: ranks.table(rounds),
+    "startup": lambda options, rounds: startup.table(rounds),
+}
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="OMP_NUM_THREADS sets the threads of all libraries.",
+    )
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--models", nargs="+", choices=models.TITLES, default=list(models.TITLES))
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="on the CPU")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        help=f"turns for each library (default: {ROUNDS}, but fewer in {', '.join(FEWER_ROUNDS)})",
+    )
+    parser.add_argument(
+        "--chart", type=Path, help="an SVG file to draw; by default the README's, after a full run"
+    )
+    options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    return options
+
+
+def _share_threads() -> int:
+    """Give all libraries dualopt's thread count. XLA has no setting, but follows the affinity."""
+    threads = dualopt.get_num_threads()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    import_module("torch").set_num_threads(threads)
+    return threads
+
+
+def _on_gpu(options: argparse.Namespace) -> None:
+    try:
+        device = device_at("gpu")
+    except GpuUnavailableError as reason:
+        raise SystemExit(str(reason)) from None
+    peer = f"torch {version('torch')}" if on_gpu.has_torch() else "torch with CUDA is absent"
+    print(f"AdamW on {device.describe()}; {peer}")
+    rows = on_gpu.rows(_workloads(options), options.rounds or ROUNDS)
+    show(Table("One step, medians", on_gpu.HEADER, rows))
+
+
+def _on_cpu(options: argparse.Namespace) -> None:
+    peers = ", ".join(f"{n} {version(n)}" for n in ("torch", "jax", "optax", "bitsandbytes"))
+    blas = import_module("threadpoolctl").threadpool_info()[0]
+    machine = f"{host().cpu}, {_share_threads()} threads"
+    print(f"{machine}, {host().lanes} lanes; {peers}")
+    print(f"NumPy's BLAS: {blas['internal_api']} {blas['version']}, {blas.get('architecture')}")
+    shown = {
+        name: show(TABLES[name](options, options.rounds or FEWER_ROUNDS.get(name, ROUNDS)))
+        for name in options.tables
+    }
+    chart = _late("chart")
+    found = chart.ratios(shown)
+    if path := options.chart or (len(found) == len(chart.BARS) and CHART):
+        chart.draw(found, machine, path)
+        print(f"\nThe chart is in {path}.")
+
+
+if __name__ == "__main__":
+    chosen = _options()
+    (_on_gpu if chosen.device == "gpu" else _on_cpu)(chosen)
