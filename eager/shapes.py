@@ -79,7 +79,10 @@ def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:
         if item.op == "axis":
             return shape_of(item.args[0])[item.args[1]]
         args = resolved(item.args, shape_of)
-        return sum(args) if item.op == "sum" else getattr(operator, item.op)(*args)
+        size = sum(args) if item.op == "sum" else getattr(operator, item.op)(*args)
+        if type(size) is int and size.bit_length() > 64:  # powers of powers would fill the memory
+            raise ValueError("arithmetic on sizes gave a number of more than 64 bits")
+        return size
     return tuple(resolved(part, shape_of) for part in item) if type(item) is tuple else item
 
 

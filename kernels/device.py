@@ -133,8 +133,8 @@ class Device(ABC):
         """
         return None
 
-    def locator(self, dtypes: Sequence[DType]) -> Callable[[list[Array]], Words | None]:
-        """Return a fast `addresses` for arrays of these dtypes, which gives None if in doubt."""
+    def locator(self, like: Sequence[Array]) -> Callable[[list[Array]], Words | None]:
+        """Return a fast `addresses` for arrays of these dtypes and shapes; in doubt, None."""
         return lambda arrays: None
 
     def wait(self) -> None:  # noqa: B027 - the host's work is done when its calls return

@@ -20,7 +20,7 @@ from dualopt.optimizer.gate import LossScale, scalar
 from dualopt.optimizer.optimizer import Optimizer
 
 _SCALE = Number(at_least=2.0**-126, at_most=2.0**127)
-_COUNT, _PERIOD = Choice(0, at_least=0), Choice(1, at_least=1)
+_COUNT, _PERIOD = Choice(0, at_least=0, at_most=2**62), Choice(1, at_least=1)
 
 
 class GradScaler:
@@ -166,12 +166,15 @@ class GradScaler:
             raise ValueError(
                 f"a scaler's state has the keys {list(self._state)}, got {state_dict!r}"
             )
-        _SCALE.checked("scale", state_dict["scale"])
-        for name in ("incr_count", "decr_count"):
-            Number(at_least=0, below=2**62).checked(name, _COUNT.checked(name, state_dict[name]))
-        for name in ("overflowed", "skipped"):
-            Choice(False).checked(name, state_dict[name])
+        try:
+            checked = {"scale": float(_SCALE.checked("scale", state_dict["scale"]))}
+            for name in ("incr_count", "decr_count"):
+                checked[name] = _COUNT.checked(name, state_dict[name])
+            for name in ("overflowed", "skipped"):
+                checked[name] = Choice(False).checked(name, state_dict[name])
+        except TypeError as error:
+            raise ValueError(f"in a scaler's state, {error}") from None
         for name, tensor in self._state.items():
-            tensor.set_value(state_dict[name])
+            tensor.set_value(checked[name])
 
     set_state_dict = load_state_dict

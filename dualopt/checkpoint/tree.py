@@ -92,9 +92,15 @@ def encode(obj: Any) -> tuple[dict[str, Source], dict[str, str]]:
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} deep"
 
 
+def _bounded(digits: str) -> int:
+    if len(digits) > 21 or abs(int(digits)) > MAX_INT:
+        raise ValueError("an int must be in [-2**64, 2**64]")
+    return int(digits)
+
+
 def _document(reader: Reader) -> Any:
     try:
-        document = json.loads(reader.metadata[KEY])
+        document = json.loads(reader.metadata[KEY], parse_int=_bounded)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:

@@ -104,7 +104,7 @@ def _context() -> tuple[Hashable, ...]:
 
 def read_plain(args: Sequence[Any]) -> tuple[list[Tensor], Hashable] | None:
     """Return the tensors and the signature of the usual call: distinct arrays or tensors alone."""
-    tensors, parts = [], list[Hashable]()
+    tensors, parts = list[Tensor](), list[Hashable]()
     for arg in args:
         if type(arg) is np.ndarray:
             x = constant(arg)

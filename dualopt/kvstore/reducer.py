@@ -77,10 +77,14 @@ class Reducer:
         *,
         shares: bool = False,
     ) -> dict[str, Array]:
-        """Return the flat sum of each key for which some replica with rows has a term.
+        """Return the sum of each key for which some replica with rows has a term.
 
-        The arrays hold until the next call. With `shares`, they are this rank's share alone.
+        The arrays hold until the next call. With `shares`, they are this rank's flat share alone.
         """
+        for own in terms:
+            for form, term in zip(forms, own, strict=True):
+                if term is not None and (term._shape, term._dtype) != (form.shape, form.dtype):
+                    raise ValueError(f"the replicas hold {form}, but got {form_of(form.key, term)}")
         counts = np.array(rows, float) if weighing != "sum" else np.array(rows, bool).astype(float)
         given = np.array([[term is not None for term in own] for own in terms], bool)
         held = counts[:, None] * given
@@ -103,12 +107,14 @@ class Reducer:
             if self.exchange is None:
                 sums = self._local(chosen, arrays, _quotient(held, whole))
             elif weighing == "sum":
-                own = self._local(chosen, arrays, held)
-                sums = self._across(self.exchange, chosen, own, by_rank > 0, shares=shares)
+                summed = self._local(chosen, arrays, held)
+                sums = self._across(self.exchange, chosen, summed, by_rank > 0, shares=shares)
             else:
-                own = self._local(chosen, arrays, _quotient(held, held.sum(0)))
+                summed = self._local(chosen, arrays, _quotient(held, held.sum(0)))
                 weights = _quotient(by_rank, whole)
-                sums = self._across(self.exchange, chosen, own, weights, shares=shares)
+                sums = self._across(self.exchange, chosen, summed, weights, shares=shares)
+            if not (shares and self.exchange):
+                sums = [total.reshape(form.shape) for form, total in zip(chosen, sums, strict=True)]
         return {form.key: total for form, total in zip(chosen, sums, strict=True)}
 
     def _across(

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from dualopt.checkpoint.files import load_onto, save
 from dualopt.eager.dispatch import mark_written
+from dualopt.eager.interrupts import uninterrupted
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.launch import Array
@@ -87,7 +88,7 @@ class Server:
             return []
         changed = moving if engine.definition.window > 1 else given
         mark_written([self.values[key]._memory for key in changed])
-        with device.active():
+        with uninterrupted(), device.active():
             parameters = [self.members[key] for key in given]
             engine.step(device, parameters, [sums[key] for key in given], scale, still_scaled)
             if exchange is not None:

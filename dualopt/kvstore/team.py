@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from dualopt.eager.dispatch import mark_written
+from dualopt.eager.interrupts import uninterrupted
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.kernels.launch import Array
 from dualopt.kvstore.reducer import Reducer, Weighing, dense_on, form_of, overwrite
@@ -145,7 +146,8 @@ class Team:
         self, sums: Mapping[str, Array], scale: LossScale | None = None, still_scaled: bool = True
     ) -> None:
         """Update all replicas."""
-        self._updater.step(sums, scale, still_scaled)
+        with uninterrupted():
+            self._updater.step(sums, scale, still_scaled)
 
     def average(self, names: Sequence[str], rows: Sequence[float]) -> None:
         """Give each of these tensors that a replica has written the replicas' mean, by rows."""

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from operator import attrgetter
 
 import numpy as np
 
+from dualopt.eager.interrupts import uninterrupted
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64
@@ -19,8 +19,6 @@ from dualopt.optimizer.placement import Ranks
 from dualopt.optimizer.rows import Row
 from dualopt.optimizer.state import State
 from dualopt.optimizer.tracing import Definition, Signature, Traced, state_slot
-
-_dtype_of = attrgetter("dtype")
 
 
 def by_signature(rows: Sequence[Row]) -> dict[Signature, list[int]]:
@@ -80,8 +78,7 @@ class UpdatePlan:
         self.device = device
         self.position = {row.member.parameter: at for at, row in enumerate(rows)}
         self.rate: float | Tensor | None = None
-        self._dtypes = [row.signature.dtype for row in rows]
-        self._locate = device.locator(self._dtypes)
+        self._keys = [row.member.key for row in rows]
         self.in_order = list(range(len(rows)))
         self._state = [{name: tensor._data for name, tensor in s.items()} for s in states]
 
@@ -89,6 +86,9 @@ class UpdatePlan:
         arrays = [row.share.tensor._data for row in rows]
         self._dense = [a if a.flags.c_contiguous else device.copy(a) for a in arrays]
         self._twins = [(a, d) for a, d in zip(arrays, self._dense, strict=True) if a is not d]
+
+        self._locate = device.locator(self._dense)
+        self._is_one_call = device.is_host and not self._twins and ranks is None
 
         names = definition.numbers
         self._numbers = device.mirror(np.zeros(2 + groups * len(names)))
@@ -180,8 +180,14 @@ class UpdatePlan:
         """Return the address of each row's gradient, or 0. Strided ones are replaced by copies."""
         if positions is self.in_order and (located := self._locate(gradients)) is not None:
             return located
-        if list(map(_dtype_of, gradients)) != [self._dtypes[at] for at in positions]:
-            raise misfit_error()
+        for at, gradient in zip(positions, gradients, strict=True):
+            if gradient.dtype != (own := self._dense[at]).dtype:
+                raise misfit_error()
+            if gradient.shape != own.shape:
+                raise ValueError(
+                    f"the gradient of {self._keys[at]!r} has shape {gradient.shape}, "
+                    f"but the parameter has {own.shape}"
+                )
         found = self.device.addresses(gradients)
         if 0 in found:
             for at in [at for at, address in enumerate(found) if not address]:
@@ -209,15 +215,17 @@ class UpdatePlan:
                 numbers.array[at : at + 1] = tensor._data.reshape(1)
 
     def run(self, gradient_addresses: list[int] | Words) -> None:
-        """Do one step."""
+        """Do one step. An interrupt finds it done or not begun."""
         if self._tensors:
             self._read_tensors()
         else:
             self._numbers.push()
-        for strided, dense in self._twins:
-            dense[...] = strided
-        try:
+        if self._is_one_call:
             self._runner.run(gradient_addresses)
-        finally:
+            return
+        with uninterrupted():
+            for strided, dense in self._twins:
+                dense[...] = strided
+            self._runner.run(gradient_addresses)
             for strided, dense in self._twins:
                 strided[...] = dense

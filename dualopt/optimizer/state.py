@@ -106,11 +106,14 @@ def check_saved(key: str, saved: Any, parameter: Tensor, fields: Layout) -> None
     layout = as_saved(saved, fields)
     if set(saved) - {"noise"} != set(layout) - {"noise"}:
         raise ValueError(
-            f"the state of {key!r} holds {sorted(saved)}, but this optimizer's options need "
+            f"the state of {key!r} holds {sorted(saved, key=str)}, but this optimizer's options need "
             f"{sorted(fields)}"
         )
     for name, field in layout.items():
-        array = saved[name] if isinstance(saved[name], Tensor) else np.asarray(saved[name])
+        try:
+            array = saved[name] if isinstance(saved[name], Tensor) else np.asarray(saved[name])
+        except ValueError:
+            raise ValueError(f"{name} of {key!r} must be a tensor, got a ragged list") from None
         if tuple(array.shape) != (wanted := field.shape(parameter._shape)):
             raise ValueError(
                 f"{name} of {key!r} has shape {tuple(array.shape)}, but needs {wanted}"

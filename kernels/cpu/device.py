@@ -76,10 +76,10 @@ class CpuDevice(Device):
     matmul = staticmethod(blas.matmul)
 
     def small_product(self, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
-        return bind_small(host(), out, x, y, bias)
+        return bind_small(host(), self.starts, out, x, y, bias)
 
-    def locator(self, dtypes: Sequence[DType]) -> Callable[[list[Array]], Words | None]:
-        return Locator(dtypes).locate
+    def locator(self, like: Sequence[Array]) -> Callable[[list[Array]], Words | None]:
+        return Locator(like).locate
 
     def describe(self) -> str:
         return f"{host().cpu}, {host().triple}"

@@ -13,18 +13,19 @@ from dualopt.kernels.device import Call, LineLauncher
 from dualopt.kernels.lines import LineKernel
 
 _COST_PER_THREAD = 6_000_000  # less work than this is done before a worker has woken
+_FEW_ELEMENTS = 1 << 14  # for these, the time to compile matters more than the time to run
 _MOST_TASKS = 64
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 @cache
-def _compiled(kernel: LineKernel, target: Target) -> int:
-    return compile_function(render_lines(kernel, target), kernel.symbol, target)
+def _compiled(kernel: LineKernel, target: Target, compact: bool) -> int:
+    return compile_function(render_lines(kernel, target, compact), kernel.symbol, target)
 
 
 def line_launcher(kernel: LineKernel, lines: int, width: int, target: Target) -> LineLauncher:
     """Compile a kernel, and return its launcher for so many lines of up to `width` elements."""
-    address = _compiled(kernel, target)
+    address = _compiled(kernel, target, lines * width < _FEW_ELEMENTS)
     shares = min(lines, lines * width * kernel.cost // _COST_PER_THREAD)
     if shares < 2:
         native, row = _NATIVE(address), struct.Struct(f"{1 + len(kernel.slots)}q").pack

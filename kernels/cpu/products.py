@@ -12,7 +12,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from dualopt.kernels.cpu.addresses import address_reader
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder
 from dualopt.kernels.cpu.target import Target, compile_function
 from dualopt.kernels.device import Call
@@ -133,12 +132,24 @@ def _compiled(target: Target) -> Callable[[bytes], None] | None:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
-def bind_small(target: Target, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
+def bind_small(
+    target: Target,
+    starts_of: Callable[[list[Array]], list[int]],
+    out: Array,
+    x: Array,
+    y: Array,
+    bias: Array | None,
+) -> Call | None:
     """Return the call that fills `out` with `x @ y + bias`, if these are matrices that it suits."""
-    (m, k), n = x.shape, y.shape[1]
-    suits = m * k * n in _WORK and m >= _ROWS and n >= _LANES and k <= _MOST_TERMS
-    if not (suits and x.dtype == FLOAT32 and (native := _compiled(target))):
+    (m, k), (terms, n) = x.shape, y.shape
+    if not (m * k * n in _WORK and m >= _ROWS and n >= _LANES and k == terms <= _MOST_TERMS):
         return None
-    starts = address_reader(True)([out, x, y, out if bias is None else bias])
+    added = out if bias is None else bias
+    fits = out.shape == (m, n) and added.shape[-1] == n and out.flags.c_contiguous
+    if not (fits and out.dtype == x.dtype == y.dtype == added.dtype == FLOAT32):
+        return None
+    if (native := _compiled(target)) is None:
+        return None
+    starts = starts_of([out, x, y, added])
     words = (*starts[:3], 0 if bias is None else starts[3], m, k, n, *x.strides, *y.strides)
     return partial(native, _pack(*words))

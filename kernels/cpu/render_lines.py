@@ -1,5 +1,7 @@
 """The LLVM rendering of a line kernel: whole vectors, then one under a mask for the line's end."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -10,14 +12,24 @@ from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.ir import FOLDS, Level, Node, Sweep, fold_identity
 from dualopt.kernels.lines import PARTIALS, LineKernel
 
+_LONG = 24  # ops
 
-def render_lines(kernel: LineKernel, target: Target) -> str:
-    """Return the kernel as a module of LLVM IR."""
-    return str(_LineFunction(without_half_ops(kernel, target), target).module)
+
+def render_lines(kernel: LineKernel, target: Target, compact: bool = False) -> str:
+    """Return the kernel as a module of LLVM IR.
+
+    If `compact`, a long sweep is not emitted again for the line's end. That compiles in about half
+    the time, and runs up to a quarter slower.
+    """
+    return str(_LineFunction(without_half_ops(kernel, target), target, compact).module)
 
 
 class _LineFunction(Function):
     kernel: LineKernel
+
+    def __init__(self, kernel: LineKernel, target: Target, compact: bool) -> None:
+        self.compact = compact
+        super().__init__(kernel, target)
 
     def address(self, load: Node, position: Any) -> Any:
         base = self.b.inttoptr(self.words[load.attr], POINTER)
@@ -47,13 +59,38 @@ class _LineFunction(Function):
         for n in sweep.folds:
             self.partials[n] = b.variable(b.splat(self.scalar(fold_identity(n), None), self.lanes))
         whole = b.and_(length, I64(-self.lanes))
-        self.mask = None
+        self.mask = self.is_whole = None
+        if self.compact and len(sweep.elements) > _LONG:
+            with b.loop(I64(0), length, self.lanes, name="at") as at:
+                self.is_whole, self.mask = b.icmp_signed("<", at, whole), self.inside(at, length)
+                self.emit_vector(sweep, at)
+            return
         with b.loop(I64(0), whole, self.lanes, name="at") as at:
             self.emit_vector(sweep, at)
         with b.if_then(b.icmp_signed("<", whole, length)):
-            left = b.splat(b.trunc(b.sub(length, whole), I32), self.lanes)
-            self.mask = b.icmp_signed("<", self.lane_numbers(I32), left)
+            self.mask = self.inside(whole, length)
             self.emit_vector(sweep, whole)
+
+    def inside(self, at: Any, length: Any) -> Any:
+        b = self.b
+        left = b.call_named("llvm.smin.i64", I64, b.sub(length, at), I64(self.lanes))
+        return b.icmp_signed("<", self.lane_numbers(I32), b.splat(b.trunc(left, I32), self.lanes))
+
+    def access(self, emit: Callable[[Any], Any]) -> Any:
+        """Emit a load or a store, given its mask. Masks are slow, so a whole vector has none."""
+        if self.is_whole is None:
+            return emit(self.mask)
+        results = []
+        with self.b.if_else(self.is_whole, likely=True) as branches:
+            for branch, mask in zip(branches, (None, self.mask), strict=True):
+                with branch:
+                    results.append((emit(mask), self.b.block))
+        if results[0][0] is None:
+            return None
+        value = self.b.phi(results[0][0].type)
+        for result in results:
+            value.add_incoming(*result)
+        return value
 
     def emit_vector(self, sweep: Sweep, at: Any) -> None:
         b = self.b
@@ -65,7 +102,9 @@ class _LineFunction(Function):
             new = b.combine(n, old, self.vector(n.args[0]))
             b.store(new if self.mask is None else b.select(self.mask, new, old), self.partials[n])
         for s in sweep.stores:
-            b.write(self.vector(s.value), self.items(s.target), s.target.dtype, self.mask)
+            self.access(
+                partial(b.write, self.vector(s.value), self.items(s.target), s.target.dtype)
+            )
 
     def positions(self) -> Any:
         return self.b.add(self.b.splat(self.at, self.lanes), self.lane_numbers(I64))
@@ -82,5 +121,5 @@ class _LineFunction(Function):
 
     def element(self, n: Node) -> Any:
         if n.op == "at":
-            return self.b.read(self.items(n), n.dtype, self.lanes, self.mask)
+            return self.access(partial(self.b.read, self.items(n), n.dtype, self.lanes))
         return self.positions() if n.op == "index" else super().element(n)

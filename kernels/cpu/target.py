@@ -7,6 +7,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+# Kernels come vectorized, and a full pipeline would only double the time to compile them.
+_PASSES = ("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 _compiling = threading.Lock()
 _engines: list[Any] = []  # an engine owns its machine code, which must outlive every table
 
@@ -55,10 +57,10 @@ def optimized(source: str, machine: Any) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 

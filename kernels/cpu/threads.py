@@ -2,22 +2,26 @@
 
 import os
 import queue
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-def _container_quota() -> int | None:
-    """Return how many processors' time the control group allows, if it sets a limit."""
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
-        if quota > 0:
-            return -(-quota // period)
-    return None
+
+def _quotas() -> Iterator[int]:
+    """Yield how many processors' time each control group above this process allows."""
+    own = Path()
+    with suppress(OSError, IndexError):
+        own = Path(re.findall("^0::/(.*)", _MEMBERSHIP.read_text(), re.MULTILINE)[0])
+    unified = ([folder / "cpu.max"] for folder in (own, *own.parents))
+    for names in (*unified, [Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")]):
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = map(int, " ".join((_CGROUPS / n).read_text() for n in names).split())
+            if quota > 0:
+                yield -(-quota // period)
 
 
 def _default_count() -> int:
@@ -25,7 +29,7 @@ def _default_count() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(filter(None, (allowed or 1, _container_quota())))
+    return min([allowed or 1, *_quotas()])
 
 
 class _Workers:

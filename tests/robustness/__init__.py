@@ -1,0 +1,1 @@
+"""What must hold whatever a user does: no crash, no half-done step, no leak. All on the CPU."""

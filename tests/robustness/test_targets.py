@@ -1,0 +1,87 @@
+"""Kernels compile for processors that we may not have, and call no helper that the JIT lacks."""
+
+import ctypes
+import io
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import llvmlite.binding as llvm
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import dualopt
+from dualopt import nn
+from dualopt.kernels import pointwise
+from dualopt.kernels.cpu import line_launcher, tasks
+from dualopt.kernels.cpu.render import render
+from dualopt.kernels.cpu.render_lines import render_lines
+from dualopt.kernels.cpu.target import Target, optimized
+from dualopt.kernels.dtypes import FLOATS, INTEGERS
+from dualopt.kvstore import sums
+from dualopt.optimizer import report
+from tests.dualopt.optimizer import runs
+from tests.dualopt.optimizer.catalog import CASES
+from tests.eager import cases
+
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target(X86, "x86-64-v4", frozenset({"+avx", "+avx2", "+avx512f", "+f16c"})),
+    "sse2": Target(X86, "x86-64", frozenset()),
+    "avx": Target(X86, "sandybridge", frozenset({"+avx"})),
+    "aarch64": Target("aarch64-unknown-linux-gnu", "generic", frozenset()),
+}
+SUPPLIED = {"memcpy", "memset"}
+
+
+def helpers(source, target):
+    machine = target.machine()
+    elf = ELFFile(io.BytesIO(machine.emit_object(optimized(source, machine))))
+    symbols = elf.get_section_by_name(".symtab").iter_symbols()
+    return {s.name for s in symbols if s.name and s["st_shndx"] == "SHN_UNDEF"}
+
+
+@cache
+def update_kernels():
+    """Every rule with float16 and with 8 bits, and one rule with every set-up."""
+    kernels = [sums._kernel(dtype, 2) for dtype in FLOATS | INTEGERS]
+    for case in CASES:
+        for setup, (dtype, _, _) in runs.SETUPS.items():
+            if case.id == "Lamb" or "value" in setup or "8bit" in setup:
+                opt, _ = runs.build(case, setup, runs.parameters([(300,)] * 3, dtype))
+                opt._engine._scale = object() if "scaled" in setup else None
+                kernels += report.kernels(opt._engine).values()
+    return list(dict.fromkeys(kernels))
+
+
+@cache
+def line_kernels():
+    """Every op and its gradient, as a program fuses them."""
+    pointwise._launcher.cache_clear()
+    with mock.patch.object(line_launcher, "_compiled", wraps=line_launcher._compiled) as spy:
+        for dtype in ("float16", "float64"):
+            for case in cases.CASES:
+                arrays = case.arrays(dtype)
+                tensors = [dualopt.to_tensor(a, stop_gradient=case.writes) for a in arrays]
+                if not (out := dualopt.jit.to_static(case.op)(*tensors)).stop_gradient:
+                    out.backward()
+            x = dualopt.randn([3, 5], dtype) + dualopt.rand([5], dtype)
+            nn.functional.cross_entropy(nn.functional.dropout(x), dualopt.randint(0, 5, [3]))
+    return list(dict.fromkeys(call.args[0] for call in spy.call_args_list))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_no_kernel_needs_a_helper_beyond_copying_memory(name):
+    target, updates, lines = TARGETS[name], update_kernels(), line_kernels()
+    assert len(updates) > 60 and len(lines) > 40
+    sources = [tasks._DRIVER, *(render(kernel, target) for kernel in updates)]
+    sources += [render_lines(kernel, target, at % 2 == 0) for at, kernel in enumerate(lines)]
+    assert set().union(*(helpers(source, target) for source in sources)) == SUPPLIED
+
+
+def test_the_jit_supplies_those_and_the_check_sees_a_missing_one():
+
+    assert all(llvm.address_of_symbol(n) or hasattr(ctypes.CDLL(None), n) for n in SUPPLIED)
+    pretending = replace(TARGETS["sse2"], features=frozenset({"+f16c"}))
+    source = render(sums._kernel(dualopt.float16, 2), pretending)
+    assert "__truncsfhf2" in helpers(source, TARGETS["sse2"])
