@@ -4,15 +4,30 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 CUDA := .venv-cuda/bin
+PYTHONS ?= python3.11 python3.12 python3.13
+LOWEST = $(shell grep -E '^(dependencies|dist) =' pyproject.toml | grep -oE '[a-z_0-9]+>=[0-9.]+' | tr '>' '=')
 DEVICE_SUITES := tests/kernels tests/eager tests/graph tests/dualopt
 
-.PHONY: demo test lint test-peers test-cuda test-gpu bench
+.PHONY: demo test lint test-peers test-cuda test-gpu test-lowest test-pythons bench docs
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest -n auto $(ARGS)
+
+test-pythons:
+	set -e; for python in $(PYTHONS); do \
+		$$python -m venv --clear .venv-other; \
+		.venv-other/bin/python -m pip install --quiet --editable ".[test]"; \
+		.venv-other/bin/python -m pytest -n auto $(ARGS); \
+	done
+
+docs: .venv/installed
+	$(BIN)/python docs/api.py > docs/api.md
 
 # mypy runs where torch is installed, so that it checks dualopt.torch against torch's own types.
 lint: .venv/installed .venv-peers/installed
@@ -43,9 +58,11 @@ bench: .venv-peers/installed
 .venv/installed: EXTRAS := test,lint
 .venv-peers/installed: EXTRAS := peers,lint
 .venv-cuda/installed: EXTRAS := test-cuda
-.venv/installed .venv-peers/installed .venv-cuda/installed: pyproject.toml
+.venv-lowest/installed: EXTRAS := test
+.venv-lowest/installed: PINS = $(LOWEST)
+.venv/installed .venv-peers/installed .venv-cuda/installed .venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@
 
 # MXNet is an oracle that cannot live beside the others: it needs NumPy 1.

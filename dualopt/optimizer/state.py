@@ -106,8 +106,8 @@ def check_saved(key: str, saved: Any, parameter: Tensor, fields: Layout) -> None
     layout = as_saved(saved, fields)
     if set(saved) - {"noise"} != set(layout) - {"noise"}:
         raise ValueError(
-            f"the state of {key!r} holds {sorted(saved, key=str)}, but this optimizer's options need "
-            f"{sorted(fields)}"
+            f"the state of {key!r} holds {sorted(saved, key=str)}, "
+            f"but this optimizer's options need {sorted(fields)}"
         )
     for name, field in layout.items():
         try:
