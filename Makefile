@@ -26,8 +26,8 @@ test-pythons:
 		.venv-other/bin/python -m pytest -n auto $(ARGS); \
 	done
 
-docs: .venv/installed
-	$(BIN)/python docs/api.py > docs/api.md
+docs: .venv-peers/installed
+	$(PEERS)/python docs/api.py > docs/api.md
 
 # mypy runs where torch is installed, so that it checks dualopt.torch against torch's own types.
 lint: .venv/installed .venv-peers/installed

@@ -15,7 +15,6 @@ from dualopt import (
     testing,
 )
 from dualopt.checkpoint import load, save
-from dualopt.eager.dispatch import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
@@ -104,6 +103,7 @@ from dualopt.eager.ops.triangles import tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.graph.recording import disable_static, enable_static, in_dynamic_mode
 from dualopt.kernels import dtypes as _dtypes
 from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import Mode, Origin, mode, no_grad
+from dualopt.eager.dispatch import Mode, Origin, mode
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor, tick
+from dualopt.eager.tracking import no_grad
 
 
 def propagate(

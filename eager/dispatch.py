@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ContextDecorator, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
@@ -14,6 +14,7 @@ import numpy as np
 from dualopt.eager import autocast, capturing, generator
 from dualopt.eager.op import Op
 from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.eager.tracking import tracking
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.places import device_at
@@ -219,7 +220,6 @@ def mark_written(memories: Sequence[Memory]) -> None:
 
 EAGER: Mode = _Eager()
 mode: ContextVar[Mode] = ContextVar("mode", default=EAGER)
-_tracking = ContextVar("tracking", default=True)
 
 
 @contextmanager
@@ -238,7 +238,7 @@ def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Te
     if (cast := autocast.policy.get()) is not None and op.computes:
         inputs = cast(op.name, inputs)
     result = mode.get().run(op, inputs, attrs, on)
-    if op.gradient is not None and _tracking.get():
+    if op.gradient is not None and tracking.get():
         wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
         if True in wanted and result._dtype in FLOATS:
             result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
@@ -249,56 +249,3 @@ def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Te
 def apply_write(op: Op, inputs: Sequence[Tensor], **attrs: Any) -> None:
     """Run or record an op that changes tensors and has no result."""
     mode.get().write(op, inputs, attrs)
-
-
-def is_grad_enabled() -> bool:
-    """Return whether ops are noted for autodiff."""
-    return _tracking.get()
-
-
-class _Tracking(ContextDecorator):
-    """Turns the noting of ops on or off for a body, or for each call of a function."""
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._earlier: list[bool] = []
-
-    def _recreate_cm(self) -> _Tracking:
-        return _Tracking(self._enabled)  # calls of a decorated function may overlap in threads
-
-    def __enter__(self) -> None:
-        self._earlier.append(_tracking.get())
-        _tracking.set(self._enabled)
-
-    def __exit__(self, *error: object) -> None:
-        _tracking.set(self._earlier.pop())
-
-
-class set_grad_enabled:  # noqa: N801 - used like a function
-    """Turn the noting of ops for autodiff on or off: from now on, for a body, or as a decorator."""
-
-    def __init__(self, mode: bool) -> None:
-        self._enabled, self._earlier = bool(mode), _tracking.get()
-        _tracking.set(self._enabled)
-
-    def __enter__(self) -> None:
-        _tracking.set(self._enabled)
-
-    def __exit__(self, *error: object) -> None:
-        _tracking.set(self._earlier)
-
-    def __call__(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        _tracking.set(self._earlier)  # as a decorator, it holds only during calls
-        return _Tracking(self._enabled)(func)
-
-
-def no_grad(func: Callable[..., Any] | None = None) -> Any:
-    """Keep ops from being noted for autodiff, as a context manager or a decorator.
-
-    >>> w = dualopt.to_tensor([1.0], stop_gradient=False)
-    >>> with dualopt.no_grad():
-    ...     (w * 2).stop_gradient
-    True
-    """
-    guard = _Tracking(False)
-    return guard if func is None else guard(func)

@@ -12,6 +12,7 @@ from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.shapes import Spec, as_shape
 from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.program import Initialization, Instruction, Line, Program
 from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.device import Device
@@ -36,7 +37,7 @@ class Recorder:
             if isinstance(tensor, Variable):
                 if tensor._source not in self.main._variables:
                     raise ValueError(f"{op.name}: {tensor!r} belongs to another program")
-            elif not (tensor.is_leaf or tensor.stop_gradient) and dispatch.is_grad_enabled():
+            elif not (tensor.is_leaf or tensor.stop_gradient) and is_grad_enabled():
                 raise ValueError(
                     f"{op.name}: an input was computed from parameters before recording began, so "
                     "the program would keep its old values. Compute it in the recorded code, "

@@ -7,12 +7,12 @@ from typing import Any
 from dualopt.eager import autodiff
 from dualopt.eager.autocast import casting
 from dualopt.eager.capturing import Watched
-from dualopt.eager.dispatch import no_grad
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
 from dualopt.kernels.places import device_at
 from dualopt.optimizer.declarations import Choice, Number

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualopt.eager import autocast
-from dualopt.eager.dispatch import is_grad_enabled
 from dualopt.eager.ops.creation import constant, float_dtype
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.spec import InputSpec
 from dualopt.jit.nests import Outline, flatten
 from dualopt.kernels.dtypes import DType

@@ -7,17 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from dualopt.checkpoint.files import load_onto
 from dualopt.eager.tensor import Tensor
-from dualopt.io import DataBatch, DataDesc
+from dualopt.io import DataBatch
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kvstore.server import save_once
 from dualopt.kvstore.store import KVStore
 from dualopt.metric.running import EvalMetric, create
 from dualopt.module import resuming
 from dualopt.module.epoch import pass_over, said, steps
+from dualopt.module.inputs import shapes_in
 from dualopt.module.monitor import Monitor
 from dualopt.module.resuming import Prefix, checkpoint_path
 from dualopt.module.rows import joined
@@ -332,17 +331,3 @@ def _shapes_of(data: Any, module: Any) -> tuple[Any, Any]:
     if (batch := next(pass_over(data, True), None)) is None:
         raise ValueError("train_data has no batch to take the shapes from: call bind first")
     return shapes_in(batch, module, [])
-
-
-def shapes_in(batch: DataBatch, module: Any, like: Sequence[DataDesc]) -> tuple[Any, Any]:
-    """Return the descriptions that a batch provides, or else its shapes, laid out `like` others."""
-    layouts = {desc.name: (desc.dtype, desc.layout) for desc in like}
-
-    def found(names: Sequence[str], arrays: Sequence[Any] | None) -> list[DataDesc]:
-        pairs = zip(names, arrays or (), strict=False)
-        return [DataDesc(name, np.shape(array), *layouts.get(name, ())) for name, array in pairs]
-
-    return (
-        batch.provide_data or found(module.data_names, batch.data),
-        batch.provide_label or found(module.label_names, batch.label),
-    )

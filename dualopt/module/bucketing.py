@@ -7,7 +7,8 @@ from typing import Any
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch
 from dualopt.kernels.places import PlaceLike
-from dualopt.module.base import BaseModule, shapes_in
+from dualopt.module.base import BaseModule
+from dualopt.module.inputs import shapes_in
 from dualopt.module.module import Module
 from dualopt.nn.layer import Layer
 

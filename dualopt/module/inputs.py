@@ -4,9 +4,11 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dualopt.eager.ops.creation import constant, full, host_array
 from dualopt.eager.tensor import Tensor
-from dualopt.io import DataDesc
+from dualopt.io import DataBatch, DataDesc
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from dualopt.module.rows import joined, resized
 
@@ -150,3 +152,17 @@ class States:
                 tensor = resized(tensor, desc.batch_axis, rows)
             read.append((DataDesc(name, tensor.shape, tensor.dtype, desc.layout), tensor))
         return read
+
+
+def shapes_in(batch: DataBatch, module: Any, like: Sequence[DataDesc]) -> tuple[Any, Any]:
+    """Return the descriptions that a batch provides, or else its shapes, laid out `like` others."""
+    layouts = {desc.name: (desc.dtype, desc.layout) for desc in like}
+
+    def found(names: Sequence[str], arrays: Sequence[Any] | None) -> list[DataDesc]:
+        pairs = zip(names, arrays or (), strict=False)
+        return [DataDesc(name, np.shape(array), *layouts.get(name, ())) for name, array in pairs]
+
+    return (
+        batch.provide_data or found(module.data_names, batch.data),
+        batch.provide_label or found(module.label_names, batch.label),
+    )

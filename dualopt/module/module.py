@@ -23,7 +23,7 @@ from dualopt.module.group import Group
 from dualopt.module.inputs import Inputs, States, count_rows, described
 from dualopt.module.monitor import Monitor
 from dualopt.module.resuming import Prefix, checkpoint_path
-from dualopt.module.rows import Deal, part
+from dualopt.module.rows import Deal, part, rows_along
 from dualopt.module.updater import Updater, optimizer_from, store_from
 from dualopt.module.weights import Weights
 from dualopt.nn.initializer import Initializer
@@ -327,6 +327,7 @@ class Module(BaseModule):
             raise ValueError(f"pad must be from 0 to the batch's {size} rows, got {pad!r}")
         deal = Deal.of(size, size - pad, size - pad if training else size, axis, self._loads)
         self._run(deal, (data, self._states.read(size), labels if training else []), training)
+        self._given_labels, self._provided_labels = field("label"), field("provide_label")
         self._data.descs = [desc for desc, _ in data]
         self._labels.descs = [desc for desc, _ in labels] or self._labels.descs
 
@@ -424,14 +425,18 @@ class Module(BaseModule):
 
     def update_metric(self, eval_metric: EvalMetric, labels: Sequence[Any]) -> None:
         """Count the last batch, without its padding rows."""
-        (outputs, _), (_, deal) = self._real_outputs(), self._ran("update_metric")
-        axes = [desc.batch_axis for desc in self._labels.descs] or [0] * len(labels)
+        (_, deal), (outputs, _) = self._ran("update_metric"), self._real_outputs()
+        if not isinstance(labels, list | tuple | None):
+            raise TypeError(f"labels must be a list of arrays, got {type(labels).__name__}")
+        provided = self._provided_labels if labels is self._given_labels else None
         real = [
-            label if axis is None else label[(*[slice(None)] * axis, slice(deal.real))]
-            for label, axis in zip(labels or (), axes, strict=False)
+            array
+            if desc.batch_axis is None
+            else array[rows_along(desc.batch_axis, slice(deal.real))]
+            for desc, array in self._labels.read(labels, provided)
         ]
         if outputs:
-            eval_metric.update(real, outputs)
+            eval_metric.update(real or [label[: deal.real] for label in labels or ()], outputs)
 
     def install_monitor(self, mon: Monitor) -> None:
         """Have a monitor watch this module's batches."""

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dualopt.eager.dispatch import no_grad
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad
 from dualopt.nn.options import positive
 
 Source: TypeAlias = Callable[[Callable[[str], object]], Iterable[tuple[str, Tensor]]]

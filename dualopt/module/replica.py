@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from dualopt.eager import autodiff
-from dualopt.eager.dispatch import no_grad, set_grad_enabled
 from dualopt.eager.ops.creation import ones_like
 from dualopt.eager.ops.transfer import to
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad, set_grad_enabled
 from dualopt.jit.function import StaticFunction
 from dualopt.kernels.device import Device
 from dualopt.kernels.places import making_on

@@ -15,9 +15,14 @@ from dualopt.kernels.dtypes import DType
 from dualopt.kernels.places import making_on
 
 
+def rows_along(axis: int, span: slice) -> tuple[slice, ...]:
+    """Return the index of some rows."""
+    return (*[slice(None)] * axis, span)
+
+
 def part(array: Any, axis: int | None, span: slice, dtype: DType, device: Device) -> Tensor:
     """Return a copy of some rows of an array or tensor, or of all if it has no axis of rows."""
-    rows = array if axis is None else array[(*[slice(None)] * axis, span)]
+    rows = array if axis is None else array[rows_along(axis, span)]
     if isinstance(rows, Tensor) and rows._device is device:
         return to_tensor(rows, dtype)
     return constant(rows, dtype, device.place)
@@ -27,7 +32,7 @@ def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
     """Return a tensor cut short along an axis, or filled up with zeros."""
     shape = tensor.shape
     if size <= shape[axis]:
-        return tensor if size == shape[axis] else tensor[(*[slice(None)] * axis, slice(size))]
+        return tensor if size == shape[axis] else tensor[rows_along(axis, slice(size))]
     shape[axis] = size - shape[axis]
     with making_on(tensor._device):
         return concat([tensor, zeros(shape, tensor.dtype)], axis)

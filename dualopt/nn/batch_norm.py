@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import EAGER, in_mode, mode, no_grad
+from dualopt.eager.dispatch import EAGER, in_mode, mode
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import cast, full
 from dualopt.eager.ops.layout import reshape_to
@@ -13,6 +13,7 @@ from dualopt.eager.ops.training import keep_statistic, when_training
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import differ, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.nn.activations import activation_named
 from dualopt.nn.initializer import Constant

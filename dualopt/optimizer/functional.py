@@ -4,11 +4,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from dualopt.eager.dispatch import EAGER, apply_write, in_mode, no_grad
+from dualopt.eager.dispatch import EAGER, apply_write, in_mode
 from dualopt.eager.ops.creation import clone, to_tensor, zeros
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad
 from dualopt.graph.program import Program
 from dualopt.graph.recording import data, program_guard
 from dualopt.graph.replay import replay

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
@@ -12,15 +11,14 @@ from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
-from dualopt.kernels.eight_bit import RANGE
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import report, snapshot
+from dualopt.optimizer.checks import check_declarations
 from dualopt.optimizer.declarations import RATE, Accumulator, Choice, Number
 from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
-from dualopt.optimizer.fields import RESERVED
 from dualopt.optimizer.functional import Tensors, UpdateFunction
 from dualopt.optimizer.gate import LossScale
-from dualopt.optimizer.groups import SHARED_OPTIONS, Groups, ParamGroup
+from dualopt.optimizer.groups import Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.rate import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
@@ -80,7 +78,7 @@ class Optimizer:
         **options: Any,
     ) -> None:
         refuse_in_capture("making an optimizer", "Make it outside.")
-        self._check_declarations()
+        check_declarations(self)
         window = Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps)
         if weight_decay is not None:
             options["weight_decay"] = weight_decay
@@ -103,61 +101,6 @@ class Optimizer:
         self._function: UpdateFunction | None = None
         self.state: Tensors | None = None
         """The first state for `get_function`, set by `init`. `step` has a state of its own."""
-
-    def _check_declarations(self) -> None:
-        for attribute in ("hyperparameters", "accumulators"):
-            if not isinstance(given := getattr(self, attribute), Mapping):
-                raise TypeError(f"{attribute} must be a dict of declarations, got {given!r}")
-        taken = {
-            "lr",
-            "step",
-            "noise",
-            "params",
-            "learning_rate",
-            "grad_clip",
-            "accumulate_steps",
-            *SHARED_OPTIONS,
-        }
-        for name, kind in self.hyperparameters.items():
-            if not isinstance(kind, Number | Choice) or name in taken or not name.isidentifier():
-                raise TypeError(
-                    f"hyperparameter {name!r} must be a Number or a Choice, named by an identifier "
-                    f"other than {sorted(taken)}"
-                )
-        numbers = [
-            "lr",
-            *(n for n, kind in self.hyperparameters.items() if isinstance(kind, Number)),
-        ]
-        for name, declared in self.accumulators.items():
-            if (
-                not isinstance(declared, Accumulator)
-                or not isinstance(name, str)
-                or name in RESERVED
-                or name.endswith(RANGE)
-            ):
-                raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
-            if not isinstance(declared.initial, Real) and declared.initial not in numbers:
-                raise TypeError(
-                    f"accumulator {name!r} must start from a number or one of {numbers}"
-                )
-            rows = self.hyperparameters.get(declared.history or "")
-            if declared.history and (
-                declared.scalar or not isinstance(rows, Choice) or not rows.at_least
-            ):
-                raise TypeError(
-                    f"the history of accumulator {name!r} must name a Choice with at_least=1, "
-                    "and cannot be scalar"
-                )
-            if isinstance(declared.exact, str) and not isinstance(
-                self.hyperparameters.get(declared.exact), Choice
-            ):
-                raise TypeError(f"exact of accumulator {name!r} must be a bool or name a Choice")
-            summed = self.accumulators.get(declared.sum_of or "")
-            if declared.sum_of and not (declared.exact and getattr(summed, "history", None)):
-                raise TypeError(
-                    f"accumulator {name!r} must be exact, and its sum_of must name an accumulator "
-                    "with a history"
-                )
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         """Return an element's new value, and a dict of its accumulators that change.

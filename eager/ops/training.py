@@ -1,10 +1,11 @@
 """Ops that mark what a model does only while it trains, for programs that are to evaluate."""
 
-from dualopt.eager.dispatch import apply, apply_write, no_grad
+from dualopt.eager.dispatch import apply, apply_write
 from dualopt.eager.op import Op, each, like_input
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.writes import WRITE
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import no_grad
 
 ALIAS = Op("alias", like_input, view=lambda device, shape, x: x)
 WHEN_TRAINING = Op(

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import capturing
-from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode, is_grad_enabled, no_grad
+from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import cast, clone, constant, place_of
 from dualopt.eager.ops.indexing import getitem, positions_along
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import Operand, as_tensor
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import is_grad_enabled, no_grad
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.launch import Array

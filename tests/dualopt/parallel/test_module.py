@@ -194,6 +194,23 @@ def test_buckets_share_weights_optimizer_and_carried_state(fresh):
     np.testing.assert_allclose(module.get_states()[0], state.numpy(), atol=1e-12)
     assert [part.shape for part in module.get_states(False)[0]] == [[3, 4], [2, 4]]
     assert module.get_outputs()[0].shape == [7, 5, 6]
+    module.switch_bucket(4, given[2].provide_data, given[2].provide_label)
+    assert module.get_outputs()[0].shape == [4, 5, 6]
+
+
+def test_inputs_and_labels_are_matched_by_name_whatever_the_iterators_order():
+    class Pair(nn.Layer):
+        def forward(self, a, b):
+            return a, 2 * b
+
+    a, b = np.arange(5.0), np.ones(5)
+    data = NDArrayIter({"b": b, "a": a}, {"twice": 2 * b, "same": a}, 3)
+    module = Module(Pair(), None, ["a", "b"], ["same", "twice"], contexts(2))
+    module.bind(data.provide_data, data.provide_label, for_training=False)
+    module.init_params()
+    assert module.score(data, "mse") == [("mse", 0)]
+    with pytest.raises(TypeError, match="list of arrays"):
+        module.update_metric(metric.MSE(), a)
 
 
 def test_a_state_needs_a_shape_and_keeps_it():
