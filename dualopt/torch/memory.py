@@ -1,6 +1,7 @@
 """Seeing torch's memory as our tensors, and ours as torch's, without a copy."""
 
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +45,9 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     device = device_at(str(plain.device) if plain.is_cuda else "cpu")
     with device.active():
         array = device.xp.from_dlpack(bits)
+        if device.is_host and not array.flags.writeable:  # older torch cannot say that it is
+            interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+            array = device.xp.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
         return Tensor(array if bits is plain else array.view(BFLOAT16), device)
 
 
