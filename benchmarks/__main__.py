@@ -43,7 +43,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "growth": lambda options, rounds: models.programs_table(),
     "tensors": lambda options, rounds: step.growth(rounds),
     "ranks": lambda options, rounds: ranks.table(rounds),
-    "startup": lambda options, rounds: startup.table(rounds),
+    "startup": lambda options, rounds: startup.table(2 * rounds),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import memory
 from benchmarks.tables import Table
-from benchmarks.timing import medians, verdict
+from benchmarks.timing import medians, more_if_quick, verdict
 from benchmarks.whole_steps import prepare
 from dualopt import static
 
@@ -42,6 +42,7 @@ def _first_call_and_peak(library: str, model: str) -> tuple[float, int]:
 def _rows(model: str, rounds: int) -> Iterator[list[str]]:
     libraries = ["static", "eager", "torch"] + ["jax.jit"] * (model != "distilgpt2")
     alone = {name: memory.in_new_process(_first_call_and_peak, name, model) for name in libraries}
+    rounds = more_if_quick(rounds, model == "small")
     times = medians({name: (lambda: None, prepare(name, model)()) for name in libraries}, rounds)
     for name, (first, peak) in alone.items():
         judged = ["", ""]

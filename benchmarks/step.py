@@ -9,7 +9,7 @@ from types import ModuleType
 import dualopt
 from benchmarks import memory
 from benchmarks.tables import Row, Table
-from benchmarks.timing import medians, verdict
+from benchmarks.timing import medians, more_if_quick, verdict
 from benchmarks.workloads import NETWORKS, Workload
 
 # The least speed relative to torch.
@@ -39,7 +39,7 @@ def _step_rows(workload: Workload, rounds: int) -> Iterator[Row]:
             name: (update.move_gradients if buffers == "fresh" else lambda: None, update.step)
             for name, update in updates.items()
         }
-        times = medians(entries, rounds)
+        times = medians(entries, more_if_quick(rounds, workload.size != "gpt2"))
         judged = verdict(times["torch"] / times["dualopt"], TARGETS.get(workload))
         yield [workload, buffers, *_comparison(times), judged]
 

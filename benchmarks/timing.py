@@ -14,6 +14,11 @@ _LEAST_STEPS = 3
 _DISTURBED = 4  # on a busy machine, spinning workers can cost a step whole time slices
 
 
+def more_if_quick(rounds: int, quick: bool) -> int:
+    """Return the turns for a row. A shared machine's speed swings between short turns."""
+    return 4 * rounds if quick else rounds
+
+
 def verdict(ratio: float, target: float | None) -> str:
     """Return whether a ratio meets its target, if it has one."""
     return "" if target is None else f"{target}×: {'met' if ratio >= target else 'MISSED'}"

@@ -1,19 +1,9 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
-from dualopt import (
-    amp,
-    distributed,
-    io,
-    jit,
-    kvstore,
-    metric,
-    module,
-    nn,
-    optimizer,
-    regularizer,
-    static,
-    testing,
-)
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from dualopt import nn, optimizer, regularizer
 from dualopt.checkpoint import load, save
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
@@ -110,6 +100,20 @@ from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads
 from dualopt.kernels.device import CPUPlace, CUDAPlace
 from dualopt.kernels.places import get_device, set_device
 from dualopt.nn.parameters import ParamAttr, create_parameter
+
+if TYPE_CHECKING:
+    from dualopt import amp, distributed, io, jit, kvstore, metric, module, static, testing
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a package on first use, so that a script starts without those it does not need."""
+        if name not in __all__:
+            raise AttributeError(f"module 'dualopt' has no attribute {name!r}")
+        return _import_module(f"dualopt.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

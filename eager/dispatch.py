@@ -165,8 +165,10 @@ class _Eager:
             arrays, device = list(map(_array_of, inputs)), common_device(op.name, inputs)
         for tensor in op.writes(*inputs, **attrs):
             tensor._memory.written = now
+        if device.is_host:
+            return op.forward(device, None, *arrays, **attrs)
         with device.active():
-            op.forward(device, None, *arrays, **attrs)
+            return op.forward(device, None, *arrays, **attrs)
 
     def last_write(self, memory: Memory) -> int:
         return memory.written

@@ -218,7 +218,7 @@ class UpdatePlan:
         """Do one step. An interrupt finds it done or not begun."""
         if self._tensors:
             self._read_tensors()
-        else:
+        elif not self.device.is_host:
             self._numbers.push()
         if self._is_one_call:
             self._runner.run(gradient_addresses)

@@ -23,10 +23,10 @@ class RateSource:
 
     def current(self) -> float | Tensor:
         """Return the rate of the next step."""
+        if type(self.given) is float:
+            return self.given
         if isinstance(self.given, LRScheduler):
             return RATE.checked("the scheduler's learning rate", self.given())
-        if (
-            isinstance(self.given, Tensor) and self.given._device is CPU
-        ):  # a GPU's would need a wait
-            RATE.checked("learning_rate", self.given)
+        if isinstance(self.given, Tensor) and self.given._device is CPU:
+            RATE.checked("learning_rate", self.given)  # a GPU's would need a wait
         return self.given

@@ -31,7 +31,7 @@ def _pool() -> tuple[Callable[..., int], ctypes.c_int] | None:
     try:
         library = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
         run, count = library.gotoblas_pthread, ctypes.c_int.in_dll(library, "blas_cpu_number")
-    except (AttributeError, OSError, ValueError):  # another BLAS
+    except (AttributeError, OSError, ValueError):  # another BLAS, or one that hides these
         return None
     names = ("scipy_openblas_get_parallel64_", "openblas_get_parallel")
     if not any(getattr(library, name, int)() == _PTHREADS for name in names):
