@@ -52,10 +52,7 @@ class _OnReplicas:
         place(engine, Placement())
         self._placement = engine.placement
         engine.route = Taken() if len(replicas) > 1 or reducer.world else None
-        self._twins = [
-            Engine(engine.definition, engine.groups, engine.rate, engine.multipliers)
-            for _ in replicas[1:]
-        ]
+        self._twins = [engine.twin() for _ in replicas[1:]]
         self._scales: dict[Engine, LossScale] = {}
         self._loads: int | None = None
 

@@ -71,6 +71,10 @@ class Engine:
         """Whether the last step was under a loss scaler."""
         return self._scale is not None
 
+    def twin(self) -> "Engine":
+        """Return an engine with this one's rule, groups and rate, and no state yet."""
+        return Engine(self.definition, self.groups, self.rate, self.multipliers)
+
     def row(self, member: Member) -> Row:
         """Return a parameter as a step would see it now."""
         share, group = self.placement.share(member), self.groups.groups[member.group]

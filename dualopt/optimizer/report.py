@@ -83,9 +83,13 @@ def _traffic(kernel: Kernel) -> tuple[int, int]:
 
 def bytes_moved(engine: Engine) -> int:
     """Return how many bytes a step's passes over the elements read and write."""
+    return _moved(engine, _rows(engine))
+
+
+def _moved(engine: Engine, rows: list[Row]) -> int:
     return sum(
         sum(_traffic(kernel)) * row.share.tensor._data.size
-        for row in _rows(engine)
+        for row in rows
         for kernel in filter(_is_pass, _kernels(engine.traced(row.signature)))
     )
 
@@ -113,5 +117,5 @@ def explain(engine: Engine) -> str:
             lines.append(f"    state {name}: {field.dtype.name}, {_bytes(size)}")
     values = sum(row.share.tensor.size for row in rows)
     heading = f"{engine.definition.name}: {len(rows):,} tensors, {values:,} values"
-    total = f"  a step moves {_bytes(bytes_moved(engine))}; the state takes {_bytes(state)}"
+    total = f"  a step moves {_bytes(_moved(engine, rows))}; the state takes {_bytes(state)}"
     return "\n".join([heading, *lines, f"{total} ({state / max(values, 1):.2f} bytes per value)"])

@@ -36,7 +36,7 @@ def copy_state(source: Engine, engine: Engine, placement: Placement) -> None:
     """Give an engine a placement, and a copy of the state of `source`, which may be itself."""
     members = engine.groups.members
     whole = {p: _whole_state(source, member) for p, member in members.items()}
-    placed = Engine(engine.definition, engine.groups, engine.rate, engine.multipliers)
+    placed = engine.twin()
     placed.placement = placement
     states = {p: _own_state(placed, member, whole[p]) for p, member in members.items()}
     engine.placement = placement
