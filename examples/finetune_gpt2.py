@@ -5,7 +5,6 @@ would shadow Hugging Face's package of that name.
 """
 
 import argparse
-import math
 import statistics
 import time
 from importlib import import_module
@@ -14,12 +13,11 @@ from typing import Any
 
 import torch
 import transformers
-from texts import InputError, read_text, sample_text, split_blocks
+from texts import InputError, parse_options, read_text, sample_text, split_blocks
 
 import dualopt.torch
 
 MODEL = "distilbert/distilgpt2"
-CONTEXT = 1024
 
 
 def find_checkpoint(folder: Path, steps: int) -> Path:
@@ -168,12 +166,7 @@ def main() -> None:
         metavar="CHECKPOINT",
         help="go on from a checkpoint, at its learning rate (default: the newest in --out)",
     )
-    options = parser.parse_args()
-    for name in ("steps", "batch_size", "save_every", "lr"):
-        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
-            parser.error(f"--{name.replace('_', '-')} must be a number above 0, got {value}")
-    if not 2 <= options.block_size <= CONTEXT:
-        parser.error(f"--block-size must be from 2 to {CONTEXT}, got {options.block_size}")
+    options = parse_options(parser, "steps", "batch_size", "save_every", "lr")
     transformers.logging.disable_progress_bar()
     try:
         finetune(options)

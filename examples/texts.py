@@ -1,6 +1,8 @@
 """Reading a text file to train on, and cutting its tokens into blocks."""
 
+import argparse
 import codecs
+import math
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,6 +20,8 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+CONTEXT = 1024
 
 
 class InputError(Exception):
@@ -64,3 +68,14 @@ def split_blocks(tokens: list[int], size: int) -> tuple[NDArray[Any], NDArray[An
     blocks = np.array(tokens[: count * size], np.int64).reshape(count, size)
     held = min(max(count // 10, 1), MOST_HELD_OUT)
     return blocks[:-held], blocks[-held:]
+
+
+def parse_options(parser: argparse.ArgumentParser, *positive: str) -> argparse.Namespace:
+    """Parse the command line, and check the block size and the options that must be above 0."""
+    options = parser.parse_args()
+    for name in positive:
+        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be a number above 0, got {value}")
+    if not 2 <= options.block_size <= CONTEXT:
+        parser.error(f"--block-size must be from 2 to {CONTEXT}, got {options.block_size}")
+    return options

@@ -5,7 +5,6 @@ would shadow Hugging Face's package of that name.
 """
 
 import argparse
-import math
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ import numpy as np
 import transformers
 from gpt2 import GPT2, MODEL, pretrained
 from numpy.typing import NDArray
-from texts import InputError, read_text, sample_text, split_blocks
+from texts import InputError, parse_options, read_text, sample_text, split_blocks
 from tqdm import trange
 
 import dualopt
 from dualopt import Tensor, jit, nn, optimizer
 
-CONTEXT, TOLERANCE = 1024, 1e-3
+TOLERANCE = 1e-3
 
 
 def distance_from_transformers(model: GPT2, tokens: NDArray[Any]) -> float:
@@ -99,12 +98,7 @@ def main() -> None:
         action="store_false",
         help="skip the check, which needs torch",
     )
-    options = parser.parse_args()
-    for name in ("steps", "batch_size", "lr"):
-        if not 0 < (value := getattr(options, name)) < math.inf:
-            parser.error(f"--{name.replace('_', '-')} must be a number above 0, got {value}")
-    if not 2 <= options.block_size <= CONTEXT:
-        parser.error(f"--block-size must be from 2 to {CONTEXT}, got {options.block_size}")
+    options = parse_options(parser, "steps", "batch_size", "lr")
     transformers.logging.disable_progress_bar()
     try:
         finetune(options)
