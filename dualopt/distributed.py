@@ -10,11 +10,11 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.launch import Array
 from dualopt.kvstore.store import KVStore
-from dualopt.kvstore.team import Team
-from dualopt.kvstore.world import world
-from dualopt.optimizer.declarations import Choice, Number
+from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.engine import Update
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.options import Choice, Number
+from dualopt.parallel.team import Team
+from dualopt.parallel.world import world
 
 __all__ = ["distributed_optimizer", "get_rank", "get_world_size"]
 

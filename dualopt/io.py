@@ -14,7 +14,7 @@ from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.dtypes import DType, DTypeLike, as_dtype
 from dualopt.kernels.places import making_on
-from dualopt.nn.options import one_of, positive
+from dualopt.options import one_of, positive
 
 __all__ = ["DataBatch", "DataDesc", "NDArrayIter"]
 

@@ -5,7 +5,7 @@ import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from dualopt.kernels.trace import Value, sign
+from dualopt.kernels.ir.trace import Value, sign
 
 __all__ = ["L1Decay", "L2Decay"]
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.shapes import as_int
-from dualopt.kernels.noise import derive
+from dualopt.kernels.codecs.noise import derive
 
 
 class Generator:

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words
-from dualopt.kernels.lines import LineKernel
 
 HostArray: TypeAlias = NDArray[Any]
 Call: TypeAlias = Callable[[], object]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dualopt.kernels.ir import BLOCK, Kernel
+from dualopt.kernels.ir.nodes import BLOCK, Kernel
 
 Array: TypeAlias = Any
 """An array of some device: NumPy's on the CPU, CuPy's on a GPU."""

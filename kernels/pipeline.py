@@ -15,10 +15,10 @@ import numpy as np
 
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
-from dualopt.kernels.ir import BLOCK, Kernel, Level, Node, Slot, Store, depths, ordered
+from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Node, Slot, Store, depths, ordered
+from dualopt.kernels.ir.reductions import fold
+from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, Value, load, store
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
-from dualopt.kernels.reductions import fold
-from dualopt.kernels.trace import FIRST, WHOLE_SIZE, Value, load, store
 
 _SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)
 FOLD = Kernel("fold", (store(_SUMS, fold("sum", load(Slot("terms", FLOAT64), Level.ELEMENT))),))

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dualopt.kernels.codecs import Plain
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.device import Call, Device, LineLauncher
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
-from dualopt.kernels.ir import Level, Node, Slot, node
+from dualopt.kernels.ir.lines import LineKernel
+from dualopt.kernels.ir.nodes import Level, Node, Slot, node
+from dualopt.kernels.ir.trace import Value, index, minimum, typed, word
 from dualopt.kernels.launch import Array
-from dualopt.kernels.lines import LineKernel
-from dualopt.kernels.trace import Value, index, minimum, typed, word
 
 Formula: TypeAlias = Callable[..., Value]
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
-from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
+from dualopt.kernels.ir.lines import PARTIALS, LineKernel
+from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
 from dualopt.kernels.launch import Array, Launch, Table, Words, count_blocks
-from dualopt.kernels.lines import PARTIALS, LineKernel
 
 
 def _powi(base: Any, count: Any) -> Any:

@@ -6,8 +6,8 @@ from dualopt.amp.casts import half_dtype
 from dualopt.eager.ops.transfer import convert
 from dualopt.kernels.dtypes import FLOAT32, DTypeLike
 from dualopt.nn import Layer
-from dualopt.nn.options import refuse
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.base import Optimizer
+from dualopt.options import refuse
 
 
 def _all_of(given: Any, kinds: tuple[type, ...], what: str) -> list[Any]:

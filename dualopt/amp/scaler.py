@@ -15,9 +15,9 @@ from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
 from dualopt.kernels.places import device_at
-from dualopt.optimizer.declarations import Choice, Number
+from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.gate import LossScale, scalar
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.options import Choice, Number
 
 _SCALE = Number(at_least=2.0**-126, at_most=2.0**127)
 _COUNT, _PERIOD = Choice(0, at_least=0, at_most=2**62), Choice(1, at_least=1)

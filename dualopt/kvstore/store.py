@@ -14,10 +14,10 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.dtypes import BOOL, FLOATS
-from dualopt.kvstore.reducer import Reducer, form_of, overwrite
-from dualopt.kvstore.server import Server, load_states, save_states
-from dualopt.kvstore.world import world
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.base import Optimizer
+from dualopt.parallel.reducer import Reducer, form_of, overwrite
+from dualopt.parallel.server import Server, load_states, save_states
+from dualopt.parallel.world import world
 
 KINDS = ("local", "device", "dist_sync")
 

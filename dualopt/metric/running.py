@@ -8,7 +8,7 @@ import numpy as np
 
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.dtypes import HALVES
-from dualopt.nn.options import positive
+from dualopt.options import positive
 
 
 def _arrays(given: Any) -> list[HostArray]:

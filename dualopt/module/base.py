@@ -11,7 +11,6 @@ from dualopt.checkpoint.files import load_onto
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch
 from dualopt.kernels.cpu.device import CPU
-from dualopt.kvstore.server import save_once
 from dualopt.kvstore.store import KVStore
 from dualopt.metric.running import EvalMetric, create
 from dualopt.module import resuming
@@ -23,9 +22,10 @@ from dualopt.module.rows import joined
 from dualopt.module.updater import Updater
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
+from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.lr import ReduceOnPlateau
-from dualopt.optimizer.lr.arguments import count as counted
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.options import count as counted
+from dualopt.parallel.server import save_once
 
 Callbacks: TypeAlias = Callable[..., object] | Sequence[Callable[..., object]] | None
 

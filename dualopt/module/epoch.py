@@ -6,10 +6,10 @@ from importlib import import_module
 from itertools import count, islice
 from typing import Any
 
+from dualopt import options
 from dualopt.io import DataBatch
-from dualopt.kvstore.world import World
 from dualopt.metric.running import EvalMetric
-from dualopt.optimizer.lr import arguments
+from dualopt.parallel.world import World
 
 
 def pass_over(
@@ -18,7 +18,7 @@ def pass_over(
     """Return an iterator over the first batches of an iterator with `reset()`, or of a list."""
     if reset and hasattr(data, "reset"):
         data.reset()
-    return islice(data, None if most is None else arguments.count("num_batch", most, 0))
+    return islice(data, None if most is None else options.count("num_batch", most, 0))
 
 
 def said(metric: EvalMetric) -> str:

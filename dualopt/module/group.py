@@ -10,14 +10,14 @@ from dualopt.eager.ops.transfer import to
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataDesc
+from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.dtypes import FLOATS
-from dualopt.kernels.noise import derive
-from dualopt.kvstore.reducer import Weighing
 from dualopt.module.replica import Replica
 from dualopt.module.rows import Deal, joined, part, total
 from dualopt.module.updater import Updater
 from dualopt.module.weights import Weights
 from dualopt.nn.layer import Layer
+from dualopt.parallel.reducer import Weighing
 
 Described = Sequence[tuple[DataDesc, Any]]
 

@@ -28,9 +28,8 @@ from dualopt.module.updater import Updater, optimizer_from, store_from
 from dualopt.module.weights import Weights
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import one_of
-from dualopt.optimizer.declarations import Number
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.base import Optimizer
+from dualopt.options import Number, one_of
 
 
 def _names(given: Sequence[str] | None, what: str) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
-from dualopt.nn.options import positive
+from dualopt.options import positive
 
 Source: TypeAlias = Callable[[Callable[[str], object]], Iterable[tuple[str, Tensor]]]
 

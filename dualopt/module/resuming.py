@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from dualopt.checkpoint.files import as_path, load_onto
 from dualopt.eager.generator import get_rng_state, set_rng_state
 from dualopt.kernels.cpu.device import CPU
-from dualopt.kvstore.server import save_once
 from dualopt.module.updater import Updater
-from dualopt.optimizer.lr.arguments import count
+from dualopt.options import count
+from dualopt.parallel.server import save_once
 
 Prefix: TypeAlias = str | os.PathLike[str]
 

@@ -9,12 +9,12 @@ from dualopt import optimizer as optimizers
 from dualopt.amp.scaler import GradScaler
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.launch import Array
-from dualopt.kvstore.reducer import Weighing
-from dualopt.kvstore.server import load_states, save_states
 from dualopt.kvstore.store import KVStore
-from dualopt.kvstore.team import Named, Team
 from dualopt.module.weights import Weights
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.base import Optimizer
+from dualopt.parallel.reducer import Weighing
+from dualopt.parallel.server import load_states, save_states
+from dualopt.parallel.team import Named, Team
 
 _LARGE = 2**24  # with a larger tensor, the host's update would keep the devices waiting
 _BY_NAME = {

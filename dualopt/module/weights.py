@@ -9,10 +9,10 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
-from dualopt.kvstore.reducer import form_of, overwrite
 from dualopt.nn import weights
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
+from dualopt.parallel.reducer import form_of, overwrite
 
 
 def _moved(network: Layer, loss: Any, device: Device) -> tuple[Layer, Any]:

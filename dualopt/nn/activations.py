@@ -11,7 +11,7 @@ from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import compute_dtype
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import one_of, refuse
+from dualopt.options import one_of, refuse
 
 
 def relu6(x: Tensor, name: str | None = None) -> Tensor:

@@ -18,8 +18,8 @@ from dualopt.kernels.dtypes import BOOL, FLOAT16, FLOATS
 from dualopt.nn.dropout import dropout
 from dualopt.nn.layer import Layer
 from dualopt.nn.linear import Linear
-from dualopt.nn.options import fraction, positive, refuse
 from dualopt.nn.parameters import AttrLike
+from dualopt.options import fraction, positive, refuse
 
 _HEADS_FIRST = (0, 2, 1, 3)
 

@@ -18,8 +18,8 @@ from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.nn.activations import activation_named
 from dualopt.nn.initializer import Constant
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import fraction, one_of, positive, refuse
 from dualopt.nn.parameters import AttrLike
+from dualopt.options import fraction, one_of, positive, refuse
 
 _FORMATS = ("NC", "NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC")
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from dualopt.kernels.trace import Value, clip, isfinite, maximum, where
+from dualopt.kernels.ir.trace import Value, clip, isfinite, maximum, where
 
 
 class GradientClip(ABC):

@@ -16,9 +16,9 @@ from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.initializer import Normal
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import one_of, positive
 from dualopt.nn.parameters import AttrLike
 from dualopt.nn.windows import Padding, Size, Slide, channels_first, in_format, pair, unfold, window
+from dualopt.options import one_of, positive
 
 _PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

@@ -10,7 +10,7 @@ from dualopt.eager.ops.training import when_training
 from dualopt.eager.shapes import as_axes
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import fraction, one_of, refuse
+from dualopt.options import fraction, one_of, refuse
 
 
 def _check(p: float, inplace: bool, mode: str) -> None:

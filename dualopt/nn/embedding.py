@@ -14,8 +14,8 @@ from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import positive, refuse
 from dualopt.nn.parameters import AttrLike
+from dualopt.options import positive, refuse
 
 
 def _infer(table: Spec, ids: Spec) -> Inferred:

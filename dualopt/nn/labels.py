@@ -11,11 +11,11 @@ from dualopt.eager.shapes import Dim, Spec, as_int, differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
-from dualopt.kernels.elementary import exp, log
+from dualopt.kernels.ir.elementary import exp, log
+from dualopt.kernels.ir.reductions import line_max, line_sum
+from dualopt.kernels.ir.trace import Value, index, maximum, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
-from dualopt.kernels.reductions import line_max, line_sum
-from dualopt.kernels.trace import Value, index, maximum, where
 
 
 def as_labels(label: Any, beside: Tensor | None = None) -> Tensor:

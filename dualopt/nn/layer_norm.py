@@ -14,8 +14,8 @@ from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.initializer import Constant
 from dualopt.nn.layer import Layer
-from dualopt.nn.options import fraction
 from dualopt.nn.parameters import AttrLike
+from dualopt.options import fraction
 
 
 def _normalized(shape: int | Sequence[int]) -> Shape:

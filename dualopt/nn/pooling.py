@@ -17,7 +17,6 @@ from dualopt.eager.ops.slicing import concat
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import INT32, compute_dtype
 from dualopt.nn.activations import Bound
-from dualopt.nn.options import one_of, positive
 from dualopt.nn.windows import (
     Padding,
     Size,
@@ -28,6 +27,7 @@ from dualopt.nn.windows import (
     window,
     window_sizes,
 )
+from dualopt.options import one_of, positive
 
 
 def _geometry(kernel: Size, stride: Size | None, padding: Padding, ceil: bool, form: str) -> Window:

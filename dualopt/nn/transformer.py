@@ -11,8 +11,8 @@ from dualopt.nn.dropout import Dropout
 from dualopt.nn.layer import Layer
 from dualopt.nn.layer_norm import LayerNorm
 from dualopt.nn.linear import Linear
-from dualopt.nn.options import positive
 from dualopt.nn.parameters import AttrLike
+from dualopt.options import positive
 
 
 def _for_both(name: str, attr: AttrLike | Sequence[AttrLike]) -> list[AttrLike]:

@@ -14,7 +14,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array
-from dualopt.nn.options import one_of, positive
+from dualopt.options import one_of, positive
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int] | Sequence[Sequence[int]]

@@ -1,21 +1,22 @@
 """Optimizers: each is one short rule, run as a fused kernel in either mode."""
 
 from dualopt.optimizer import lr, rules
-from dualopt.optimizer.adadelta import Adadelta
-from dualopt.optimizer.adagrad import Adagrad
-from dualopt.optimizer.adam import Adam, AdamW
-from dualopt.optimizer.adamax import Adamax
-from dualopt.optimizer.asgd import ASGD
-from dualopt.optimizer.declarations import Accumulator, Choice, Number
-from dualopt.optimizer.lamb import Lamb
-from dualopt.optimizer.lion import Lion
-from dualopt.optimizer.nadam import NAdam
-from dualopt.optimizer.optimizer import Optimizer
-from dualopt.optimizer.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
-from dualopt.optimizer.radam import RAdam
-from dualopt.optimizer.rmsprop import RMSProp
-from dualopt.optimizer.rprop import Rprop
-from dualopt.optimizer.sgd import SGD, Momentum, MomentumSGD
+from dualopt.optimizer.algorithms.adadelta import Adadelta
+from dualopt.optimizer.algorithms.adagrad import Adagrad
+from dualopt.optimizer.algorithms.adam import Adam, AdamW
+from dualopt.optimizer.algorithms.adamax import Adamax
+from dualopt.optimizer.algorithms.asgd import ASGD
+from dualopt.optimizer.algorithms.lamb import Lamb
+from dualopt.optimizer.algorithms.lion import Lion
+from dualopt.optimizer.algorithms.nadam import NAdam
+from dualopt.optimizer.algorithms.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
+from dualopt.optimizer.algorithms.radam import RAdam
+from dualopt.optimizer.algorithms.rmsprop import RMSProp
+from dualopt.optimizer.algorithms.rprop import Rprop
+from dualopt.optimizer.algorithms.sgd import SGD, Momentum, MomentumSGD
+from dualopt.optimizer.base import Optimizer
+from dualopt.optimizer.declarations import Accumulator
+from dualopt.options import Choice, Number
 
 __all__ = [
     "ASGD",

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from dualopt.kernels.eight_bit import RANGE
-from dualopt.optimizer.declarations import Accumulator, Choice, Number
+from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.fields import RESERVED
 from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.options import Choice, Number
 
 
 def check_declarations(optimizer: Any) -> None:

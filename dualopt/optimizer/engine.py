@@ -13,10 +13,10 @@ from dualopt.eager.caller import users_frame
 from dualopt.eager.op import Op
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES, INT64
 from dualopt.kernels.launch import Array
-from dualopt.kernels.noise import derive
 from dualopt.optimizer.fields import Field
 from dualopt.optimizer.gate import LossScale, Window, scalar
 from dualopt.optimizer.groups import Groups, Member

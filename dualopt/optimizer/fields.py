@@ -3,8 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
+from dualopt.kernels.codecs.low_bit import ranges_shape
 from dualopt.kernels.dtypes import DType
-from dualopt.kernels.eight_bit import ranges_shape
 
 RESERVED = ("step", "master", "accumulated", "seen", "noise", "norms", "norm_ranks")
 """The names of the state that the base keeps beside a rule's accumulators."""

@@ -12,9 +12,9 @@ import numpy as np
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from dualopt.kernels.ir import Kernel, Level, Slot
-from dualopt.kernels.reductions import Squares, serial_sum
-from dualopt.kernels.trace import Value, isfinite, load, store, where
+from dualopt.kernels.ir.nodes import Kernel, Level, Slot
+from dualopt.kernels.ir.reductions import Squares, serial_sum
+from dualopt.kernels.ir.trace import Value, isfinite, load, store, where
 
 
 def cell(name: str, dtype: DType = FLOAT64, at: int = 0) -> Value:

@@ -9,7 +9,7 @@ from dualopt.eager.tensor import Revision, Tensor
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer.declarations import RATE, Choice, Number
+from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import L2Decay, Regularizer
 
 Declared = Mapping[str, Number | Choice]

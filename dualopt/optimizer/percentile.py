@@ -7,9 +7,9 @@ sorting would take many.
 import math
 
 from dualopt.kernels.dtypes import FLOAT64, INT64
-from dualopt.kernels.ir import Kernel, Level, Slot
-from dualopt.kernels.reductions import fold
-from dualopt.kernels.trace import Value, index, isfinite, load, minimum, store, where
+from dualopt.kernels.ir.nodes import Kernel, Level, Slot
+from dualopt.kernels.ir.reductions import fold
+from dualopt.kernels.ir.trace import Value, index, isfinite, load, minimum, store, where
 
 WINDOW = 100
 LIMIT = Slot("percentile limit", FLOAT64)

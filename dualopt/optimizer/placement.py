@@ -9,7 +9,7 @@ import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import HostArray
-from dualopt.kernels.ir import BLOCK
+from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.kernels.launch import count_blocks
 from dualopt.optimizer.fields import Field
 from dualopt.optimizer.groups import Member

@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
-from dualopt.optimizer.declarations import RATE
 from dualopt.optimizer.lr import LRScheduler
+from dualopt.options import RATE
 
 Rate: TypeAlias = float | Tensor | LRScheduler
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
-from dualopt.kernels.ir import Kernel
+from dualopt.kernels.ir.nodes import Kernel
 from dualopt.optimizer.engine import Engine
 from dualopt.optimizer.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.plan import by_signature

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, HALVES
-from dualopt.optimizer.declarations import RATE, Choice
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
 from dualopt.optimizer.placement import Share
 from dualopt.optimizer.tracing import Definition, Signature
+from dualopt.options import RATE, Choice
 from dualopt.regularizer import Regularizer
 
 

@@ -6,9 +6,9 @@ Beside these, traced values have arithmetic, `**`, `abs`, comparisons, and `&`, 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from dualopt.kernels.elementary import exp, log
-from dualopt.kernels.reductions import mean, norm, total
-from dualopt.kernels.trace import (
+from dualopt.kernels.ir.elementary import exp, log
+from dualopt.kernels.ir.reductions import mean, norm, total
+from dualopt.kernels.ir.trace import (
     TraceError,
     Value,
     clip,
@@ -19,7 +19,7 @@ from dualopt.kernels.trace import (
     sqrt,
     where,
 )
-from dualopt.kernels.trace import whole_size as size
+from dualopt.kernels.ir.trace import whole_size as size
 
 __all__ = [
     "Fields",

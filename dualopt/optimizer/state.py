@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels import eight_bit
+from dualopt.kernels.codecs import low_bit
+from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOATS, INT32, UINT8, DType
-from dualopt.kernels.eight_bit import RANGE
 from dualopt.optimizer.fields import Field
 
 State: TypeAlias = dict[str, Tensor]
@@ -42,7 +42,7 @@ def _fresh(parameter: Tensor, name: str, fields: Layout, number: Callable[[str],
     array = device.zeros(field.shape(parameter._shape), field.dtype)
     initial: Any = number(field.initial) if isinstance(field.initial, str) else field.initial
     if initial and field.dtype in (UINT8, INT32):
-        code, ranges = eight_bit.constant(initial, signed=bool(field.signed))
+        code, ranges = low_bit.constant(initial, signed=bool(field.signed))
         initial = code if field.dtype == UINT8 else device.upload(ranges)
     elif not initial:
         return Tensor(array, device)
@@ -138,7 +138,7 @@ def _recoded(name: str, state: State, parameter: Tensor, fields: Layout) -> Stat
         arrays = (state[name]._data, made[name], made[name + RANGE])
     else:
         arrays = (made[name], state[name]._data, state[name + RANGE]._data)
-    eight_bit.recode(device, *arrays, signed=bool(fields[name].signed), encode=encode)
+    low_bit.recode(device, *arrays, signed=bool(fields[name].signed), encode=encode)
     return {n: Tensor(array, device) for n, array in made.items()}
 
 

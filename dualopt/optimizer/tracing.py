@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-from dualopt.kernels.codecs import Codec, Mastered, Plain, StochasticBfloat16
+from dualopt.kernels.codecs.low_bit import RANGE, EightBit
+from dualopt.kernels.codecs.masters import Mastered, StochasticBfloat16
+from dualopt.kernels.codecs.noise import derive, dither, rounding_bits
+from dualopt.kernels.codecs.plain import Codec, Plain
 from dualopt.kernels.dtypes import (
     BOOL,
     FLOAT32,
@@ -21,18 +24,27 @@ from dualopt.kernels.dtypes import (
     DType,
     compute_dtype,
 )
-from dualopt.kernels.eight_bit import RANGE, EightBit
-from dualopt.kernels.ir import Kernel, Level, Store
-from dualopt.kernels.noise import derive, dither, rounding_bits
+from dualopt.kernels.ir.nodes import Kernel, Level, Store
+from dualopt.kernels.ir.reductions import Squares
+from dualopt.kernels.ir.trace import (
+    FIRST,
+    TraceError,
+    Value,
+    index,
+    size,
+    store,
+    typed,
+    where,
+    word,
+)
 from dualopt.kernels.pipeline import Pipeline, stage
-from dualopt.kernels.reductions import Squares
-from dualopt.kernels.trace import FIRST, TraceError, Value, index, size, store, typed, where, word
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import gate, percentile
-from dualopt.optimizer.declarations import Accumulator, Choice, Number
+from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.fields import Field
 from dualopt.optimizer.gate import SQUARES, cell
 from dualopt.optimizer.rules import Fields, Updated
+from dualopt.options import Choice, Number
 from dualopt.regularizer import Regularizer
 
 

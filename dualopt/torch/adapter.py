@@ -9,8 +9,8 @@ import torch
 
 from dualopt import optimizer
 from dualopt.nn.clip import ClipGradByGlobalNorm
-from dualopt.nn.options import refuse
 from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.options import refuse
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.memory import from_torch, on_stream_of
 from dualopt.torch.translation import Dialect

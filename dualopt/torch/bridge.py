@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.declarations import Choice
-from dualopt.optimizer.optimizer import Optimizer
+from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.plan import UpdatePlan
 from dualopt.optimizer.state import Layout
+from dualopt.options import Choice
 from dualopt.torch.link import Link, link_to
 from dualopt.torch.memory import check_supported, to_torch
 from dualopt.torch.translation import Dialect, taken

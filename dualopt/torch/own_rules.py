@@ -3,8 +3,8 @@
 from typing import Any
 
 from dualopt import optimizer
-from dualopt.nn.options import refuse
 from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.options import refuse
 from dualopt.torch.adapter import Optimizer
 
 _CLASSES: dict[type[optimizer.Optimizer], type[Optimizer]] = {}

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from dualopt.optimizer.presets import preset_options
+from dualopt.optimizer.algorithms.presets import preset_options
 from dualopt.torch.standard import Adagrad, Adam, Betas
 
 

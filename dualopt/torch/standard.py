@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from dualopt import optimizer
-from dualopt.optimizer.adamax import TorchAdamax
-from dualopt.optimizer.decoupled import with_decoupled_decay
-from dualopt.optimizer.rmsprop import TorchRMSProp
-from dualopt.optimizer.sgd import TorchSGD
+from dualopt.optimizer.algorithms.adamax import TorchAdamax
+from dualopt.optimizer.algorithms.decoupled import with_decoupled_decay
+from dualopt.optimizer.algorithms.rmsprop import TorchRMSProp
+from dualopt.optimizer.algorithms.sgd import TorchSGD
 from dualopt.torch.adapter import Optimizer
 
 Betas = tuple[Any, Any]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.dtypes import FLOAT32, DType
-from dualopt.kernels.eight_bit import RANGE
 from dualopt.optimizer.state import Layout, State, check_saved, loaded
 from dualopt.torch.link import Link, link_in_order
 from dualopt.torch.memory import from_torch, memory_order, to_torch

@@ -15,9 +15,9 @@ from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Scalar, Tensor
-from dualopt.kernels import trace
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES
+from dualopt.kernels.ir import trace
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula
 

@@ -12,11 +12,11 @@ from dualopt.eager.shapes import Spec, as_axis
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import DTypeLike, compute_dtype
-from dualopt.kernels.elementary import exp, log
+from dualopt.kernels.ir.elementary import exp, log
+from dualopt.kernels.ir.reductions import line_max, line_sum
+from dualopt.kernels.ir.trace import Value, sqrt
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
-from dualopt.kernels.reductions import line_max, line_sum
-from dualopt.kernels.trace import Value, sqrt
 
 
 def _infer_along(x: Spec, *others: Spec, axis: int) -> Inferred:

@@ -12,10 +12,10 @@ from dualopt.eager.ops.creation import clone, zeros_like
 from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels import elementary, trace
 from dualopt.kernels.dtypes import BOOL, FLOATS
+from dualopt.kernels.ir import elementary, trace
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.pointwise import Formula
-from dualopt.kernels.trace import Value
 
 Function = Callable[..., Tensor]
 

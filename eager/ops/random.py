@@ -10,14 +10,14 @@ from dualopt.eager.op import Op, as_given
 from dualopt.eager.ops.creation import cast, float_dtype
 from dualopt.eager.shapes import Shape, as_int, as_shape
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels import trace
+from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
-from dualopt.kernels.elementary import normal_quantile
+from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.elementary import normal_quantile
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
-from dualopt.kernels.noise import unit_interval
 from dualopt.kernels.pointwise import Formula, run_pointwise
-from dualopt.kernels.trace import Value
 
 
 def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:

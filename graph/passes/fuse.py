@@ -9,10 +9,10 @@ from dualopt.eager.op import Op
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.passes.routine import Routine
 from dualopt.graph.program import Instruction
-from dualopt.kernels.codecs import rounded
+from dualopt.kernels.codecs.plain import rounded
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.pointwise import bind_pointwise
-from dualopt.kernels.trace import Value
 
 _MOST_OPS, _MOST_INPUTS = 32, 12  # beyond these a kernel spills registers, and compiles slowly
 

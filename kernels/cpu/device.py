@@ -13,8 +13,8 @@ from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.device import Call, CPUPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words
-from dualopt.kernels.lines import LineKernel
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14  # elements; aligning costs a microsecond

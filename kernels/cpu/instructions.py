@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from dualopt.kernels.ir import Node
+from dualopt.kernels.ir.nodes import Node
 
 I32, I64, POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
 

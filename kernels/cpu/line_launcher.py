@@ -10,7 +10,7 @@ from dualopt.kernels.cpu.render_lines import render_lines
 from dualopt.kernels.cpu.target import Target, compile_function
 from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.device import Call, LineLauncher
-from dualopt.kernels.lines import LineKernel
+from dualopt.kernels.ir.lines import LineKernel
 
 _COST_PER_THREAD = 6_000_000  # less work than this is done before a worker has woken
 _FEW_ELEMENTS = 1 << 14  # for these, the time to compile matters more than the time to run

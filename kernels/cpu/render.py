@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from dualopt.kernels import halves
+from dualopt.kernels.codecs import halves
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.dtypes import INT64, DType
-from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
-from dualopt.kernels.trace import Value
+from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
+from dualopt.kernels.ir.trace import Value
 
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
 

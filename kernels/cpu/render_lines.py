@@ -9,8 +9,8 @@ from llvmlite import ir
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER
 from dualopt.kernels.cpu.render import Function, without_half_ops
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.ir import FOLDS, Level, Node, Sweep, fold_identity
-from dualopt.kernels.lines import PARTIALS, LineKernel
+from dualopt.kernels.ir.lines import PARTIALS, LineKernel
+from dualopt.kernels.ir.nodes import FOLDS, Level, Node, Sweep, fold_identity
 
 _LONG = 24  # ops
 

@@ -9,7 +9,7 @@ import numpy as np
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target, compile_function
 from dualopt.kernels.cpu.tasks import Tasks
-from dualopt.kernels.ir import Kernel
+from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Launch, Table, Words, count_blocks, cut_rows
 
 _BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken

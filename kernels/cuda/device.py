@@ -15,9 +15,9 @@ from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
 from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
-from dualopt.kernels.ir import Kernel
+from dualopt.kernels.ir.lines import LineKernel
+from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Array, Launch, Runner
-from dualopt.kernels.lines import LineKernel
 
 
 class _ForeignStream(NamedTuple):

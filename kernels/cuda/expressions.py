@@ -3,7 +3,7 @@
 import numpy as np
 
 from dualopt.kernels.dtypes import BOOL, FLOAT32, DType
-from dualopt.kernels.ir import Node
+from dualopt.kernels.ir.nodes import Node
 
 _INFIX = {
     "add": "+",

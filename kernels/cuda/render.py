@@ -11,7 +11,7 @@ from functools import cache
 from importlib import resources
 
 from dualopt.kernels.cuda.expressions import expression, literal, type_name
-from dualopt.kernels.ir import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
+from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
 
 THREADS = 128
 

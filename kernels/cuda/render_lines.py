@@ -4,8 +4,8 @@ from functools import cache
 
 from dualopt.kernels.cuda.expressions import literal, type_name
 from dualopt.kernels.cuda.render import THREADS, Emitter
-from dualopt.kernels.ir import FOLDS, Level, Node, Sweep, fold_identity
-from dualopt.kernels.lines import PARTIALS, LineKernel
+from dualopt.kernels.ir.lines import PARTIALS, LineKernel
+from dualopt.kernels.ir.nodes import FOLDS, Level, Node, Sweep, fold_identity
 
 LINES_PER_BLOCK = THREADS // PARTIALS
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dualopt.kernels.cuda.render import THREADS
 from dualopt.kernels.device import Device
-from dualopt.kernels.ir import Kernel
+from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Launch, Table, Words, cut_rows
 
 _PIECE_BLOCKS = 16

@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from dualopt.kernels.codecs import Plain
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.cpu.device import CpuDevice
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.ir import Level, Slot
+from dualopt.kernels.ir.nodes import Level, Slot
+from dualopt.kernels.ir.trace import load, store
 from dualopt.kernels.launch import Live
 from dualopt.kernels.pipeline import stage
 from dualopt.kernels.reference import ReferenceRunner, run_lines
-from dualopt.kernels.trace import load, store
 from tests.bits import assert_same_bits
 
 GUARD = np.full(72, 0xA5, np.uint8)  # wider than a vector, and it leaves the array off its line

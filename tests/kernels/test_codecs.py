@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dualopt.kernels.codecs import Mastered, Plain
+from dualopt.kernels.codecs.masters import Mastered
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, awkward, evaluate, run_against_reference

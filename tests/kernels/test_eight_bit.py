@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dualopt.kernels.codecs import Plain
-from dualopt.kernels.eight_bit import EightBit
+from dualopt.kernels.codecs.low_bit import EightBit
+from dualopt.kernels.codecs.plain import Plain
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, run_against_reference
 

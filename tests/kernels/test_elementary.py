@@ -6,10 +6,10 @@ from statistics import NormalDist
 import numpy as np
 import pytest
 
-from dualopt.kernels import elementary
+from dualopt.kernels.codecs.noise import derive, unit_interval
 from dualopt.kernels.dtypes import INT64, UINT64
-from dualopt.kernels.noise import derive, unit_interval
-from dualopt.kernels.trace import typed
+from dualopt.kernels.ir import elementary
+from dualopt.kernels.ir.trace import typed
 from tests.bits import assert_same_bits
 from tests.kernels.harness import all_pairs, awkward, evaluate
 

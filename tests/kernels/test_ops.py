@@ -6,10 +6,10 @@ import operator as op
 import numpy as np
 import pytest
 
-from dualopt.kernels import trace
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT32
-from dualopt.kernels.ir import Level, Slot
-from dualopt.kernels.trace import store, word
+from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.nodes import Level, Slot
+from dualopt.kernels.ir.trace import store, word
 from tests.bits import assert_same_bits
 from tests.kernels.harness import all_pairs, awkward, evaluate, item, run_against_reference
 

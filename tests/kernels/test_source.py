@@ -7,10 +7,10 @@ import pytest
 
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import host, optimized
-from dualopt.kernels.elementary import exp
-from dualopt.kernels.ir import Kernel
+from dualopt.kernels.ir.elementary import exp
+from dualopt.kernels.ir.nodes import Kernel
+from dualopt.kernels.ir.trace import sqrt, store
 from dualopt.kernels.launch import Launch
-from dualopt.kernels.trace import sqrt, store
 from tests.kernels.harness import host_targets, item
 
 

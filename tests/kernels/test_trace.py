@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, UINT32, as_dtype
-from dualopt.kernels.ir import Level, ordered
-from dualopt.kernels.reductions import fold
-from dualopt.kernels.trace import TraceError, index, store, typed, where
+from dualopt.kernels.ir.nodes import Level, ordered
+from dualopt.kernels.ir.reductions import fold
+from dualopt.kernels.ir.trace import TraceError, index, store, typed, where
 from tests.kernels.harness import item
 
 X, RATE = item("x", "f4"), item("rate", "f8", Level.ROW)

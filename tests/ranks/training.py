@@ -14,8 +14,8 @@ import dualopt
 from dualopt import amp, jit, kvstore, nn, optimizer, static
 from dualopt.distributed import distributed_optimizer, get_rank, get_world_size
 from dualopt.io import DataBatch
-from dualopt.kvstore import world
 from dualopt.module import Module
+from dualopt.parallel import world
 from tests.dualopt.parallel.setups import (
     OPTIMIZERS,
     batches,

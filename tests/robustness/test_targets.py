@@ -18,8 +18,8 @@ from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.render_lines import render_lines
 from dualopt.kernels.cpu.target import Target, optimized
 from dualopt.kernels.dtypes import FLOATS, INTEGERS
-from dualopt.kvstore import sums
 from dualopt.optimizer import report
+from dualopt.parallel import sums
 from tests.dualopt.optimizer import runs
 from tests.dualopt.optimizer.catalog import CASES
 from tests.eager import cases

@@ -2,7 +2,7 @@
 
 import math
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -29,8 +29,8 @@ class CosineAnnealingDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.T_max = arguments.count("T_max", T_max)
-        self.eta_min = arguments.rate("eta_min", eta_min)
+        self.T_max = options.count("T_max", T_max)
+        self.eta_min = options.rate("eta_min", eta_min)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -56,9 +56,9 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.T_0 = arguments.count("T_0", T_0)
-        self.T_mult = arguments.count("T_mult", T_mult)
-        self.eta_min = arguments.rate("eta_min", eta_min)
+        self.T_0 = options.count("T_0", T_0)
+        self.T_mult = options.count("T_mult", T_mult)
+        self.eta_min = options.rate("eta_min", eta_min)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from itertools import pairwise
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.cosine import along_cosine
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
@@ -33,14 +33,14 @@ class OneCycleLR(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        peak = arguments.rate("max_learning_rate", max_learning_rate)
-        self.total_steps = arguments.count("total_steps", total_steps)
-        first = peak / arguments.real("divide_factor", divide_factor, above=0)
-        last = arguments.rate("end_learning_rate", end_learning_rate)
-        self.anneal_strategy = arguments.word("anneal_strategy", anneal_strategy, "cos", "linear")
-        returns = arguments.flag("three_phase", three_phase)
+        peak = options.rate("max_learning_rate", max_learning_rate)
+        self.total_steps = options.count("total_steps", total_steps)
+        first = peak / options.real("divide_factor", divide_factor, above=0)
+        last = options.rate("end_learning_rate", end_learning_rate)
+        self.anneal_strategy = options.one_of("anneal_strategy", anneal_strategy, "cos", "linear")
+        returns = options.flag("three_phase", three_phase)
         limit = {"below": 0.5} if returns else {"at_most": 1.0}
-        share = arguments.real("phase_pct", phase_pct, at_least=0, **limit)
+        share = options.real("phase_pct", phase_pct, at_least=0, **limit)
         top = share * self.total_steps - 1
         back = [(2 * top, first)] if returns else []
         self._corners = [(0.0, first), (top, peak), *back, (self.total_steps - 1, last)]
@@ -85,15 +85,15 @@ class CyclicLR(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        low = arguments.rate("base_learning_rate", base_learning_rate)
-        self.max_lr = arguments.real("max_learning_rate", max_learning_rate, at_least=low)
-        self.step_size_up = arguments.count("step_size_up", step_size_up)
+        low = options.rate("base_learning_rate", base_learning_rate)
+        self.max_lr = options.real("max_learning_rate", max_learning_rate, at_least=low)
+        self.step_size_up = options.count("step_size_up", step_size_up)
         down = step_size_up if step_size_down is None else step_size_down
-        self.step_size_down = arguments.count("step_size_down", down)
-        self.mode = arguments.word("mode", mode, "triangular", "triangular2", "exp_range")
-        self.exp_gamma = arguments.real("exp_gamma", exp_gamma, above=0)
-        self.scale_fn = None if scale_fn is None else arguments.function("scale_fn", scale_fn)
-        self.scale_mode = arguments.word("scale_mode", scale_mode, "cycle", "iterations")
+        self.step_size_down = options.count("step_size_down", down)
+        self.mode = options.one_of("mode", mode, "triangular", "triangular2", "exp_range")
+        self.exp_gamma = options.real("exp_gamma", exp_gamma, above=0)
+        self.scale_fn = None if scale_fn is None else options.function("scale_fn", scale_fn)
+        self.scale_mode = options.one_of("scale_mode", scale_mode, "cycle", "iterations")
         if scale_fn is not None and mode != "triangular":
             raise ValueError(f"scale_fn takes the place of mode: give only one, got mode={mode!r}")
         if exp_gamma != 1 and mode != "exp_range":

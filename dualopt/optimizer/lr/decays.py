@@ -2,7 +2,7 @@
 
 import math
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -17,7 +17,7 @@ class ExponentialDecay(LRScheduler):
     def __init__(
         self, learning_rate: float, gamma: float, last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        self.gamma = arguments.real("gamma", gamma, above=0, at_most=1)
+        self.gamma = options.real("gamma", gamma, above=0, at_most=1)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -35,7 +35,7 @@ class NaturalExpDecay(LRScheduler):
     def __init__(
         self, learning_rate: float, gamma: float, last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        self.gamma = arguments.real("gamma", gamma, at_least=0)
+        self.gamma = options.real("gamma", gamma, at_least=0)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -53,7 +53,7 @@ class InverseTimeDecay(LRScheduler):
     def __init__(
         self, learning_rate: float, gamma: float, last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        self.gamma = arguments.real("gamma", gamma, at_least=0)
+        self.gamma = options.real("gamma", gamma, at_least=0)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -80,10 +80,10 @@ class PolynomialDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.decay_steps = arguments.count("decay_steps", decay_steps)
-        self.end_lr = arguments.rate("end_lr", end_lr)
-        self.power = arguments.real("power", power, above=0)
-        self.cycle = arguments.flag("cycle", cycle)
+        self.decay_steps = options.count("decay_steps", decay_steps)
+        self.end_lr = options.rate("end_lr", end_lr)
+        self.power = options.real("power", power, above=0)
+        self.cycle = options.flag("cycle", cycle)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -111,9 +111,9 @@ class LinearLR(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.total_steps = arguments.count("total_steps", total_steps)
-        self.start_factor = arguments.real("start_factor", start_factor, above=0, at_most=1)
-        self.end_factor = arguments.real("end_factor", end_factor, at_least=0, at_most=1)
+        self.total_steps = options.count("total_steps", total_steps)
+        self.start_factor = options.real("start_factor", start_factor, above=0, at_most=1)
+        self.end_factor = options.real("end_factor", end_factor, at_least=0, at_most=1)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:

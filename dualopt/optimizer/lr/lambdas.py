@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -21,7 +21,7 @@ class LambdaDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.lr_lambda = arguments.function("lr_lambda", lr_lambda)
+        self.lr_lambda = options.function("lr_lambda", lr_lambda)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -43,7 +43,7 @@ class MultiplicativeDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.lr_lambda = arguments.function("lr_lambda", lr_lambda)
+        self.lr_lambda = options.function("lr_lambda", lr_lambda)
         # An epoch and its product, so that a step costs one call of lr_lambda and not t calls.
         self._known = 0, 1.0
         super().__init__(learning_rate, last_epoch, verbose)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dualopt import options
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.lr import arguments
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -37,9 +37,9 @@ class ReduceOnPlateau(LRScheduler):
     """
 
     _state_checks = LRScheduler._state_checks | {
-        "best": lambda name, best: None if best is None else arguments.real(name, best),
-        "num_bad_epochs": partial(arguments.count, at_least=0),
-        "cooldown_counter": partial(arguments.count, at_least=0),
+        "best": lambda name, best: None if best is None else options.real(name, best),
+        "num_bad_epochs": partial(options.count, at_least=0),
+        "cooldown_counter": partial(options.count, at_least=0),
     }
 
     def __init__(
@@ -55,16 +55,16 @@ class ReduceOnPlateau(LRScheduler):
         epsilon: float = 1e-8,
         verbose: bool = False,
     ) -> None:
-        self.mode = arguments.word("mode", str(mode).lower(), "min", "max")
-        self.factor = arguments.real("factor", factor, at_least=0, below=1)
-        self.patience = arguments.count("patience", patience, at_least=0)
-        self.threshold = arguments.real("threshold", threshold, at_least=0)
-        self.threshold_mode = arguments.word(
+        self.mode = options.one_of("mode", str(mode).lower(), "min", "max")
+        self.factor = options.real("factor", factor, at_least=0, below=1)
+        self.patience = options.count("patience", patience, at_least=0)
+        self.threshold = options.real("threshold", threshold, at_least=0)
+        self.threshold_mode = options.one_of(
             "threshold_mode", str(threshold_mode).lower(), "rel", "abs"
         )
-        self.cooldown = arguments.count("cooldown", cooldown, at_least=0)
-        self.min_lr = arguments.rate("min_lr", min_lr)
-        self.epsilon = arguments.real("epsilon", epsilon, at_least=0)
+        self.cooldown = options.count("cooldown", cooldown, at_least=0)
+        self.min_lr = options.rate("min_lr", min_lr)
+        self.epsilon = options.real("epsilon", epsilon, at_least=0)
         super().__init__(learning_rate, verbose=verbose)
 
     def _start(self) -> None:
@@ -77,9 +77,7 @@ class ReduceOnPlateau(LRScheduler):
     def step(self, metrics: float | Tensor, epoch: float | None = None) -> None:  # type: ignore[override]
         """Take an epoch's metric, a number or a one-element tensor. Print only a reduction."""
         metric = _metric(metrics)
-        self.last_epoch = (
-            self.last_epoch + 1 if epoch is None else arguments.position("epoch", epoch)
-        )
+        self.last_epoch = self.last_epoch + 1 if epoch is None else options.position("epoch", epoch)
         if self.cooldown_counter:
             self.cooldown_counter -= 1
         elif self._improves(metric):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from dualopt import options
 from dualopt.eager.capturing import Moving, deferred
-from dualopt.optimizer.lr import arguments
 
 
 class LRScheduler:
@@ -25,8 +25,8 @@ class LRScheduler:
     """
 
     _state_checks: ClassVar[dict[str, Callable[[str, Any], Any]]] = {
-        "last_epoch": arguments.position,
-        "last_lr": arguments.rate,
+        "last_epoch": options.position,
+        "last_lr": options.rate,
     }
 
     last_lr = Moving[float]()
@@ -39,9 +39,9 @@ class LRScheduler:
     def __init__(
         self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
     ) -> None:
-        self.base_lr = self.last_lr = arguments.rate("learning_rate", learning_rate)
-        self.last_epoch = arguments.count("last_epoch", last_epoch, at_least=-1)
-        self.verbose = arguments.flag("verbose", verbose)
+        self.base_lr = self.last_lr = options.rate("learning_rate", learning_rate)
+        self.last_epoch = options.count("last_epoch", last_epoch, at_least=-1)
+        self.verbose = options.flag("verbose", verbose)
         self._start()
 
     def _start(self) -> None:
@@ -59,9 +59,9 @@ class LRScheduler:
     def step(self, epoch: float | None = None) -> None:
         """Go on to the next epoch, or to the given one. A step that raises changes nothing."""
         before = self.last_epoch
-        self.last_epoch = before + 1 if epoch is None else arguments.position("epoch", epoch)
+        self.last_epoch = before + 1 if epoch is None else options.position("epoch", epoch)
         try:
-            self.last_lr = arguments.rate("the scheduler's learning rate", float(self.get_lr()))
+            self.last_lr = options.rate("the scheduler's learning rate", float(self.get_lr()))
         except BaseException:
             self.last_epoch = before
             raise

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -23,8 +23,8 @@ class StepDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.step_size = arguments.count("step_size", step_size)
-        self.gamma = arguments.real("gamma", gamma, at_least=0, at_most=1)
+        self.step_size = options.count("step_size", step_size)
+        self.gamma = options.real("gamma", gamma, at_least=0, at_most=1)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -47,8 +47,8 @@ class MultiStepDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.milestones = arguments.rising("milestones", milestones)
-        self.gamma = arguments.real("gamma", gamma, at_least=0, at_most=1)
+        self.milestones = options.rising("milestones", milestones)
+        self.gamma = options.real("gamma", gamma, at_least=0, at_most=1)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -70,8 +70,8 @@ class PiecewiseDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.boundaries = arguments.rising("boundaries", boundaries)
-        self.values = arguments.each("values", values, arguments.rate)
+        self.boundaries = options.rising("boundaries", boundaries)
+        self.values = options.each("values", values, options.rate)
         if len(self.values) != len(self.boundaries) + 1:
             raise ValueError(
                 f"values must have {len(self.boundaries) + 1} items, one more than boundaries, "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dualopt.optimizer.lr import arguments
+from dualopt import options
 from dualopt.optimizer.lr.plateau import ReduceOnPlateau
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
@@ -27,8 +27,8 @@ class NoamDecay(LRScheduler):
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.d_model = arguments.real("d_model", d_model, above=0)
-        self.warmup_steps = arguments.real("warmup_steps", warmup_steps, above=0)
+        self.d_model = options.real("d_model", d_model, above=0)
+        self.warmup_steps = options.real("warmup_steps", warmup_steps, above=0)
         super().__init__(learning_rate, last_epoch, verbose)
 
     def get_lr(self) -> float:
@@ -60,11 +60,11 @@ class LinearWarmup(LRScheduler):
         if isinstance(learning_rate, ReduceOnPlateau):
             raise TypeError("LinearWarmup cannot step a ReduceOnPlateau: it has no metric to pass")
         if not isinstance(learning_rate, LRScheduler):
-            learning_rate = arguments.rate("learning_rate", learning_rate)
+            learning_rate = options.rate("learning_rate", learning_rate)
         self.learning_rate = learning_rate
-        self.warmup_steps = arguments.count("warmup_steps", warmup_steps)
-        self.start_lr = arguments.rate("start_lr", start_lr)
-        self.end_lr = arguments.real("end_lr", end_lr, at_least=self.start_lr)
+        self.warmup_steps = options.count("warmup_steps", warmup_steps)
+        self.start_lr = options.rate("start_lr", start_lr)
+        self.end_lr = options.real("end_lr", end_lr, at_least=self.start_lr)
         super().__init__(self.start_lr, last_epoch, verbose)
 
     def get_lr(self) -> float:

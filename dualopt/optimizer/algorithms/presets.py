@@ -1,0 +1,104 @@
+"""bitsandbytes' classes: our rules under its signatures, with the bits fixed by the name."""
+
+from typing import Any, ClassVar
+
+from dualopt.optimizer.algorithms.adagrad import Adagrad
+from dualopt.optimizer.algorithms.adam import Adam, AdamW
+from dualopt.optimizer.base import Decay, Parameters
+from dualopt.optimizer.rate import Rate
+from dualopt.options import refuse
+
+
+def preset_options(
+    bits: int,
+    optim_bits: int | None,
+    args: Any,
+    min_8bit_size: int,
+    percentile_clipping: int,
+    block_wise: bool,
+    is_paged: bool = False,
+) -> dict[str, Any]:
+    """Return the storage options that end each of bitsandbytes' signatures."""
+    if optim_bits not in (None, bits):
+        raise ValueError(f"this class has {bits}-bit state, got optim_bits={optim_bits!r}")
+    refuse("args", args is not None, "pass each option by its name")
+    refuse("is_paged", is_paged, "state stays on its parameter's device")
+    return {
+        "optim_bits": bits,
+        "min_8bit_size": min_8bit_size,
+        "percentile_clipping": percentile_clipping,
+        "block_wise": block_wise,
+    }
+
+
+class Adagrad32bit(Adagrad):
+    """`Adagrad` under bitsandbytes' signature."""
+
+    _bits: ClassVar[int] = 32
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: Rate = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: Decay = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        optim_bits: int | None = None,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        **options: Any,
+    ) -> None:
+        options |= preset_options(
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise
+        )
+        options |= {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(lr, eps, params, weight_decay, **options)
+
+
+class Adagrad8bit(Adagrad32bit):
+    """`Adagrad` with 8-bit state, under bitsandbytes' signature.
+
+    >>> opt = optimizer.Adagrad8bit(nn.Linear(128, 128, bias_attr=False).parameters())
+    >>> opt.explain().endswith("(1.03 bytes per value)")
+    True
+    """
+
+    _bits = 8
+
+
+class Adam8bit(Adam):
+    """`Adam` with 8-bit state, under bitsandbytes' signature."""
+
+    _default_decay: ClassVar[float] = 0.0
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Decay = None,
+        amsgrad: bool = False,
+        optim_bits: int | None = None,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        options |= preset_options(
+            8, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+        )
+        beta1, beta2 = betas
+        decay = self._default_decay if weight_decay is None else weight_decay
+        super().__init__(lr, beta1, beta2, eps, params, decay, amsgrad=amsgrad, **options)
+
+
+class AdamW8bit(Adam8bit, AdamW):
+    """`AdamW` with 8-bit state, under bitsandbytes' signature. The default decay is 0.01."""
+
+    _default_decay = 0.01

@@ -1,0 +1,297 @@
+"""The base of every optimizer: all that is written once, around a subclass's rule."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+
+from dualopt.eager import autodiff, generator
+from dualopt.eager.capturing import depend_on, refuse_in_capture
+from dualopt.eager.dispatch import apply_write
+from dualopt.eager.tensor import Tensor
+from dualopt.graph.backward import parameter_gradients
+from dualopt.graph.program import Program
+from dualopt.nn.clip import GradientClip
+from dualopt.optimizer import report, snapshot
+from dualopt.optimizer.checks import check_declarations
+from dualopt.optimizer.declarations import Accumulator
+from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
+from dualopt.optimizer.functional import Tensors, UpdateFunction
+from dualopt.optimizer.gate import LossScale
+from dualopt.optimizer.groups import Groups, ParamGroup
+from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.rate import Rate, RateSource
+from dualopt.optimizer.rules import Fields, Updated, Value
+from dualopt.optimizer.tracing import Definition
+from dualopt.options import RATE, Choice, Number
+from dualopt.regularizer import Regularizer
+
+Parameters: TypeAlias = Iterable[Any] | None
+Decay: TypeAlias = float | Regularizer | None
+Clip: TypeAlias = GradientClip | None
+
+
+class Optimizer:
+    """An optimizer is its hyperparameters, its accumulators and one pure function, `rule`.
+
+    A step clips each gradient, adds the decay, applies the rule and stores the result, in one
+    fused kernel. It leaves `p.grad` as it was, and skips parameters that are frozen or have none.
+
+    Args:
+        learning_rate: A number, a one-element tensor that is read at each step, or a scheduler.
+        parameters: Parameters, `(name, parameter)` pairs, or groups: dicts with "params" and any
+            options, of which "learning_rate" multiplies the optimizer's. With None, `minimize`
+            takes every trainable parameter that its loss depends on.
+        weight_decay: A number or `L2Decay` adds `wd * p` to the gradient; `L1Decay` adds
+            `wd * sign(p)`. A parameter's own regularizer wins.
+        grad_clip: One of `nn.ClipGradByValue`, `ClipGradByNorm` and `ClipGradByGlobalNorm`.
+        name: What reports and programs call this optimizer.
+        accumulate_steps: With k, a step only adds the gradients up, in float32, and every k-th
+            updates by their mean. A missing gradient counts as zero, unless all k were missing.
+        options: The subclass's hyperparameters, and these, which a group can set too.
+            `multi_precision=True` keeps a float32 master of each half-precision parameter;
+            `stochastic_rounding=True` instead rounds bfloat16 parameters without bias.
+            `optim_bits=8` stores accumulators in a byte for each value, for tensors of at least
+            `min_8bit_size` values. `percentile_clipping=k` scales a gradient down to the k-th
+            percentile of its last 100 norms. `maximize=True` climbs the loss.
+
+    >>> class SignDescent(optimizer.Optimizer):
+    ...     def rule(self, p, g, state, hyper):
+    ...         return p - hyper.lr * optimizer.rules.sign(g), {}
+    >>> w = dualopt.Parameter([1.0, -1.0])
+    >>> _ = SignDescent(0.25, [w]).minimize((w * w).sum())
+    >>> w.tolist()
+    [0.75, -0.75]
+    """
+
+    hyperparameters: ClassVar[Mapping[str, Number | Choice]] = {}
+    accumulators: ClassVar[Mapping[str, Accumulator]] = {}
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        parameters: Parameters = None,
+        weight_decay: Decay | Tensor = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+        *,
+        accumulate_steps: int = 1,
+        **options: Any,
+    ) -> None:
+        refuse_in_capture("making an optimizer", "Make it outside.")
+        check_declarations(self)
+        window = Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps)
+        if weight_decay is not None:
+            options["weight_decay"] = weight_decay
+        self._groups = Groups(self.hyperparameters, {**options, "grad_clip": grad_clip})
+        self._adopts = parameters is None
+        if parameters is not None:
+            self._groups.add_all(parameters)
+        title = type(self).__name__ if name is None else str(name)
+        definition = Definition(
+            title,
+            _weakly(self.rule),
+            self.hyperparameters,
+            self.accumulators,
+            window,
+            generator.current().seed,
+        )
+        rate = RateSource(learning_rate)
+        self._engine = Engine(definition, self._groups, rate, _weakly(self.multipliers))
+        self._scaling: tuple[LossScale | None, bool] = (None, True)
+        self._function: UpdateFunction | None = None
+        self.state: Tensors | None = None
+        """The first state for `get_function`, set by `init`. `step` has a state of its own."""
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        """Return an element's new value, and a dict of its accumulators that change.
+
+        It is called once, on traced values, to build the kernel. `state` has the accumulators.
+        `hyper` has the hyperparameters, `lr`, and `step`, which counts this parameter's updates
+        from 1.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define rule(self, p, g, state, hyper)"
+        )
+
+    def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
+        """Return by what "lr", or any `Number`, is multiplied for one parameter."""
+        return {}
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient, or record that update in the program."""
+        if not self._groups.groups:
+            raise RuntimeError(
+                "this optimizer has no parameters: pass parameters=model.parameters(), or call "
+                "minimize(loss), which takes those that the loss depends on"
+            )
+        parameters = self._groups.parameters
+        found = autodiff.gradients(parameters)
+        gradients = [gradient for gradient in found if gradient is not None]
+        if len(gradients) < len(found):
+            parameters = [
+                p for p, gradient in zip(parameters, found, strict=True) if gradient is not None
+            ]
+        self._apply(parameters, gradients)
+
+    def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        depend_on(self._groups, "layout_changes")
+        if gradients or self._engine.route is not None:  # other ranks wait for this one
+            apply_write(
+                FUSED_UPDATE,
+                gradients,
+                update=Update(self._engine, parameters, self, *self._scaling),
+            )
+
+    @contextmanager
+    def _under_scale(self, scale: LossScale | None, still_scaled: bool) -> Iterator[None]:
+        """Have the body's steps check, and perhaps unscale, their gradients."""
+        self._scaling = (scale, still_scaled)
+        try:
+            yield
+        finally:
+            self._scaling = (None, True)
+
+    def minimize(
+        self,
+        loss: Tensor,
+        startup_program: Program | None = None,
+        parameters: Iterable[Tensor | str] | None = None,
+        no_grad_set: Iterable[Tensor | str] | None = None,
+    ) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:
+        """Run the reverse walk from `loss`, unless it has run from there already, and step.
+
+        Args:
+            startup_program: Needs no ops from an optimizer: a startup program resets the state of
+                the parameters that it initializes.
+            parameters: Update only these, given as parameters or names.
+            no_grad_set: Do not update these.
+
+        Returns:
+            An empty list, where Paddle has its ops, and the `(parameter, gradient)` pairs.
+        """
+        listed, left_out = (None if x is None else list(x) for x in (parameters, no_grad_set))
+        pairs = dict(parameter_gradients(loss, listed, left_out))
+        members = self._groups.members
+        if strangers := [p for p in pairs if p not in members]:
+            if self._adopts:
+                self.add_param_group({"params": strangers})
+            elif listed is not None:
+                raise ValueError("minimize was given a parameter that this optimizer does not have")
+        if listed is None:  # as in step(), a gradient from an earlier backward() counts too
+            pairs.update(parameter_gradients(loss, members, left_out))
+        # Others' gradients go along, so that a recorded update serves a group that is added later.
+        self._apply(list(pairs), list(pairs.values()))
+        return [], [(p, pairs[p]) for p in members if p in pairs]
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Take the gradients away. `set_to_zero` decides whether `p.grad` reads as zeros or None.
+
+        Either way, a parameter that gets no new gradient is skipped by the next step.
+        """
+        depend_on(self._groups, "layout_changes")
+        autodiff.clear_gradients(self._groups.parameters, set_to_zero)
+
+    @property
+    def param_groups(self) -> tuple[ParamGroup, ...]:
+        """The groups, as dicts. Setting a number in one acts from the next step, in both modes."""
+        return tuple(self._groups.groups)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add parameters with options of their own. They follow the rate, and start at step 1."""
+        with self._engine.stepping:
+            self._groups.add(param_group)
+            if self._engine.route is not None:
+                self._engine.route.admit()
+
+    def get_lr(self) -> float:
+        """Return the rate of the next step, before any group's or parameter's multiplier."""
+        refuse_in_capture("get_lr()", "Call it outside.")
+        return float(self._engine.rate.current())
+
+    def set_lr(self, value: float | Tensor) -> None:
+        """Set the rate, for programs that are already recorded too."""
+        refuse_in_capture("set_lr()", "Call it outside, or step a scheduler inside.")
+        if self._engine.rate.scheduler is not None:
+            raise RuntimeError("a scheduler sets this optimizer's rate; use set_lr_scheduler")
+        self._engine.rate.given = RATE.checked("learning_rate", value)
+
+    def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
+        """Take the rate from a scheduler from now on."""
+        refuse_in_capture("set_lr_scheduler()", "Call it outside.")
+        if not isinstance(scheduler, LRScheduler):
+            raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
+        self._engine.rate.given = scheduler
+
+    @property
+    def _kind(self) -> str:
+        """The name of the class that has the rule, so that a preset's state loads into it."""
+        return next(kind.__name__ for kind in type(self).__mro__ if "rule" in vars(kind))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of each parameter and of the scheduler. The tensors are not copies.
+
+        Sharded state is gathered into whole copies on the host, so all ranks must call this.
+        """
+        return snapshot.take(self._engine, self._kind)
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], *, strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Load a copy of what `state_dict` returned. All is checked before anything changes.
+
+        Args:
+            strict: If False, load what fits instead of raising.
+
+        Returns:
+            The keys that were not loaded, and the saved keys that were not used.
+        """
+        refuse_in_capture("set_state_dict()", "Call it outside.")
+        return snapshot.restore(self._engine, self._kind, state_dict, strict=strict)
+
+    def init(self, params: Any) -> Self:
+        """Prepare `get_function` for these tensors or `InputSpec`s, set `state`, and return self.
+
+        The state is a flat tuple: the int64 `num_steps`, each accumulator for all parameters, then
+        the masters. The function keeps the options as they are now, but follows the rate.
+
+        >>> opt = optimizer.MomentumSGD(0.5, 0.9).init([static.InputSpec([1])])
+        >>> params, state = opt.get_function()([[1.0]], [[4.0]], opt.state)
+        >>> params[0].item(), [tensor.item() for tensor in state]
+        (-1.0, [1, 4.0])
+        """
+        self._function = UpdateFunction(params, self._engine, self)
+        self.state = self._function.initial_state
+        return self
+
+    def get_function(self) -> UpdateFunction:
+        """Return the pure function `(params, grads, state) -> (new_params, new_state)`."""
+        if self._function is None:
+            raise RuntimeError("call init(params) before get_function()")
+        return self._function
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer is bound to its parameters' memory, and cannot be copied or pickled. "
+            "Build another, and give it this one's state_dict()."
+        )
+
+    def explain(self) -> str:
+        """Return a report of a step's launches, its bytes per element, and the state's size."""
+        return report.explain(self._engine)
+
+    def kernel_sources(self, target: str = "llvm") -> dict[str, str]:
+        """Return `{name: text}` for each kernel of a step, in "llvm" or "cuda", on any machine."""
+        return report.kernel_sources(self._engine, target)
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method without its hold on the optimizer, so that no cycle keeps the state alive."""
+    if not hasattr(method, "__self__"):
+        return method
+    found: Callable[[], Any] = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        return found()(*args)
+
+    return call

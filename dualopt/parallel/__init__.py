@@ -1,0 +1,1 @@
+"""Data parallelism: ranks, the exchange of gradients, and the replicas that step together."""

@@ -1,0 +1,140 @@
+"""The 8-bit codec: a byte for each value, and two integers for each block of 256.
+
+The bits of a float32's magnitude, read as an integer, are a piecewise-linear logarithm. A block's
+codes lie evenly on that scale, from its largest magnitude down to its smallest non-zero one, so no
+table is needed and small values keep their relative precision beside large ones.
+
+With `n` = 255 codes, or 127 under a sign bit, code 0 is zero and code `c` has the magnitude whose
+bits are `top - (n - c) * gap`. The ranges hold each block's `top`, and then each block's `gap`.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from dualopt.kernels.codecs.plain import Plain
+from dualopt.kernels.device import Device, HostArray
+from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
+from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Slot, Store, node
+from dualopt.kernels.ir.reductions import fold
+from dualopt.kernels.ir.trace import (
+    Operand,
+    Value,
+    load,
+    maximum,
+    minimum,
+    size,
+    store,
+    typed,
+    where,
+)
+from dualopt.kernels.launch import Array, Launch, count_blocks
+
+RANGE = ".range"
+"""Added to the name of an array of codes, it names the ranges."""
+
+_OCTAVE = 1 << 23
+
+
+@dataclass(frozen=True)
+class EightBit:
+    """Values of `dtype`, kept in the slots `name` and `name + RANGE`.
+
+    Attributes:
+        signed: If False the codes span up to 48 octaves, and a smaller value rounds *up*, so that
+            a second moment never vanishes. If True they span 24, and a smaller value becomes 0.
+        dither: Uniform in [0, 1) for stochastic rounding, or 0.5 for the nearest code.
+        layer: Which of several tensors that lie end to end in the slots is meant.
+    """
+
+    name: str
+    dtype: DType
+    signed: bool
+    dither: Operand = 0.5
+    layer: Operand = 0
+
+    @property
+    def _codes(self) -> int:
+        return 127 if self.signed else 255
+
+    def _stored(self) -> tuple[Value, Value, Value]:
+        blocks, ranges = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + RANGE, INT32)
+        code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.layer)
+        top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.layer + k)) for k in (0, 1))
+        return code, top, gap
+
+    def _decode(self, code: Value, top: Value, gap: Value) -> Value:
+        wide, top, gap = code.astype(UINT32), top.view(UINT32), gap.view(UINT32)
+        rank = wide & self._codes
+        bits = where(rank == 0, 0, (top - self._codes * gap) + rank * gap)
+        if self.signed:
+            bits = bits | ((wide & 128) << 24)
+        return bits.view(FLOAT32).astype(self.dtype)
+
+    def _encode(self, value: Operand) -> tuple[Value, Value, Value]:
+        bits = typed(value, FLOAT32).view(UINT32)
+        magnitude = bits & 0x7FFFFFFF
+        if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
+            magnitude = where((magnitude == 0) & (typed(value, self.dtype) != 0), 1, magnitude)
+        top = fold("max", magnitude).view(INT32)
+        least = (fold("min", magnitude - 1) + 1).view(INT32)  # zeros wrap around, and never win
+        bottom = maximum(maximum(least, top - (24 if self.signed else 48) * _OCTAVE), 1)
+        gap = maximum((top - bottom) // (self._codes - 1), 1)
+
+        below = (top - magnitude.view(INT32)).astype(FLOAT32) * (1 / gap.astype(FLOAT32))
+        below = below + self.dither
+        lowest = minimum(top - bottom, self._codes - 1).astype(FLOAT32)  # that sum can round up
+        below = where(below < lowest, below, lowest)
+        rank = self._codes - Value(node("cast", INT32, below.node)).view(UINT32)  # it is in range
+        if self.signed:
+            code = where(magnitude.view(INT32) < bottom, 0, rank | ((bits >> 24) & 128))
+        else:
+            code = where(magnitude == 0, 0, rank)
+        return code.astype(UINT8), top, gap
+
+    def read(self) -> Value:
+        """Return the element's value."""
+        return self._decode(*self._stored())
+
+    def rounded(self, value: Operand) -> Value:
+        """Return what `value` will read as, once it is written."""
+        return self._decode(*self._encode(value))
+
+    def write(self, value: Operand) -> list[Store]:
+        """Return the stores of the element's code and of its block's range."""
+        return [store(*pair) for pair in zip(self._stored(), self._encode(value), strict=True)]
+
+
+def ranges_shape(count: int) -> tuple[int, int]:
+    """Return the shape of the ranges of a tensor of `count` values."""
+    return 2, count_blocks(count)
+
+
+def constant(value: float, *, signed: bool) -> tuple[int, HostArray]:
+    """Return the code, and a column that broadcasts to the ranges, of a tensor full of `value`."""
+    code = 0 if value == 0 else 127 if signed and value > 0 else 255
+    return code, np.array([[np.float32(abs(value)).view(INT32)], [1]], INT32)
+
+
+@cache
+def _recoding(dtype: DType, *, signed: bool, encode: bool) -> Kernel:
+    plain, packed = Plain("values", dtype), EightBit("codes", dtype, signed)
+    return Kernel(
+        "recode", tuple(packed.write(plain.read()) if encode else plain.write(packed.read()))
+    )
+
+
+def recode(
+    device: Device, values: Array, codes: Array, ranges: Array, *, signed: bool, encode: bool
+) -> None:
+    """Fill the codes and ranges from the values, or the values from them. All are C-contiguous."""
+    if values.size:
+        layers = np.arange(ranges.size // (2 * ranges.shape[-1]))
+        arrays = {"values": values, "codes": codes, "codes" + RANGE: ranges}
+        columns = {
+            k: device.address(a) + layers * (a.nbytes // len(layers)) for k, a in arrays.items()
+        }
+        sizes = np.full(len(layers), values.size // len(layers))
+        kernel = _recoding(values.dtype, signed=signed, encode=encode)
+        device.runner([Launch(kernel, sizes, columns)]).run([])

@@ -1,0 +1,61 @@
+"""Line kernels: the IR's form for tensor ops, whose operands are broadcast and strided.
+
+A line kernel has one row. Its blocks are *lines*, whose length it works out for itself, so a
+block-level value is one for each line, and `index` counts from the line's start. It has two more
+ops, and no `load`:
+
+| op | arguments | meaning |
+|---|---|---|
+| `line` | | the line's number |
+| `at` | offset, perhaps a stride | from slot `attr`, at offset, plus `index` strides for elements |
+
+A fold gives element `i` to running result `i % PARTIALS`, and then folds those in halves. A line
+may be of any length, so nothing is kept between sweeps: each computes again what it needs.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from dualopt.kernels.ir.nodes import FOLDS, Kernel, Level, Node, Slot, Sweep, ordered
+
+PARTIALS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineKernel(Kernel):
+    """Stores that are done for each line."""
+
+    length: Node
+    words: tuple[Slot, ...]
+    """The slots, in the order in which a launch gives their words."""
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The slots of the row. Word 0, before them, is the number of lines."""
+        return self.words
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node that the kernel evaluates, each after its arguments."""
+        places = [arg for store in self.stores for arg in store.target.args]
+        return ordered([self.length, *places, *(store.value for store in self.stores)])
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        """The work on one line, in order. Elements are stored in the last sweep alone."""
+        sweeps = [Sweep([], [], [], []) for _ in range(max(self.phases.values()) + 1)]
+        for n, phase in self.phases.items():
+            if n.level is Level.BLOCK:
+                sweeps[phase].blocks.append(n)
+            if n.op in FOLDS:
+                sweeps[phase - 1].folds.append(n)
+        sweeps[-1].stores.extend(s for s in self.stores if s.target.level is Level.ELEMENT)
+        for sweep in sweeps:
+            roots = [*(n.args[0] for n in sweep.folds), *(s.value for s in sweep.stores)]
+            sweep.elements.extend(ordered(roots, lambda n: n.level is Level.ELEMENT))
+        return sweeps
+
+    @property
+    def cost(self) -> int:
+        """About how many ops an element takes, counting its trip from memory as a dozen."""
+        return 12 + sum(len(sweep.elements) for sweep in self.sweeps)

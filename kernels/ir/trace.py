@@ -1,0 +1,407 @@
+"""The tracer: a `Value` acts like a number, and builds the scalar IR of what is done to it."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from dualopt.kernels.ir.nodes import Level, Node, Slot, Store, constant, node
+
+Operand: TypeAlias = "Value | float"
+
+_USE_OURS = (
+    "Use arithmetic and the functions of dualopt.optimizer.rules, such as sqrt, exp, maximum, "
+    "where and norm."
+)
+_REFLECTED = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "divide": "__rtruediv__",
+    "power": "__rpow__",
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+    "bitwise_and": "__and__",
+    "bitwise_or": "__or__",
+    "bitwise_xor": "__xor__",
+}
+
+
+class TraceError(TypeError):
+    """A traced value was used in a way that needs its number, which only the kernel will know."""
+
+
+class Value:
+    """A number that a kernel will compute.
+
+    Python numbers and integers take the type of the float that they meet, and float64 meeting
+    float32 is rounded to float32. So terms of hyperparameters alone are worked out in float64,
+    and rounded once where they meet the elements.
+    """
+
+    __slots__ = ("node",)
+    __hash__ = None  # type: ignore[assignment]  # `==` builds a node, so it cannot back a set
+
+    def __init__(self, traced: Node) -> None:
+        self.node = traced
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the number."""
+        return self.node.dtype
+
+    def astype(self, dtype: DType) -> Value:
+        """Convert the number. To an integer, floats truncate and saturate, and NaN gives 0."""
+        return Value(_cast(self.node, dtype))
+
+    def view(self, dtype: DType) -> Value:
+        """Read the same bits as another type of the same width."""
+        if dtype.itemsize != self.dtype.itemsize or BOOL in (dtype, self.dtype):
+            raise TraceError(f"the bits of a {self.dtype.name} cannot be read as a {dtype.name}")
+        return Value(node("bitcast", dtype, self.node))
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype.name}, one per {self.node.level.name.lower()}>"
+
+    def __add__(self, other: Operand) -> Value:
+        return _arithmetic("add", self, other)
+
+    def __radd__(self, other: float) -> Value:
+        return _arithmetic("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return _arithmetic("sub", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return _arithmetic("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return _arithmetic("mul", self, other)
+
+    def __rmul__(self, other: float) -> Value:
+        return _arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return _divide(self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return _divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return _counting("div", self, other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return _counting("rem", self, other)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        return _power(self, exponent)
+
+    def __rpow__(self, base: float) -> Value:
+        return _power(as_float(base), self)
+
+    def __neg__(self) -> Value:
+        return Value(node("neg", self.dtype, self.node)) if self.dtype.kind == "f" else 0 - self
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        if self.dtype.kind == "f":
+            return Value(node("abs", self.dtype, self.node))
+        return where(self < 0, -self, self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return _compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return _compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return _compare("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return _compare("le", other, self)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _compare("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _compare("ne", self, other)
+
+    def __and__(self, other: Operand) -> Value:
+        return _bitwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return _bitwise("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return _bitwise("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __lshift__(self, other: int) -> Value:
+        return _shift("shl", self, other)
+
+    def __rshift__(self, other: int) -> Value:
+        return _shift("shr", self, other)
+
+    def __invert__(self) -> Value:
+        return Value(_condition(self)) ^ True
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "a traced value has no truth value: this code runs once, to build a kernel, so `if`, "
+            "`and`, `or`, `min` and `max` cannot see its numbers. Use where(condition, a, b), "
+            "`&`, `|`, minimum and maximum from dualopt.optimizer.rules."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TraceError(f"a traced value is not a Python number, as `math` needs. {_USE_OURS}")
+
+    __int__ = __index__ = __float__
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TraceError(f"NumPy cannot work on a traced value. {_USE_OURS}")
+
+    __array_function__ = __array__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        # `np.float32(2) * value` arrives here, and is plain arithmetic.
+        if ufunc.__name__ in _REFLECTED and inputs[0] is not self and np.ndim(inputs[0]) == 0:
+            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0].item())
+        raise TraceError(f"numpy.{ufunc.__name__} cannot work on a traced value. {_USE_OURS}")
+
+
+def _own_dtype(x: object) -> DType:
+    if isinstance(x, Value):
+        return x.dtype
+    if isinstance(x, bool | np.bool_):
+        return BOOL
+    if isinstance(x, numbers.Real):
+        return INT64 if isinstance(x, numbers.Integral) else FLOAT64
+    raise TraceError(
+        f"a traced value combines with traced values and Python numbers, got {type(x).__name__}. "
+        "Declare what changes between steps as a hyperparameter or an accumulator."
+    )
+
+
+def _common_dtype(a: Operand, b: Operand) -> DType:
+    dtypes = (_own_dtype(a), _own_dtype(b))
+    for dtype in (FLOAT32, FLOAT64):
+        if dtype in dtypes:
+            return dtype
+    traced = [x.dtype for x in (a, b) if isinstance(x, Value) and x.dtype != BOOL]
+    return max(traced or dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def _cast(x: Node, dtype: DType) -> Node:
+    if x.dtype == dtype:
+        return x
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        return _saturated(Value(x), dtype).node
+    if x.op == "const":
+        with np.errstate(over="ignore"):
+            return constant(x.number.astype(dtype), dtype)
+    if x.op == "select" and all(branch.level < x.level for branch in x.args[1:]):
+        # Converting the two choices once is cheaper than converting each element's pick.
+        return node("select", dtype, x.args[0], *(_cast(branch, dtype) for branch in x.args[1:]))
+    return node("cast", dtype, x)
+
+
+def _saturated(x: Value, dtype: DType) -> Value:
+    # Out of range, the bare conversion is undefined in LLVM and differs between processors.
+    limits = np.iinfo(dtype)
+    inside = (x > float(limits.min)) & (x < float(limits.max + 1))
+    truncated = Value(node("cast", dtype, where(inside, x, 0).node))
+    below = where(x <= float(limits.min), limits.min, truncated)
+    return where(x >= float(limits.max + 1), limits.max, below)
+
+
+def typed(x: Operand, dtype: DType) -> Value:
+    """Return a traced value or a Python number as a value of `dtype`."""
+    _own_dtype(x)
+    return x.astype(dtype) if isinstance(x, Value) else Value(constant(x, dtype))
+
+
+def as_float(x: Operand) -> Value:
+    """Return a float as it is, and anything else as a float64."""
+    return typed(x, _common_dtype(x, 0.0))
+
+
+def _binary(op: str, dtype: DType, a: Operand, b: Operand, result: DType | None = None) -> Value:
+    args = (typed(a, dtype).node, typed(b, dtype).node)
+    return Value(node(op, dtype if result is None else result, *args))
+
+
+def _number_dtype(a: Operand, b: Operand) -> DType:
+    dtype = _common_dtype(a, b)
+    return INT64 if dtype == BOOL else dtype
+
+
+def _arithmetic(op: str, a: Operand, b: Operand) -> Value:
+    return _binary(op, _number_dtype(a, b), a, b)
+
+
+def _compare(op: str, a: Operand, b: Operand) -> Value:
+    return _binary(op, _number_dtype(a, b), a, b, BOOL)
+
+
+def _divide(a: Operand, b: Operand) -> Value:
+    dtype = _common_dtype(a, b)
+    return _binary("div", dtype if dtype.kind == "f" else FLOAT64, a, b)
+
+
+def _counting(op: str, a: Value, b: Operand) -> Value:
+    # A divisor that is a positive constant keeps the hardware's division from trapping.
+    if a.dtype.kind not in "iu" or not isinstance(b, int) or b < 1:
+        raise TraceError("`//` and `%` take a traced integer and a positive Python integer")
+    truncated = _binary("rem", a.dtype, a, b)
+    if op == "rem":
+        return where(truncated < 0, truncated + b, truncated)
+    return _binary("div", a.dtype, a - truncated, b) - (truncated < 0)
+
+
+def _bitwise(op: str, a: Operand, b: Operand) -> Value:
+    dtype = _common_dtype(a, b)
+    if dtype.kind not in "bu":
+        raise TraceError(
+            f"`&`, `|` and `^` join comparisons, got {dtype.name}. Write (a > 0) & (b > 0)."
+        )
+    return _binary(op, dtype, a, b)
+
+
+def _shift(op: str, x: Value, count: int) -> Value:
+    # Processors disagree on what a shift by the whole width or more gives.
+    width = 8 * x.dtype.itemsize
+    if x.dtype.kind != "u" or not isinstance(count, int) or not 0 <= count < width:
+        raise TraceError(
+            "`<<` and `>>` take a traced unsigned integer and a Python integer below its width, "
+            f"got {x.dtype.name} and {count!r}"
+        )
+    return _binary(op, x.dtype, x, count)
+
+
+def _power(base: Value, exponent: Operand) -> Value:
+    base = as_float(base)
+    if isinstance(exponent, Value):
+        if exponent.dtype == INT64 and base.node.level == exponent.node.level == Level.ROW:
+            raised = Value(node("powi", FLOAT64, _cast(base.node, FLOAT64), abs(exponent).node))
+            return where(exponent < 0, 1 / raised, raised)
+    elif exponent < 0:
+        return 1 / _power(base, -exponent)
+    elif exponent == 0.5:
+        return sqrt(base)
+    elif exponent in (0, 1):
+        return base if exponent else typed(1, base.dtype)
+    elif float(exponent).is_integer():
+        half = _power(base, int(exponent) // 2)
+        return half * half * base if exponent % 2 else half * half
+    from dualopt.kernels.ir.elementary import power  # noqa: PLC0415 - it is built on Value
+
+    return power(base, exponent)
+
+
+def _condition(x: Value | bool) -> Node:
+    if _own_dtype(x) != BOOL:
+        raise TraceError(f"a condition must be a comparison, got {_own_dtype(x).name}")
+    return typed(x, BOOL).node
+
+
+def where(condition: Value | bool, a: Operand, b: Operand) -> Value:
+    """Return `a` where the condition holds and `b` elsewhere. Both are computed."""
+    dtype = _common_dtype(a, b)
+    branches = (typed(a, dtype).node, typed(b, dtype).node)
+    return Value(node("select", dtype, _condition(condition), *branches))
+
+
+def sqrt(x: Operand) -> Value:
+    """Return the exactly rounded square root."""
+    value = as_float(x)
+    return Value(node("sqrt", value.dtype, value.node))
+
+
+def _extreme(a: Operand, b: Operand, *, largest: bool) -> Value:
+    dtype = _number_dtype(a, b)
+    x, y = typed(a, dtype), typed(b, dtype)
+    first = x > y if largest else x < y
+    return where(first | isnan(x) if dtype.kind == "f" else first, x, y)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """Return the larger of two values, or NaN if either is."""
+    return _extreme(a, b, largest=True)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """Return the smaller of two values, or NaN if either is."""
+    return _extreme(a, b, largest=False)
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Value:
+    """Return `x` held between `low` and `high`. NaN stays NaN."""
+    return minimum(maximum(x, low), high)
+
+
+def sign(x: Value) -> Value:
+    """Return -1, 0 or 1. NaN stays NaN."""
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+def isnan(x: Value) -> Value:
+    """Return whether `x` is NaN."""
+    return x != x
+
+
+def isfinite(x: Value) -> Value:
+    """Return whether `x` is neither infinite nor NaN."""
+    return abs(x) < np.inf
+
+
+def size() -> Value:
+    """Return the number of elements in the row."""
+    return Value(node("size", INT64))
+
+
+WHOLE_SIZE, FIRST = Slot("whole size", INT64), Slot("first", INT64)
+"""For a row that is a share of a tensor: the tensor's size, and the row's first element in it."""
+
+
+def whole_size() -> Value:
+    """Return the number of elements in the whole tensor."""
+    return word(WHOLE_SIZE)
+
+
+def index() -> Value:
+    """Return the element's position in its row."""
+    return Value(node("index", INT64, level=Level.ELEMENT))
+
+
+def word(slot: Slot) -> Value:
+    """Return a slot's own word: a plain number, or an address that is 0 for a missing array."""
+    return Value(node("word", INT64, attr=slot))
+
+
+def load(slot: Slot, level: Level, offset: Operand = 0) -> Value:
+    """Read the item of a slot's array that belongs to this row, block or element."""
+    start = typed(offset, INT64)
+    if start.node.level > Level.ROW:
+        raise TraceError(f"an offset must be the same for the whole tensor, got {start!r}")
+    return Value(node("load", slot.dtype, start.node, attr=slot, level=level))
+
+
+def store(target: Value, value: Operand) -> Store:
+    """Write `value` to the place that `target` was loaded from."""
+    written = typed(value, target.dtype)
+    if written.node.level > target.node.level:
+        raise TraceError(
+            f"{target.node.attr.name!r} holds one number per {target.node.level.name.lower()}, "
+            f"got {written!r}. Reduce it first, with total, mean or norm."
+        )
+    return Store(target.node, written.node)
