@@ -1,5 +1,6 @@
 """Every test starts in eager mode, from one seed, with the process's defaults, on its device."""
 
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 import dualopt
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus
+from tests import matrix
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -23,6 +25,11 @@ def pytest_addoption(parser):
         choices=["cpu", "gpu", "emulated"],
         help="where the device suites run; by default on the CPU, and on a GPU if there is one",
     )
+    parser.addoption(
+        "--full-matrix",
+        action="store_true",
+        help="run every combination of a test's arguments, where by default they take turns",
+    )
 
 
 @cache
@@ -35,27 +42,26 @@ def _why_no_gpu():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "host_only: is about the CPU, and runs on no other device")
-    config.addinivalue_line("markers", "not_emulated: is too large for the emulated GPU")
     if config.getoption("device") == "gpu" and _why_no_gpu():
         raise pytest.UsageError(f"--device gpu: {_why_no_gpu()}")
+    if not hasattr(config, "workerinput"):
+        _use_a_new_kernel_cache(config)
 
 
-def _skipping(name, reason):
-    return pytest.param(name, marks=[pytest.mark.skip(reason=reason)] if reason else [])
+def _use_a_new_kernel_cache(config):
+    """Workers and subprocesses inherit the folder, so a run compiles each kernel once."""
+    folder, patch = tempfile.TemporaryDirectory(prefix="dualopt-tests-"), pytest.MonkeyPatch()
+    patch.setenv("DUALOPT_CACHE_DIR", folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
 
 
 def _devices(test, hosts):
     """Return the devices that a test runs on, of which `hosts` are the CPU's."""
     chosen = test.config.getoption("device")
-    host_only = test.get_closest_marker("host_only")
-    if chosen == "cpu" or (host_only and chosen is None):
-        return hosts
-    if chosen is None:
+    if chosen is None and not test.get_closest_marker("host_only") and not _why_no_gpu():
         return [*hosts, "gpu"]
-    if chosen == "emulated" and test.get_closest_marker("not_emulated"):
-        return [_skipping(chosen, "too large for the emulated GPU")]
-    return [_skipping(chosen, host_only and "about the CPU only")]
+    return hosts if chosen in (None, "cpu") else [chosen]
 
 
 def pytest_generate_tests(metafunc):
@@ -68,12 +74,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", _devices(test, list(DEVICES)), indirect=True)
 
 
-def pytest_runtest_setup(item):
-    """Skip from here, so that the summary gives the reason once, not once for each test."""
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    kernel_device = given.get("device") if item.path.parent.name == "kernels" else None
-    if given.get("_current_device", kernel_device) == "gpu" and _why_no_gpu():
-        pytest.skip(_why_no_gpu())
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    device = config.getoption("device")
+    unfit = {"gpu": {"host_only"}, "emulated": {"host_only", "not_emulated"}}.get(device, set())
+    chosen = [item for item in items if unfit.isdisjoint(m.name for m in item.iter_markers())]
+    if not config.getoption("full_matrix"):
+        chosen = matrix.thinned(chosen, emulated=device == "emulated")
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen
 
 
 @pytest.fixture(scope="session", autouse=True)

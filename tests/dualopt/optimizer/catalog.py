@@ -182,5 +182,13 @@ CASES = [
     ),
 ]
 
-every_optimizer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+ADAMW = next(case for case in CASES if case.kind is optimizer.AdamW)
+
+
+def every_optimizer(test):
+    """Run a test with each case. AdamW meets all its other arguments, and the rest take turns."""
+    test = pytest.mark.in_turns("case", always=ADAMW)(test)
+    return pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)(test)
+
+
 both_modes = pytest.mark.parametrize("mode", ["eager", "static"])
