@@ -1,6 +1,6 @@
 """The source of randomness: a seed and a count of draws, from which each random op gets a key."""
 
-import secrets
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.shapes import as_int
 from dualopt.kernels.codecs.noise import derive
+from dualopt.kernels.locks import fork_safe
 
 
 class Generator:
@@ -16,7 +17,7 @@ class Generator:
 
     def __init__(self, seed: int, draws: int = 0) -> None:
         self.seed, self.draws = seed, draws
-        self._drawing = threading.Lock()
+        self._drawing = fork_safe(threading.Lock())
 
     def keys(self, count: int) -> list[int]:
         """Take the next `count` draw numbers, and return their keys."""
@@ -25,7 +26,7 @@ class Generator:
             return [derive(self.seed, draw) for draw in range(first, self.draws)]
 
 
-_process = Generator(secrets.randbits(63))
+_process = Generator(int.from_bytes(os.urandom(8)) >> 1)
 _current = ContextVar("generator", default=_process)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, TypeAlias
 
 from dualopt.eager.shapes import Shape, Spec
@@ -12,6 +12,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import FLOAT32, HALVES, DType
 from dualopt.kernels.launch import Array
+from dualopt.kernels.locks import cached_property
 from dualopt.kernels.pointwise import Formula
 
 Inferred: TypeAlias = tuple[Shape, DType]

@@ -11,10 +11,26 @@ from string import Template
 
 import numpy as np
 
-from dualopt.kernels.cpu.target import compile_function, host
+from dualopt.kernels.cpu.compiler import Code, compile_function
+from dualopt.kernels.cpu.target import host
 from dualopt.kernels.launch import Array, Words
 
+_PYTHON_CALLS = (
+    "PyList_Size",
+    "PyList_New",
+    "PyList_GetItem",
+    "PyList_SetItem",
+    "PyLong_FromLongLong",
+)
+
 _ARRAY = Template("""
+@dualopt_ndarray = external global i8
+declare i64 @PyList_Size(ptr)
+declare ptr @PyList_New(i64)
+declare ptr @PyList_GetItem(ptr, i64)
+declare i32 @PyList_SetItem(ptr, i64, ptr)
+declare ptr @PyLong_FromLongLong(i64)
+
 ; the object's header up to its type; type, data, ndim, shape, strides, base, dtype, flags
 %Array = type { [$before_type x i8], i64, i64, i32, ptr, ptr, ptr, ptr, i32 }
 
@@ -23,7 +39,7 @@ define private i64 @address(ptr %array, i32 %any_layout) nounwind alwaysinline {
 entry:
   %type_at = getelementptr %Array, ptr %array, i32 0, i32 1
   %type = load i64, ptr %type_at
-  %is_array = icmp eq i64 %type, $ndarray
+  %is_array = icmp eq i64 %type, ptrtoint (ptr @dualopt_ndarray to i64)
   br i1 %is_array, label %read, label %foreign
 read:
   %fields = load %Array, ptr %array
@@ -41,18 +57,18 @@ foreign:
 _AS_LIST = Template("""
 define ptr @read(ptr %arrays) nounwind {
 entry:
-  %count = call i64 $PyList_Size(ptr %arrays)
-  %found = call ptr $PyList_New(i64 %count)
+  %count = call i64 @PyList_Size(ptr %arrays)
+  %found = call ptr @PyList_New(i64 %count)
   br label %test
 test:
   %i = phi i64 [ 0, %entry ], [ %following, %keep ]
   %more = icmp slt i64 %i, %count
   br i1 %more, label %keep, label %done
 keep:
-  %array = call ptr $PyList_GetItem(ptr %arrays, i64 %i)
+  %array = call ptr @PyList_GetItem(ptr %arrays, i64 %i)
   %address = call i64 @address(ptr %array, i32 $any_layout)
-  %number = call ptr $PyLong_FromLongLong(i64 %address)
-  call i32 $PyList_SetItem(ptr %found, i64 %i, ptr %number)
+  %number = call ptr @PyLong_FromLongLong(i64 %address)
+  call i32 @PyList_SetItem(ptr %found, i64 %i, ptr %number)
   %following = add i64 %i, 1
   br label %test
 done:
@@ -65,7 +81,7 @@ _IN_PLACE = Template("""
 ; array's dtype, ndim and sizes, one after another.
 define i64 @read(ptr %arrays, ptr %forms, ptr %found) nounwind {
 entry:
-  %count = call i64 $PyList_Size(ptr %arrays)
+  %count = call i64 @PyList_Size(ptr %arrays)
   br label %test
 test:
   %i = phi i64 [ 0, %entry ], [ %following, %keep ]
@@ -73,7 +89,7 @@ test:
   %more = icmp slt i64 %i, %count
   br i1 %more, label %find, label %done
 find:
-  %array = call ptr $PyList_GetItem(ptr %arrays, i64 %i)
+  %array = call ptr @PyList_GetItem(ptr %arrays, i64 %i)
   %address = call i64 @address(ptr %array, i32 0)
   %dense = icmp sgt i64 %address, 0
   br i1 %dense, label %compare, label %done
@@ -114,12 +130,13 @@ done:
 """)
 
 
-def _compiled(function: Template, **constants: int) -> int:
-    calls = [name for name in function.get_identifiers() if name.startswith("Py")]
-    found = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in calls}
-    functions = {name: f"inttoptr (i64 {pointer.value} to ptr)" for name, pointer in found.items()}
-    shared = _ARRAY.substitute(before_type=object.__basicsize__ - 8, ndarray=id(np.ndarray))
-    return compile_function(shared + function.substitute(functions, **constants), "read", host())
+def _compiled(function: Template, **constants: int) -> Code:
+    calls = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_CALLS}
+    symbols = {name: ctypes.cast(call, ctypes.c_void_p).value or 0 for name, call in calls.items()}
+    source = _ARRAY.substitute(before_type=object.__basicsize__ - 8) + function.substitute(
+        constants
+    )
+    return compile_function(source, "read", host(), symbols | {"dualopt_ndarray": id(np.ndarray)})
 
 
 @cache
@@ -129,7 +146,7 @@ def address_reader(any_layout: bool) -> Callable[[list[Array]], list[int]]:
     Without `any_layout`, it gives 0 for an array that is not C-contiguous.
     """
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)  # it keeps the GIL
-    return prototype(_compiled(_AS_LIST, any_layout=int(any_layout)))
+    return _compiled(_AS_LIST, any_layout=int(any_layout)).function(prototype)
 
 
 @cache
@@ -137,7 +154,7 @@ def _in_place_reader() -> Callable[[list[Array], int, int], int]:
     prototype = ctypes.PYFUNCTYPE(
         ctypes.c_int64, ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p
     )
-    return prototype(_compiled(_IN_PLACE))
+    return _compiled(_IN_PLACE).function(prototype)
 
 
 class Locator:

@@ -2,12 +2,13 @@
 
 import ctypes
 import struct
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 
+from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_function
 from dualopt.kernels.cpu.render_lines import render_lines
-from dualopt.kernels.cpu.target import Target, compile_function
+from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.device import Call, LineLauncher
 from dualopt.kernels.ir.lines import LineKernel
@@ -18,26 +19,26 @@ _MOST_TASKS = 64
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
-@cache
-def _compiled(kernel: LineKernel, target: Target, compact: bool) -> int:
+@lru_cache(maxsize=MOST_KEPT)
+def _compiled(kernel: LineKernel, target: Target, compact: bool) -> Code:
     return compile_function(render_lines(kernel, target, compact), kernel.symbol, target)
 
 
 def line_launcher(kernel: LineKernel, lines: int, width: int, target: Target) -> LineLauncher:
     """Compile a kernel, and return its launcher for so many lines of up to `width` elements."""
-    address = _compiled(kernel, target, lines * width < _FEW_ELEMENTS)
+    code = _compiled(kernel, target, lines * width < _FEW_ELEMENTS)
     shares = min(lines, lines * width * kernel.cost // _COST_PER_THREAD)
     if shares < 2:
-        native, row = _NATIVE(address), struct.Struct(f"{1 + len(kernel.slots)}q").pack
+        native, row = code.function(_NATIVE), struct.Struct(f"{1 + len(kernel.slots)}q").pack
         return lambda *words: partial(native, row(lines, *words), 0, lines)
 
     count = min(lines, 4 * shares, _MOST_TASKS)
     bounds = np.arange(count + 1) * lines // count
-    template = np.stack([np.full(count, address), bounds[1:], bounds[:-1], bounds[1:]], axis=1)
+    template = np.stack([np.full(count, code.address), bounds[1:], bounds[:-1], bounds[1:]], axis=1)
 
     def shared(*words: int) -> Call:
         row, pieces = np.array([lines, *words], np.int64), template.copy()
         pieces[:, 1] = row.ctypes.data
-        return Tasks([(pieces, np.arange(count))], shares - 1, target, row).run
+        return Tasks([(pieces, np.arange(count))], shares - 1, target, (row, code)).run
 
     return shared

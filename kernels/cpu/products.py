@@ -12,8 +12,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from dualopt.kernels.cpu.compiler import compile_function
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder
-from dualopt.kernels.cpu.target import Target, compile_function
+from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.device import Call
 from dualopt.kernels.dtypes import FLOAT32, INT64, UINT8
 from dualopt.kernels.launch import Array
@@ -128,8 +129,8 @@ class _Product:
 def _compiled(target: Target) -> Callable[[bytes], None] | None:
     if target.lanes != _LANES or not {"+avx2", "+fma"} <= target.features:
         return None
-    address = compile_function(str(_Product().module), "product", target)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+    code = compile_function(str(_Product().module), "product", target)
+    return code.function(ctypes.CFUNCTYPE(None, ctypes.c_char_p))
 
 
 def bind_small(

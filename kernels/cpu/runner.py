@@ -2,27 +2,29 @@
 
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
+from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_function
 from dualopt.kernels.cpu.render import render
-from dualopt.kernels.cpu.target import Target, compile_function
+from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Launch, Table, Words, count_blocks, cut_rows
+from dualopt.kernels.locks import fork_safe
 
 _BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken
 _TASK_BLOCKS = (128, 2048)
 
 
-@cache
-def compiled(kernel: Kernel, target: Target) -> int:
-    """Return the address of a kernel's machine code, compiling it on first use."""
+@lru_cache(maxsize=MOST_KEPT)
+def compiled(kernel: Kernel, target: Target) -> Code:
+    """Return a kernel's machine code, compiling it on first use."""
     return compile_function(render(kernel, target), kernel.symbol, target)
 
 
-def _pieces(table: Table, number: int, target: Target) -> tuple[Words, Words]:
+def _pieces(table: Table, number: int, code: Code) -> tuple[Words, Words]:
     """Return one launch's pieces, and the positions among them at which a task starts."""
     launch = table.launches[number]
     if launch.kernel.over_blocks:
@@ -31,7 +33,7 @@ def _pieces(table: Table, number: int, target: Target) -> tuple[Words, Words]:
     else:
         most, rows = _TASK_BLOCKS[0], np.arange(len(launch.sizes))
         first, end = np.zeros_like(rows), np.ones_like(rows)
-    kernels = np.full_like(rows, compiled(launch.kernel, target))
+    kernels = np.full_like(rows, code.address)
     addresses = table.words.ctypes.data + 8 * (table.starts[number] + rows * table.widths[number])
     blocks_before = np.cumsum(end - first) - (end - first)
     starts = np.unique(blocks_before // most, return_index=True)[1]
@@ -43,10 +45,13 @@ class CpuRunner:
 
     def __init__(self, launches: Sequence[Launch], target: Target) -> None:
         self._table = Table(launches)
-        cut = [_pieces(self._table, number, target) for number in range(len(launches))]
+        codes = [compiled(launch.kernel, target) for launch in launches]
+        cut = [_pieces(self._table, number, code) for number, code in enumerate(codes)]
         blocks = sum(int((pieces[:, 3] - pieces[:, 2]).sum()) for pieces, _ in cut)
-        self._tasks = Tasks(cut, blocks // _BLOCKS_PER_THREAD - 1, target, self._table.words)
-        self._running = threading.Lock()
+        self._tasks = Tasks(
+            cut, blocks // _BLOCKS_PER_THREAD - 1, target, (self._table.words, *codes)
+        )
+        self._running = fork_safe(threading.Lock())
 
     def run(self, live: list[int] | Words) -> None:
         """Run the launches in order, and return when they are done."""

@@ -14,7 +14,8 @@ from functools import cache, partial
 import numpy as np
 
 from dualopt.kernels.cpu import blas, threads
-from dualopt.kernels.cpu.target import Target, compile_function
+from dualopt.kernels.cpu.compiler import Code, compile_function
+from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.launch import Words
 
 _DRIVER = """
@@ -82,8 +83,8 @@ _Run = ctypes.c_int64 * 5
 
 @cache
 def _driver(target: Target) -> tuple[int, Callable[[object], None]]:
-    address = compile_function(_DRIVER, "drive", target)
-    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+    code = compile_function(_DRIVER, "drive", target)
+    return code.address, code.function(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
 
 
 @cache
@@ -99,7 +100,7 @@ class Tasks:
 
     Args:
         useful_helpers: How many workers the work is long enough for.
-        rows: The array that the pieces point into.
+        owners: The rows and the code that the pieces point into.
     """
 
     def __init__(
@@ -107,14 +108,14 @@ class Tasks:
         launches: Sequence[tuple[Words, Words]],
         useful_helpers: int,
         target: Target,
-        rows: Words,
+        owners: Sequence[Words | Code],
     ) -> None:
         tasks: list[tuple[int, int, int]] = []
         for pieces, starts in launches:
             bounds = (pieces.ctypes.data + 32 * np.append(starts, len(pieces))).tolist()
             earlier = len(tasks)
             tasks.extend((bounds[k], bounds[k + 1], earlier) for k in range(len(starts)))
-        self._tasks, self._kept_alive = np.array(tasks, np.int64), (launches, rows)
+        self._tasks, self._kept_alive = np.array(tasks, np.int64), (launches, owners)
         self._address, self._drive = _driver(target)
         self._job = bytes(_Run(self._tasks.ctypes.data, len(tasks), _pause()))
         self._useful_helpers = useful_helpers

@@ -3,10 +3,9 @@
 CuPy's own compilation appends `-ftz=true`, which would flush subnormal numbers to zero.
 """
 
-from pathlib import Path
 from typing import NamedTuple
 
-from dualopt.kernels.cuda import cache
+from dualopt.kernels import cache
 from dualopt.kernels.cuda.library import load_cupy
 
 EXACT = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
@@ -28,7 +27,7 @@ def compile_source(source: str, architecture: str, *options: str) -> Compiled:
         nvrtc.compileProgram(program, [*EXACT, f"--gpu-architecture={architecture}", *options])
         ptx = nvrtc.getPTX(program)
         text = ptx.decode() if isinstance(ptx, bytes) else ptx
-        # CuPy drops a cubin's last byte, a zero, as if it ended a string. A file needs it back.
+        # CuPy drops a cubin's last byte, a zero, as if it ended a string. The loader needs it back.
         return Compiled(nvrtc.getCUBIN(program) + b"\0", text, nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
@@ -39,7 +38,7 @@ def compile_source(source: str, architecture: str, *options: str) -> Compiled:
         nvrtc.destroyProgram(program)
 
 
-def cubin_path(source: str, architecture: str) -> Path:
-    """Return a file with the machine code of a source file, compiling it if no process has yet."""
+def cubin(source: str, architecture: str) -> bytes:
+    """Return the machine code of a source file, compiling it if no process has yet."""
     identity = repr((load_cupy().cuda.nvrtc.getVersion(), EXACT, architecture, source))
     return cache.cached(identity, lambda: compile_source(source, architecture).cubin)

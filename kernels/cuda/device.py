@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualopt.kernels.cuda.compiler import cubin_path
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
+from dualopt.kernels.cuda.modules import Loader
 from dualopt.kernels.cuda.render import THREADS, render, shipped_source
 from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
 from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.lines import LineKernel
-from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Array, Launch, Runner
+
+_MOST_KEPT = 256  # kernels of one kind that stay loaded when no plan or launcher uses them
 
 
 class _ForeignStream(NamedTuple):
@@ -40,15 +41,10 @@ class CudaDevice(Device):
         self.place = CUDAPlace(index)
         self.xp = load_cupy()
         self.architecture = f"sm_{self.xp.cuda.Device(index).compute_capability}"
-        self._function = cache(self._load)
-        self._kernel = cache(self._load_kernel)
-
-    def _load(self, source: str, name: str) -> Any:
-        module = self.xp.RawModule(path=str(cubin_path(source, self.architecture)))
-        return module.get_function(name)
-
-    def _load_kernel(self, kernel: Kernel) -> Any:
-        return self._load(render(kernel), kernel.symbol)
+        load, kept = Loader(self.xp, self.architecture).load, lru_cache(maxsize=_MOST_KEPT)
+        self._function = kept(load)
+        self._kernel = kept(lambda kernel: load(render(kernel), kernel.symbol))
+        self._line_kernel = kept(lambda kernel: load(render_lines(kernel), kernel.symbol))
 
     def active(self) -> AbstractContextManager[Any]:
         scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
@@ -116,7 +112,7 @@ class CudaDevice(Device):
         if not lines:  # CuPy would turn a grid of 0 into 1
             return lambda *words: lambda: None
         with self.active():
-            function = self._function(render_lines(kernel), kernel.symbol)
+            function = self._line_kernel(kernel)
         launch = partial(function, (-(-lines // LINES_PER_BLOCK),), (THREADS,))
         return lambda *words: partial(launch, tuple(np.array((lines, *words), np.int64)))
 

@@ -1,7 +1,5 @@
 """The CUDA C++ rendering of a line kernel. A warp does a line, and the words are its arguments."""
 
-from functools import cache
-
 from dualopt.kernels.cuda.expressions import literal, type_name
 from dualopt.kernels.cuda.render import THREADS, Emitter
 from dualopt.kernels.ir.lines import PARTIALS, LineKernel
@@ -10,7 +8,6 @@ from dualopt.kernels.ir.nodes import FOLDS, Level, Node, Sweep, fold_identity
 LINES_PER_BLOCK = THREADS // PARTIALS
 
 
-@cache
 def render_lines(kernel: LineKernel) -> str:
     """Return the kernel as a source file that stands alone."""
     return _LineFunction(kernel).source()

@@ -10,6 +10,7 @@ from dualopt.kernels.cuda.render import THREADS
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Launch, Table, Words, cut_rows
+from dualopt.kernels.locks import fork_safe
 
 _PIECE_BLOCKS = 16
 
@@ -24,7 +25,7 @@ class CudaRunner:
         self._table = table = Table(launches)
         self._words = device.mirror(table.words)
         self._calls: list[tuple[Any, tuple[int], tuple[Any, ...]]] = []
-        self._running = threading.Lock()
+        self._running = fork_safe(threading.Lock())
         for number, launch in enumerate(launches):
             rows = self._words.array[table.starts[number] : table.starts[number + 1]]
             if launch.kernel.over_blocks:

@@ -14,9 +14,9 @@ may be of any length, so nothing is kept between sweeps: each computes again wha
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from dualopt.kernels.ir.nodes import FOLDS, Kernel, Level, Node, Slot, Sweep, ordered
+from dualopt.kernels.locks import cached_property
 
 PARTIALS = 32
 

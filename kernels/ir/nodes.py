@@ -29,12 +29,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.locks import cached_property, fork_safe
 
 BLOCK = 256
 
@@ -74,7 +74,7 @@ class Node:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = fork_safe(threading.Lock())
 
 
 def node(op: str, dtype: DType, *args: Node, attr: Any = None, level: Level | None = None) -> Node:

@@ -9,7 +9,7 @@ import pytest
 import dualopt
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, like_input
-from tests.cuda.emulator import machine
+from tests.cuda.emulator import machine, modules
 from tests.cuda.emulator.machine import RefusedError
 
 pytestmark = pytest.mark.usefixtures("emulated_cupy")
@@ -52,9 +52,13 @@ def test_a_result_stays_on_the_device_until_the_host_waits_for_it(emulated_cupy)
     assert counts == {"waits": 1}
 
 
-@pytest.mark.parametrize("name", ["Device", "Event", "Stream", "MemoryPointer"])
+@pytest.mark.parametrize("name", ["Device", "Event", "Stream", "MemoryPointer", "Module"])
 def test_the_emulated_driver_has_only_methods_that_cupy_has(name):
-    methods = dict(inspect.getmembers(getattr(machine, name), inspect.isfunction))
+    methods = dict(
+        inspect.getmembers(
+            getattr(modules if name == "Module" else machine, name), inspect.isfunction
+        )
+    )
     assert set(methods) - {"submit", "reach"} <= set(dir(getattr(cupy.cuda, name)))
 
 

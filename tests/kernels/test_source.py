@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from dualopt.kernels.cpu.compiler import optimized
 from dualopt.kernels.cpu.render import render
-from dualopt.kernels.cpu.target import host, optimized
+from dualopt.kernels.cpu.target import host
 from dualopt.kernels.ir.elementary import exp
 from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.ir.trace import sqrt, store

@@ -14,9 +14,10 @@ import dualopt
 from dualopt import nn
 from dualopt.kernels import pointwise
 from dualopt.kernels.cpu import line_launcher, tasks
+from dualopt.kernels.cpu.compiler import optimized
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.render_lines import render_lines
-from dualopt.kernels.cpu.target import Target, optimized
+from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.dtypes import FLOATS, INTEGERS
 from dualopt.optimizer import report
 from dualopt.parallel import sums

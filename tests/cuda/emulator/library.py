@@ -37,10 +37,10 @@ class _Function:
 class EmulatedCupy:
     __version__ = f"{cupy.__version__} (emulated)"
     ndarray = Array
-    RawModule = modules.RawModule
     cuda = SimpleNamespace(
         Device=machine.Device,
         Event=machine.Event,
+        Module=modules.Module,
         Stream=machine.Stream,
         alloc_pinned_memory=machine.alloc_pinned_memory,
         get_current_stream=machine.get_current_stream,

@@ -90,6 +90,9 @@ class Stream:
         event.record(self)
         return event
 
+    def is_capturing(self):
+        return False
+
     def wait_event(self, event):
         self.submit(event.reach)
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -73,8 +72,9 @@ def _parameters(source, ptx, name):
     ]
 
 
-class RawKernel:
-    def __init__(self, source, ptx, name):
+class Function:
+    def __init__(self, module, source, ptx, name):
+        self.module = module
         self._parameters = _parameters(source, ptx, name)
         bound = re.search(r"\.maxntid (\d+)", ptx)
         self._most_threads = int(bound[1]) if bound else 1024
@@ -96,11 +96,11 @@ class RawKernel:
         stream.submit(lambda: native.run_grid(self._entry, blocks, threads, values))
 
 
-class RawModule:
-    """Loads only from a path, since CuPy compiles `code=` with subnormal numbers flushed."""
+class Module:
+    """Loads only machine code, since CuPy compiles source with subnormal numbers flushed."""
 
-    def __init__(self, *, path):
-        self._source, self._ptx = json.loads(Path(path).read_bytes().rstrip(b"\0"))
+    def load(self, cubin):
+        self._source, self._ptx = json.loads(cubin.rstrip(b"\0"))
 
     def get_function(self, name):
-        return RawKernel(self._source, self._ptx, name)
+        return Function(self, self._source, self._ptx, name)

@@ -1,13 +1,14 @@
 """Building a kernel's unchanged text with g++, and running a grid of it."""
 
 import ctypes
+import itertools
 import os
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from dualopt.kernels.cuda.cache import cached
+from dualopt.kernels.cache import cached
 from tests.cuda.emulator.machine import RefusedError
 
 _HERE = Path(__file__).parent
@@ -15,6 +16,7 @@ _COMMON = ("g++", "-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-exceptions", 
 _EXACT = ("-O0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 _SANITIZED = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 _SWITCH = "DUALOPT_EMULATOR_SANITIZES"
+_loads = itertools.count()
 
 
 def sanitized_environment():
@@ -28,7 +30,7 @@ def sanitized_environment():
     return os.environ | {_SWITCH: "1", "LD_PRELOAD": ":".join(libraries), "ASAN_OPTIONS": options}
 
 
-def _build(text, *options):
+def _library(kind, text, *options, mode=ctypes.DEFAULT_MODE):
     def compile_text():
         environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
         with tempfile.TemporaryDirectory() as folder:
@@ -37,13 +39,19 @@ def _build(text, *options):
             subprocess.run(command, input=text, text=True, check=True, env=environment)
             return built.read_bytes()
 
-    return str(cached(repr((_COMMON, options, text)), compile_text))
+    built = cached(repr((_COMMON, options, text)), compile_text)
+    # The loader takes a path that it has seen for the library that was there.
+    with tempfile.NamedTemporaryFile(suffix=f"-{next(_loads)}.so") as file:
+        file.write(built)
+        file.flush()
+        return kind(file.name, mode)
 
 
 @cache
 def _scheduler():
-    path = _build((_HERE / "warps.cpp").read_text(), "-O2", "-fcf-protection=none")
-    run = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).run_grid  # keeps the GIL: one grid at a time
+    text, options = (_HERE / "warps.cpp").read_text(), ("-O2", "-fcf-protection=none")
+    library = _library(ctypes.PyDLL, text, *options, mode=ctypes.RTLD_GLOBAL)
+    run = library.run_grid  # keeps the GIL: one grid at a time
     run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     run.restype = ctypes.c_bool
     return run
@@ -55,7 +63,9 @@ def load_entry(source, name):
     _scheduler()
     entry = f'extern "C" void entry(void** values) {{ call_kernel({name}, values); }}\n'
     text = "\n".join([(_HERE / "shim.hpp").read_text(), source, entry])
-    return ctypes.CDLL(_build(text, *_EXACT, *(_SANITIZED if _SWITCH in os.environ else ()))).entry
+    return _library(
+        ctypes.CDLL, text, *_EXACT, *(_SANITIZED if _SWITCH in os.environ else ())
+    ).entry
 
 
 def run_grid(entry, grid, threads, values):
