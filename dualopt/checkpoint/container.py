@@ -7,6 +7,7 @@ a GPU's tensors. So the bytes are moved here, and the library checks each file t
 import json
 import math
 import os
+import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -67,13 +68,17 @@ def _pieces(array: Array) -> Iterator[Array]:
             yield from _pieces(row)
 
 
-def _write_array(file: BinaryIO, array: Array, device: Device) -> int:
-    checksum = 0
-    for piece in _pieces(array):
-        host = piece if isinstance(piece, np.ndarray) else device.download(piece)
-        data = _bytes_of(np.ascontiguousarray(host, DTYPES[CODES[host.dtype.name]]))
+def _stream(source: Source, file: BinaryIO | None = None) -> int:
+    """Return an array's checksum, and write its bytes to a file if one is given."""
+    checksum, dtype = 0, DTYPES[CODES[source.array.dtype.name]]
+    for piece in _pieces(source.array):
+        on_host = isinstance(piece, np.ndarray)
+        host = piece if on_host else source.device.download(piece)
+        # The file and its checksum must see the same bytes, whoever writes the array meanwhile.
+        data = _bytes_of(host.astype(dtype, "C", copy=on_host and file is not None))
         checksum = zlib.crc32(data, checksum)
-        file.write(data)
+        if file is not None:
+            file.write(data)
     return checksum
 
 
@@ -113,10 +118,19 @@ class Writer:
         return len(text).to_bytes(8, "little") + text
 
     def write(self, file: BinaryIO) -> None:
-        """Write the arrays, and then the header in front of them."""
+        """Write the arrays, and then the header in front of them. Raise if one has changed."""
+        shared = threading.active_count() > 1
         file.seek(self._start)
         for name, source in self._sources.items():
-            self._checksums[name] = _write_array(file, *source)
+            self._checksums[name] = _stream(source, file)
+        # Arrays that all read the same a second time held these values at one moment.
+        for name, source in self._sources.items() if shared else ():
+            if _stream(source) != self._checksums[name]:
+                raise RuntimeError(
+                    f"cannot save: another thread changed {name!r} meanwhile, so the file would "
+                    "mix values from different steps. An earlier file is left as it was. To save "
+                    "in the background, take copy.deepcopy(state) between steps, and save that."
+                )
         file.seek(0)
         file.write(self._header())
 

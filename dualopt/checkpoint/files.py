@@ -11,6 +11,7 @@ import numpy as np
 from dualopt.checkpoint.atomic import replacing
 from dualopt.checkpoint.container import Reader, Writer
 from dualopt.checkpoint.tree import Stored, decode, encode
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS, INTEGERS
@@ -24,6 +25,14 @@ def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
     return Path(path)
+
+
+def as_file_path(path: Any, what: str = "path") -> Path:
+    """Return a path to write to. `Path` would turn "run/", a folder, into the file "run"."""
+    plain = as_path(path)
+    if os.path.basename(path) in ("", ".", ".."):
+        raise ValueError(f"{what} must end in a file's name, got {os.fspath(path)!r}")
+    return plain
 
 
 @contextmanager
@@ -40,7 +49,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Reader]:
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write nested state to one safetensors file, at once even while a program is recorded.
 
-    If it fails or the process dies, an earlier file at `path` is still whole.
+    If it fails or the process dies, an earlier file at `path` is still whole. It fails if
+    another thread changes a tensor meanwhile: to save in the background, pass a `copy.deepcopy`.
 
     Args:
         obj: Dicts with str or int keys, lists and tuples, of tensors, NumPy arrays and scalars,
@@ -51,11 +61,12 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     >>> dualopt.load("run/last.safetensors")["epoch"]
     7
     """
-    target, writer = as_path(path), Writer(*encode(obj))
+    target, writer = as_file_path(path), Writer(*encode(obj))
     with replacing(target) as file:
         writer.write(file)
 
 
+@checked
 def load(path: str | os.PathLike[str], *, return_numpy: bool = False) -> Any:
     """Return what `save` wrote, or another tool's safetensors file as a flat dict.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dualopt.checkpoint.files import as_path, load_onto, save
+from dualopt.checkpoint.files import as_file_path, load_onto, save
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.executor import Executor
 from dualopt.graph.program import Instruction, Program
@@ -20,9 +20,7 @@ SUFFIX = ".program.safetensors"
 def _file(path_prefix: str | os.PathLike[str], executor: Executor) -> Path:
     if not isinstance(executor, Executor):
         raise TypeError(f"executor must be an Executor, got {type(executor).__name__}")
-    prefix = as_path(path_prefix)
-    if os.fspath(path_prefix).endswith(("/", os.sep)) or not prefix.name:
-        raise ValueError(f"path_prefix must end in a file's name, got {str(path_prefix)!r}")
+    prefix = as_file_path(path_prefix, "path_prefix")
     return prefix if prefix.name.endswith(SUFFIX) else prefix.with_name(prefix.name + SUFFIX)
 
 

@@ -105,8 +105,8 @@ dualopt.save(numpy.ones(1 << 20), sys.argv[1])
 DIE_WHILE_SAVING = """
 import os, signal, sys, numpy, dualopt
 from dualopt.checkpoint import container
-write = container._write_array
-container._write_array = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGKILL))
+write = container._stream
+container._stream = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGKILL))
 dualopt.save([numpy.ones(1 << 20)] * 2, sys.argv[1])
 """
 PEAK_GROWTH = """
