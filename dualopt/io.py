@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.creation import host_array
 from dualopt.eager.ops.random import randperm
@@ -115,6 +116,7 @@ class NDArrayIter:
     [([0, 1], 0), ([2, 3], 0), ([4, 0], 1)]
     """
 
+    @checked
     def __init__(
         self,
         data: Any,

@@ -1,5 +1,6 @@
 """The operators and methods of `Tensor` that are made of ops."""
 
+import inspect
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -82,6 +83,8 @@ def attach() -> None:
         "or": _on_booleans(arithmetic.logical_or, "|"),
         "xor": _on_booleans(arithmetic.logical_xor, "^"),
     }
+    # An operator passes no name, so it is spared the check of its arguments.
+    binary = {name: inspect.unwrap(function) for name, function in binary.items()}
     members: dict[str, Any] = {
         **{
             name: getattr(module, name)

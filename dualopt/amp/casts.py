@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.op import OPS
 from dualopt.eager.ops.creation import cast
@@ -13,6 +14,7 @@ from dualopt.kernels.dtypes import FLOAT32, HALVES, DType, DTypeLike, as_dtype
 _PRODUCTS = frozenset({"matmul", "linear"})
 _WHITE = _PRODUCTS | {"conv2d"}
 _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
+_MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
     "elementwise_add": "add",
@@ -33,7 +35,11 @@ def half_dtype(dtype: DTypeLike) -> DType:
 
 
 def _castable() -> frozenset[str]:
-    return _WHITE | {name for name, op in OPS.items() if op.computes} - {"affine"}
+    return _WHITE | {name for name, op in OPS.items() if op.computes} - {"affine", _MASKED}
+
+
+def _with_variants(names: frozenset[str]) -> frozenset[str]:
+    return names | {_MASKED} if "softmax" in names else names
 
 
 def _names(given: Iterable[str] | None, option: str) -> frozenset[str]:
@@ -66,6 +72,7 @@ class _Lists:
         return inputs if dtype is None else tuple(_converted(x, dtype) for x in inputs)
 
 
+@checked
 def auto_cast(
     enable: bool = True,
     custom_white_list: Iterable[str] | None = None,
@@ -78,7 +85,7 @@ def auto_cast(
 
     `matmul`, `linear` and `conv2d` are white-listed. Exponentials, logarithms, powers, sums, means
     and the softmax are black-listed. Other ops take their inputs' widest dtype, and float64 is
-    never cast.
+    never cast. A loss is computed and returned in float32.
 
     Args:
         custom_white_list, custom_black_list: Names of ops, as a program prints them.
@@ -103,5 +110,6 @@ def auto_cast(
         raise ValueError(f"{sorted(white & black)} cannot be on both lists")
     if black & _PRODUCTS:  # a linear layer's product is a matmul
         black |= _PRODUCTS
-    lists = _Lists(half, _WHITE | white, (_BLACK - white) | black, otherwise[level])
+    white, black = _WHITE | white, (_BLACK - white) | black
+    lists = _Lists(half, _with_variants(white), _with_variants(black), otherwise[level])
     return casting(lists if enable and level != "O0" else None)

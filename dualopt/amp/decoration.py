@@ -3,6 +3,7 @@
 from typing import Any
 
 from dualopt.amp.casts import half_dtype
+from dualopt.eager.arguments import checked
 from dualopt.eager.ops.transfer import convert
 from dualopt.kernels.dtypes import FLOAT32, DTypeLike
 from dualopt.nn import Layer
@@ -18,6 +19,7 @@ def _all_of(given: Any, kinds: tuple[type, ...], what: str) -> list[Any]:
     return items
 
 
+@checked
 def decorate(
     models: Any,
     optimizers: Any = None,

@@ -1,5 +1,6 @@
 """Measures of a model's predictions, made of ops so that a program can fetch them."""
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.ops.arithmetic import equal
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.indexing import positions_along
@@ -12,6 +13,7 @@ from dualopt.kernels.dtypes import FLOAT32
 from dualopt.nn.labels import as_labels, negated_pick
 
 
+@checked
 def accuracy(input: Tensor, label: Tensor, k: int = 1, *, name: str | None = None) -> Tensor:
     """Return, as float32, the share of samples whose label is among their `k` highest scores.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.dtypes import HALVES
 from dualopt.options import positive
@@ -85,6 +86,7 @@ class TopKAccuracy(EvalMetric):
         ignore_label: A label whose samples do not count, such as that of padded tokens.
     """
 
+    @checked
     def __init__(
         self,
         top_k: int = 1,
@@ -108,6 +110,7 @@ class TopKAccuracy(EvalMetric):
 class Accuracy(TopKAccuracy):
     """The share of samples whose label has the highest score, or equals a predicted class."""
 
+    @checked
     def __init__(
         self, axis: int = -1, name: str = "accuracy", *, ignore_label: int | None = None
     ) -> None:
@@ -124,6 +127,7 @@ class Accuracy(TopKAccuracy):
 class MSE(EvalMetric):
     """The mean of `(label - pred) ** 2` over all elements."""
 
+    @checked
     def __init__(self, name: str = "mse") -> None:
         super().__init__(name)
 
@@ -145,6 +149,7 @@ class CrossEntropy(EvalMetric):
         ignore_label: A label whose samples do not count.
     """
 
+    @checked
     def __init__(
         self,
         eps: float = 1e-12,
@@ -174,6 +179,7 @@ class CustomMetric(EvalMetric):
     It returns `(sum, count)`, or a mean, which then counts by the length of `label`.
     """
 
+    @checked
     def __init__(self, feval: Callable[[Any, Any], Any], name: str | None = None) -> None:
         if not callable(feval):
             raise TypeError(f"feval must be a function of a label and a prediction, got {feval!r}")
@@ -191,6 +197,7 @@ class CustomMetric(EvalMetric):
 class CompositeEvalMetric(EvalMetric):
     """Several metrics as one. `get` gives a list of names and a list of values."""
 
+    @checked
     def __init__(self, metrics: Iterable[Any] = (), name: str = "composite") -> None:
         self.metrics = list(map(create, metrics))
         super().__init__(name)

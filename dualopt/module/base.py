@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from dualopt.checkpoint.files import load_onto
+from dualopt.checkpoint.files import as_file_path, load_onto
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch
 from dualopt.kernels.cpu.device import CPU
@@ -102,6 +103,7 @@ class BaseModule(ABC):
         """The optimizer, as for setting its rate."""
         return self._optimizing("asking for the optimizer").optimizer
 
+    @checked
     def set_params(
         self,
         arg_params: Mapping[str, Any] | None,
@@ -143,14 +145,17 @@ class BaseModule(ABC):
         """Load what `save_optimizer_states` wrote."""
         self._optimizing("load_optimizer_states").load(fname)
 
+    @checked
     def save_checkpoint(
         self, prefix: Prefix, epoch: int, save_optimizer_states: bool = False
     ) -> None:
         """Write `{prefix}-{epoch:04d}.params`, and if asked `.states`, for `Module.load`."""
+        as_file_path(prefix, "prefix")
         if save_optimizer_states:
             self.save_optimizer_states(checkpoint_path(prefix, epoch, "states"))
         self.save_params(checkpoint_path(prefix, epoch, "params"))
 
+    @checked
     def score(
         self,
         eval_data: Iterable[DataBatch],
@@ -172,6 +177,7 @@ class BaseModule(ABC):
         after_all(BatchEndParam(epoch, done, metric, {"self": self}))
         return metric.get_name_value()
 
+    @checked
     def iter_predict(
         self, eval_data: Iterable[DataBatch], num_batch: int | None = None, reset: bool = True
     ) -> Iterator[tuple[list[Tensor], int, DataBatch]]:
@@ -180,6 +186,7 @@ class BaseModule(ABC):
             self.forward(batch, False)
             yield self._real_outputs()[0], number, batch
 
+    @checked
     def predict(
         self,
         eval_data: Any,
@@ -207,6 +214,7 @@ class BaseModule(ABC):
         ]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
+    @checked
     def fit(
         self,
         train_data: Any,
@@ -259,6 +267,8 @@ class BaseModule(ABC):
             raise TypeError(
                 "train_data can be passed over only once: give it reset(), or make a list"
             )
+        if checkpoint is not None:
+            as_file_path(checkpoint, "checkpoint")
         metric = create(eval_metric)
         validation = metric if validation_metric is None else create(validation_metric)
         after_epoch, after_batch = _as_one(epoch_end_callback), _as_one(batch_end_callback)

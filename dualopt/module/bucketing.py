@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch
 from dualopt.kernels.places import PlaceLike
@@ -106,6 +107,7 @@ class BucketingModule(BaseModule):
             self._share()
         self._current = self._buckets[key]
 
+    @checked
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
         """Switch to the batch's bucket, and run its network."""
         self._default._ready("forward")

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from dualopt.amp.scaler import GradScaler
 from dualopt.checkpoint.files import load_onto
+from dualopt.eager.arguments import checked
 from dualopt.eager.caller import users_frame
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.parameter import Parameter
@@ -104,6 +105,7 @@ class Module(BaseModule):
         self._tracked = self.for_training = self.inputs_need_grad = False
 
     @classmethod
+    @checked
     def load(
         cls, prefix: Prefix, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
     ) -> Self:
@@ -189,6 +191,7 @@ class Module(BaseModule):
         group.weights.initialized |= self._preloaded_params
         self._group = group
 
+    @checked
     def bind(
         self,
         data_shapes: Sequence[Any],
@@ -234,6 +237,7 @@ class Module(BaseModule):
         self._data, self._labels, states = self._shaped(data_shapes, label_shapes)
         self._states.descs |= states
 
+    @checked
     def init_params(
         self,
         initializer: Initializer | None = None,
@@ -262,6 +266,7 @@ class Module(BaseModule):
         """Return the parameters and the buffers: the network's own, which go on changing."""
         return self._ready("get_params").weights.split()
 
+    @checked
     def init_optimizer(
         self,
         kvstore: KVStore | str | None = "local",
@@ -305,6 +310,7 @@ class Module(BaseModule):
             self._take(self._group_on(shared_module))
         self._updater = updater
 
+    @checked
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
         """Run the network. In training, padding rows are left out, and their outputs are zeros.
 
@@ -383,6 +389,7 @@ class Module(BaseModule):
         )
         self._tracked = False
 
+    @checked
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """Return each output, or for each a list with the part of each replica that had rows."""
         group, deal = self._ran("get_outputs")
@@ -393,6 +400,7 @@ class Module(BaseModule):
         by_output = group.outputs() if deal.real else []
         return [deal.whole(p, deal.real) for p in by_output], list(map(deal.axis_of, by_output))
 
+    @checked
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         """Return the gradient of each data input, as `get_outputs` does outputs."""
         group, _ = self._ran("get_input_grads")
@@ -402,6 +410,7 @@ class Module(BaseModule):
             )
         return group.input_gradients(merged=merge_multi_context)
 
+    @checked
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
         """Return each state, as `get_outputs` does outputs."""
         self._ready("get_states")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 from dualopt.options import positive
@@ -32,6 +33,7 @@ class Monitor:
         sort: Whether `toc` sorts by name.
     """
 
+    @checked
     def __init__(
         self,
         interval: int,

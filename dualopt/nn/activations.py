@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.normalizing import log_softmax, softmax
@@ -14,12 +15,14 @@ from dualopt.nn.layer import Layer
 from dualopt.options import one_of, refuse
 
 
+@checked
 def relu6(x: Tensor, name: str | None = None) -> Tensor:
     """Return `min(max(x, 0), 6)`."""
     positive = relu(x)
     return where(positive >= 6, 6, positive)
 
 
+@checked
 def leaky_relu(x: Tensor, negative_slope: float = 0.01, name: str | None = None) -> Tensor:
     """Return `x` where it is positive, and `negative_slope * x` elsewhere.
 
@@ -30,6 +33,7 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01, name: str | None = None)
     return where(x > 0, x, x * negative_slope)
 
 
+@checked
 def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
     """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_float(x)
@@ -38,6 +42,7 @@ def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
     return where(positive, x, expm1(where(positive, 0, x)) * alpha)
 
 
+@checked
 def softplus(x: Tensor, beta: float = 1, threshold: float = 20, name: str | None = None) -> Tensor:
     """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
     if beta == 0:
@@ -79,6 +84,7 @@ class Bound(Layer):
 class ReLU(Bound):
     """Return `max(x, 0)`."""
 
+    @checked
     def __init__(self, name: str | None = None) -> None:
         super().__init__(relu)
 
@@ -86,6 +92,7 @@ class ReLU(Bound):
 class ReLU6(Bound):
     """Return `min(max(x, 0), 6)`."""
 
+    @checked
     def __init__(self, name: str | None = None) -> None:
         super().__init__(relu6)
 
@@ -93,6 +100,7 @@ class ReLU6(Bound):
 class LeakyReLU(Bound):
     """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
 
+    @checked
     def __init__(self, negative_slope: float = 0.01, name: str | None = None) -> None:
         super().__init__(leaky_relu, negative_slope=negative_slope)
 
@@ -100,6 +108,7 @@ class LeakyReLU(Bound):
 class ELU(Bound):
     """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
 
+    @checked
     def __init__(self, alpha: float = 1.0, name: str | None = None) -> None:
         super().__init__(elu, alpha=alpha)
 
@@ -107,6 +116,7 @@ class ELU(Bound):
 class GELU(Bound):
     """Return `x` times the normal distribution function, or its tanh form if `approximate`."""
 
+    @checked
     def __init__(self, approximate: bool | str = False, name: str | None = None) -> None:
         super().__init__(gelu, approximate=approximate)
 
@@ -114,6 +124,7 @@ class GELU(Bound):
 class Silu(Bound):
     """Return `x * sigmoid(x)`."""
 
+    @checked
     def __init__(self, inplace: bool = False, name: str | None = None) -> None:
         refuse("inplace", inplace, "gradients do not flow through a write in place")
         super().__init__(silu)
@@ -122,6 +133,7 @@ class Silu(Bound):
 class Sigmoid(Bound):
     """Return `1 / (1 + exp(-x))`."""
 
+    @checked
     def __init__(self, name: str | None = None) -> None:
         super().__init__(sigmoid)
 
@@ -129,6 +141,7 @@ class Sigmoid(Bound):
 class Tanh(Bound):
     """Return the hyperbolic tangent."""
 
+    @checked
     def __init__(self, name: str | None = None) -> None:
         super().__init__(tanh)
 
@@ -136,6 +149,7 @@ class Tanh(Bound):
 class Softplus(Bound):
     """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
 
+    @checked
     def __init__(self, beta: float = 1, threshold: float = 20, name: str | None = None) -> None:
         super().__init__(softplus, beta=beta, threshold=threshold)
 
@@ -143,6 +157,7 @@ class Softplus(Bound):
 class Softmax(Bound):
     """Return `exp(x) / sum(exp(x))` along an axis."""
 
+    @checked
     def __init__(self, axis: int = -1, name: str | None = None) -> None:
         super().__init__(softmax, axis=axis)
 
@@ -150,5 +165,6 @@ class Softmax(Bound):
 class LogSoftmax(Bound):
     """Return `x - log(sum(exp(x)))` along an axis."""
 
+    @checked
     def __init__(self, axis: int = -1, name: str | None = None) -> None:
         super().__init__(log_softmax, axis=axis)

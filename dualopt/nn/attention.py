@@ -4,17 +4,18 @@ import math
 from typing import Any, NamedTuple
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import FULL, cast
 from dualopt.eager.ops.layout import expand, flatten, reshape_to, transpose, unsqueeze
 from dualopt.eager.ops.matmul import matmul
-from dualopt.eager.ops.normalizing import softmax
+from dualopt.eager.ops.normalizing import masked_softmax, softmax
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.ops.triangles import diagonals
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import BOOL, FLOAT16, FLOATS
+from dualopt.kernels.dtypes import BOOL, FLOATS
 from dualopt.nn.dropout import dropout
 from dualopt.nn.layer import Layer
 from dualopt.nn.linear import Linear
@@ -33,8 +34,7 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
         )
     if mask._dtype in FLOATS:
         return scores + cast(mask, scores._dtype)
-    # Not minus infinity, so that a query that may see nothing gets a mean, rather than NaN.
-    return where(cast(mask, BOOL), scores, -65504.0 if scores._dtype == FLOAT16 else -1e9)
+    return where(cast(mask, BOOL), scores, -math.inf)
 
 
 def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None, *, causal: bool) -> Tensor:
@@ -43,7 +43,9 @@ def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None, *, causal: bo
     scores = matmul(scaled, k, transpose_y=True)
     if mask is not None:
         scores = _masked(scores, as_tensor(mask, q))
-    return softmax(_masked(scores, diagonals(scores) <= 0) if causal else scores)
+    if causal:
+        scores = _masked(scores, diagonals(scores) <= 0)
+    return softmax(scores) if mask is None else masked_softmax(scores)
 
 
 def _for_each_head(x: Tensor, heads: int, *, may_share: bool) -> Tensor:
@@ -56,6 +58,7 @@ def _for_each_head(x: Tensor, heads: int, *, may_share: bool) -> Tensor:
     return flatten(expand(unsqueeze(x, 2), [-1, -1, heads // own, -1, -1]), 1, 2)
 
 
+@checked
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -74,7 +77,8 @@ def scaled_dot_product_attention(
     Args:
         query, key, value: Each, like the result, is `[batch, length, heads, size]`.
         attn_mask: Broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scores;
-            booleans and integers are true where a query may see a key.
+            booleans and integers are true where a query may see a key. A query that may see no key
+            gives zeros.
         is_causal: Whether query `i` sees only the keys up to `i`.
         scale: By default, `1 / sqrt(size)`.
         enable_gqa: Whether groups of query heads may share a head of keys and values.
@@ -120,6 +124,7 @@ class MultiHeadAttention(Layer):
         k: Tensor
         v: Tensor
 
+    @checked
     def __init__(
         self,
         embed_dim: int,

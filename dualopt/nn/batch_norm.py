@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import EAGER, in_mode, mode
 from dualopt.eager.ops.arithmetic import where
@@ -24,6 +25,7 @@ from dualopt.options import fraction, one_of, positive, refuse
 _FORMATS = ("NC", "NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC")
 
 
+@checked
 def batch_norm(
     x: Tensor,
     running_mean: Tensor,
@@ -97,6 +99,7 @@ class _BatchNorm(Layer):
     _mean: Tensor
     _variance: Tensor
 
+    @checked
     def __init__(
         self,
         num_features: int,
@@ -165,6 +168,7 @@ class BatchNorm(_BatchNorm):
         trainable_statistics: Whether evaluation uses the batch's statistics too.
     """
 
+    @checked
     def __init__(
         self,
         num_channels: int,

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, casting
 from dualopt.eager.ops.indexing import gather
 from dualopt.eager.ops.layout import reshape_to
@@ -23,6 +24,7 @@ from dualopt.options import one_of, positive
 _PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+@checked
 def conv2d(
     x: Tensor,
     weight: Tensor,
@@ -77,6 +79,7 @@ class Conv2D(Layer):
     [5, 8, 4, 4]
     """
 
+    @checked
     def __init__(
         self,
         in_channels: int,

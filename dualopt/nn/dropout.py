@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.operands import as_float
@@ -19,6 +20,7 @@ def _check(p: float, inplace: bool, mode: str) -> None:
     one_of("mode", mode, "upscale_in_train", "downscale_in_infer")
 
 
+@checked
 def dropout(
     x: Tensor,
     p: float = 0.5,
@@ -60,6 +62,7 @@ class Dropout(Layer):
     [1.0, 1.0]
     """
 
+    @checked
     def __init__(
         self,
         p: float = 0.5,

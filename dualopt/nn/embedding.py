@@ -1,5 +1,6 @@
 """Looking rows of a table up by their numbers."""
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op
@@ -48,6 +49,7 @@ def _padding_row(padding_idx: int, rows: int) -> int:
     return padding_idx % rows
 
 
+@checked
 def embedding(
     x: Tensor,
     weight: Tensor,
@@ -79,6 +81,7 @@ class Embedding(Layer):
     [1, 3, 4]
     """
 
+    @checked
     def __init__(
         self,
         num_embeddings: int,

@@ -5,8 +5,9 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, in_mode
-from dualopt.eager.ops.creation import full, host_array, to_tensor
+from dualopt.eager.ops.creation import full, host_array, refuse_raw_bits, to_tensor
 from dualopt.eager.ops.random import truncated_normal, uniform
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Tensor
@@ -78,6 +79,7 @@ class Constant(Initializer):
         return full(shape, self.value, dtype)
 
 
+@checked
 @dataclass(frozen=True)
 class Normal(Initializer):
     """Draw from `N(mean, std²)`."""
@@ -94,6 +96,7 @@ class Normal(Initializer):
         return truncated_normal(shape, dtype, self.mean, self.std)
 
 
+@checked
 @dataclass(frozen=True)
 class TruncatedNormal(Initializer):
     """Draw from `N(mean, std²)` restricted to `[a, b]`. The bounds are values, not deviations."""
@@ -114,6 +117,7 @@ class TruncatedNormal(Initializer):
         return truncated_normal(shape, dtype, self.mean, self.std, self.a, self.b)
 
 
+@checked
 @dataclass(frozen=True)
 class Uniform(Initializer):
     """Draw evenly from `[low, high)`."""
@@ -148,6 +152,7 @@ def _uniform_with_std(shape: Shape, dtype: DType, std: float) -> Tensor:
     return uniform(shape, dtype, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
+@checked
 @dataclass(frozen=True)
 class _Xavier(Initializer):
     fan_in: float | None = None
@@ -244,7 +249,9 @@ class KaimingUniform(_Kaiming):
 class Assign(Initializer):
     """Copy `value`: an array, a tensor or nested lists of the parameter's shape."""
 
+    @checked
     def __init__(self, value: Any, name: str | None = None) -> None:
+        refuse_raw_bits(value, FLOAT64)
         self._value = host_array(value, None if hasattr(value, "dtype") else FLOAT64).copy()
 
     def values(self, shape: Shape, dtype: DType) -> Tensor:

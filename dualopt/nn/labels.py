@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Bind, Inferred, Op, each, like_input
 from dualopt.eager.ops.layout import flatten
@@ -197,6 +198,7 @@ ONE_HOT = Op(
 )
 
 
+@checked
 def one_hot(x: Tensor, num_classes: Dim = -1, name: str | None = None) -> Tensor:
     """Return float32 rows on a new last axis, with 1 at each label and 0 elsewhere.
 

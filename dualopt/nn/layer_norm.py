@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.ops.layout import reshape_to
 from dualopt.eager.ops.normalizing import normalize
@@ -24,6 +25,7 @@ def _normalized(shape: int | Sequence[int]) -> Shape:
     return dims
 
 
+@checked
 def layer_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -61,6 +63,7 @@ class LayerNorm(Layer):
 
     _keeps_float32 = True
 
+    @checked
     def __init__(
         self,
         normalized_shape: int | Sequence[int],

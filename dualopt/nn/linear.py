@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, casting, policy
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.layout import flatten
@@ -25,6 +26,7 @@ def _is_plain(x: Any, weight: Any, bias: Any) -> bool:
     )
 
 
+@checked
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None
 ) -> Tensor:
@@ -55,6 +57,7 @@ class Linear(Layer):
     [5, 2]
     """
 
+    @checked
     def __init__(
         self,
         in_features: int,

@@ -1,9 +1,12 @@
 """Cross-entropy and the mean squared error, as functions and as layers."""
 
 import numbers
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
-from dualopt.eager.autocast import casting
+from dualopt.eager.arguments import checked
+from dualopt.eager.autocast import casting, policy
 from dualopt.eager.ops.arithmetic import equal, not_equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.indexing import gather
@@ -16,6 +19,22 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
 from dualopt.nn.labels import as_labels, labelled_mean, negated_pick
 from dualopt.nn.layer import Layer
+
+_Loss = TypeVar("_Loss", bound=Callable[..., Tensor])
+
+
+def _never_in_half(loss: _Loss) -> _Loss:
+    """Under `auto_cast`, have a loss take its input in float32, and cast nothing further."""
+
+    @wraps(loss)
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if policy.get() is None:
+            return loss(input, *args, **kwargs)
+        with casting(None):
+            given = as_float(input)
+            return loss(cast(given, compute_dtype(given._dtype)), *args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def _check_reduction(reduction: str) -> None:
@@ -93,6 +112,8 @@ def _with_soft_labels(
     return _reduced(losses * weights, reduction, weights)
 
 
+@checked
+@_never_in_half
 def cross_entropy(
     input: Tensor,
     label: Tensor,
@@ -107,7 +128,8 @@ def cross_entropy(
 ) -> Tensor:
     """Return `-sum(target * log(softmax(input)))` over the classes, reduced over the samples.
 
-    Half precision is computed in float32, and rounded once at the end.
+    Half precision is computed in float32, and rounded once at the end. Under `auto_cast` the
+    result stays float32.
 
     Args:
         label: Class numbers, in the input's shape with the class axis left out or of size 1.
@@ -143,10 +165,9 @@ def cross_entropy(
     ignored = int(ignore_index)
     if use_softmax and weight is None and not (soft or label_smoothing):
         label = as_labels(label)
-        with casting(None):
-            loss = negated_pick(scores, label, ignored, softmax=True)
-            if reduction == "mean":
-                loss = labelled_mean(loss, label, ignored)
+        loss = negated_pick(scores, label, ignored, softmax=True)
+        if reduction == "mean":
+            loss = labelled_mean(loss, label, ignored)
         loss = loss.sum() if reduction == "sum" else loss
     else:
         # The `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
@@ -162,12 +183,15 @@ def cross_entropy(
     return cast(loss, given._dtype)
 
 
+@checked
+@_never_in_half
 def mse_loss(
     input: Tensor, label: Tensor, reduction: str = "mean", name: str | None = None
 ) -> Tensor:
     """Return `(input - label)²`, reduced by `"mean"`, `"sum"` or `"none"`.
 
-    One operand may broadcast to the other's shape. Half precision is computed in float32.
+    One operand may broadcast to the other's shape. Half precision is computed in float32, and
+    under `auto_cast` the result stays float32.
 
     >>> nn.functional.mse_loss(dualopt.to_tensor([1.0, 3.0]), dualopt.zeros([2])).item()
     5.0
@@ -195,6 +219,7 @@ class CrossEntropyLoss(Layer):
     [2]
     """
 
+    @checked
     def __init__(
         self,
         weight: Tensor | None = None,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, each
@@ -51,6 +52,7 @@ _FIRST_MAX = Op(
 )
 
 
+@checked
 def max_pool2d(
     x: Tensor,
     kernel_size: Size,
@@ -84,6 +86,7 @@ def max_pool2d(
     return largest, cast(in_format(found, data_format), INT32)
 
 
+@checked
 def avg_pool2d(
     x: Tensor,
     kernel_size: Size,
@@ -115,6 +118,7 @@ def avg_pool2d(
         return in_format(cast(means, given._dtype), data_format)
 
 
+@checked
 def adaptive_avg_pool2d(
     x: Tensor,
     output_size: int | Sequence[int | None],
@@ -143,6 +147,7 @@ def adaptive_avg_pool2d(
 class MaxPool2D(Bound):
     """`functional.max_pool2d` as a layer."""
 
+    @checked
     def __init__(
         self,
         kernel_size: Size,
@@ -167,6 +172,7 @@ class MaxPool2D(Bound):
 class AvgPool2D(Bound):
     """`functional.avg_pool2d` as a layer."""
 
+    @checked
     def __init__(
         self,
         kernel_size: Size,
@@ -189,6 +195,7 @@ class AvgPool2D(Bound):
 class AdaptiveAvgPool2D(Bound):
     """`functional.adaptive_avg_pool2d` as a layer."""
 
+    @checked
     def __init__(
         self,
         output_size: int | Sequence[int | None],

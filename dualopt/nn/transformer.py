@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.activations import activation_named
 from dualopt.nn.attention import MultiHeadAttention
@@ -36,6 +37,7 @@ class TransformerEncoderLayer(Layer):
     [3, 5, 8]
     """
 
+    @checked
     def __init__(
         self,
         d_model: int,

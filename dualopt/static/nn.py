@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.shapes import as_int, is_known
 from dualopt.eager.tensor import Tensor
@@ -25,6 +26,7 @@ def _as_features(x: Tensor, num_flatten_dims: int) -> Tensor:
     return x if first == x.ndim - 1 else flatten(x, first)
 
 
+@checked
 def fc(
     x: Tensor | Sequence[Tensor],
     size: int,

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
-from dualopt.eager.ops.creation import CAST, cast
+from dualopt.eager.ops.creation import CAST, cast, checked_cast
 from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
 from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
@@ -132,7 +133,7 @@ def _binary(op: Op, doc: str, **promotion: bool) -> Callable[..., Tensor]:
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc
-    return function
+    return checked(function)
 
 
 def _truth(name: str, formula: Formula, ufunc: str, doc: str) -> Callable[..., Tensor]:
@@ -162,6 +163,7 @@ logical_or = _logic("logical_or", operator.or_, "Return whether either is non-ze
 logical_xor = _logic("logical_xor", operator.xor, "Return whether just one is non-zero.")
 
 
+@checked
 def pow(x: Operand, y: Operand, name: str | None = None) -> Tensor:
     """Return `x ** y`."""
     if isinstance(x, Tensor) and type(y) is int and y == 2:
@@ -184,6 +186,7 @@ WHERE = elementwise(
 )
 
 
+@checked
 def where(condition: Operand, x: Operand, y: Operand, name: str | None = None) -> Tensor:
     """Return `x` where the condition holds, and `y` elsewhere."""
     x, y = promoted(x, y, precise=False)
@@ -193,6 +196,7 @@ def where(condition: Operand, x: Operand, y: Operand, name: str | None = None) -
     return apply(WHERE, condition, x, y)
 
 
+@checked
 def clip(x: Tensor, min: Operand = None, max: Operand = None, name: str | None = None) -> Tensor:
     """Return `x` held between `min` and `max`. A value on a bound keeps its gradient."""
     if np.isscalar(min) and np.isscalar(max) and float(min) > float(max):  # type: ignore[arg-type]
@@ -201,8 +205,9 @@ def clip(x: Tensor, min: Operand = None, max: Operand = None, name: str | None =
     return raised if max is None else where(raised > max, max, raised)
 
 
+@checked
 def scale(x: Tensor, scale: Any = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Tensor:
     """Return `x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
     if bias == 0:
-        return cast(x * scale, x._dtype)
-    return cast(x * scale + bias if bias_after_scale else (x + bias) * scale, x._dtype)
+        return checked_cast(x * scale, x._dtype)
+    return checked_cast(x * scale + bias if bias_after_scale else (x + bias) * scale, x._dtype)

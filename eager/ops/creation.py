@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import capturing
+from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, as_given, each
+from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.elementwise import elementwise
-from dualopt.eager.shapes import Dim, FreeDim, Spec, as_shape
+from dualopt.eager.ops.ranges import check_array, check_number, may_overflow
+from dualopt.eager.shapes import Dim, FreeDim, Shape, Spec, as_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device, HostArray, Place
 from dualopt.kernels.dtypes import (
@@ -21,6 +23,7 @@ from dualopt.kernels.dtypes import (
     HALVES,
     INT64,
     INTEGERS,
+    UINT16,
     DType,
     DTypeLike,
     as_dtype,
@@ -62,8 +65,18 @@ def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
         dtype = (
             _default_dtype if array.dtype == FLOAT64 and not hasattr(data, "dtype") else array.dtype
         )
+    check_array(array, chosen := as_dtype(dtype))
     with np.errstate(over="ignore"):
-        return array.astype(as_dtype(dtype), copy=False)
+        return array.astype(chosen, copy=False)
+
+
+def refuse_raw_bits(data: Any, dtype: DType) -> None:
+    """Raise if data for a tensor of floats is uint16, which is how Paddle hands out bfloat16."""
+    if dtype in FLOATS and getattr(data, "dtype", None) == UINT16:
+        raise TypeError(
+            "the value has dtype uint16, which may be the raw bits of bfloat16. Pass "
+            "value.view(dualopt.bfloat16) if it is, and value.astype('float32') if it is not."
+        )
 
 
 def place_of(tensor: Tensor) -> Place | None:
@@ -77,6 +90,7 @@ def constant(data: Any, dtype: DTypeLike | None = None, place: PlaceLike | None 
     return Tensor(device.upload(host_array(data, dtype)), device)
 
 
+@checked
 def to_tensor(
     data: Any,
     dtype: DTypeLike | None = None,
@@ -85,13 +99,16 @@ def to_tensor(
 ) -> Tensor:
     """Return a tensor with a copy of `data`: a number, nested lists, an array or a tensor.
 
-    An array keeps its dtype. Python floats get the default dtype, and Python integers int64.
+    An array keeps its dtype. Python floats get the default dtype, and Python integers int64. A
+    value that an integer `dtype` cannot hold is an error.
 
     >>> dualopt.to_tensor([[1, 2]], "float32").shape
     [1, 2]
     """
     if isinstance(data, Tensor) and place is None:
-        tensor = _copy_as(data.detach(), data.dtype if dtype is None else as_dtype(dtype))
+        source = data.detach()
+        tensor = source if dtype is None else checked_cast(source, as_dtype(dtype))
+        tensor = clone(source) if tensor is source else tensor
     else:
         tensor = constant(data, dtype, place)
         if capturing.watcher.get() is not None:  # each call makes a new one, which it may change
@@ -115,11 +132,17 @@ def from_dlpack(dlpack: Any) -> Tensor:
     return Tensor(array, device)
 
 
+def _infer_full(*, shape: Shape, dtype: DType, value: Any) -> Inferred:
+    if not isinstance(value, FreeDim):
+        check_number(value, dtype)
+    return shape, dtype
+
+
 def _fill(device: Device, out: Array, *, value: float, **attrs: Any) -> None:
     out[...] = np.array(value).astype(out.dtype)[()]
 
 
-FULL = Op("full", as_given, _fill)
+FULL = Op("full", _infer_full, _fill)
 
 
 def _as_number(value: Any, what: str) -> Any:
@@ -136,6 +159,7 @@ def _full(shape: Any, value: Any, dtype: DType, device: Device | None = None) ->
     return apply(FULL, on=device, shape=as_shape(shape), dtype=dtype, value=number)
 
 
+@checked
 def full(
     shape: Any, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -144,16 +168,19 @@ def full(
     return _full(shape, fill_value, default if dtype is None else as_dtype(dtype))
 
 
-def zeros(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+@checked
+def zeros(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return a tensor of zeros."""
     return full(shape, 0, dtype)
 
 
-def ones(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+@checked
+def ones(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return a tensor of ones."""
     return full(shape, 1, dtype)
 
 
+@checked
 def full_like(
     x: Tensor, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -161,11 +188,13 @@ def full_like(
     return _full(x._shape, fill_value, x._dtype if dtype is None else as_dtype(dtype), x._device)
 
 
+@checked
 def zeros_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return zeros in the shape of `x`."""
     return full_like(x, 0, dtype)
 
 
+@checked
 def ones_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return ones in the shape of `x`."""
     return full_like(x, 1, dtype)
@@ -176,7 +205,10 @@ def _infer_range(*, start: Dim, end: Dim, step: Dim, dtype: DType) -> Inferred:
         return (None,), dtype
     if step == 0:
         raise ValueError("step must not be 0")
-    return (max(0, math.ceil((end - start) / step)),), dtype
+    if length := max(0, math.ceil((end - start) / step)):
+        check_number(start, dtype)
+        check_number(start + step * (length - 1), dtype)
+    return (length,), dtype
 
 
 def _range(device: Device, out: Array, *, start: float, step: float, **attrs: Any) -> None:
@@ -186,6 +218,7 @@ def _range(device: Device, out: Array, *, start: float, step: float, **attrs: An
 ARANGE = Op("arange", _infer_range, _range)
 
 
+@checked
 def arange(
     start: Any = 0,
     end: Any = None,
@@ -201,6 +234,7 @@ def arange(
     return apply(ARANGE, start=start, end=end, step=step, dtype=chosen)
 
 
+@checked
 def linspace(
     start: float, stop: float, num: int, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -208,6 +242,7 @@ def linspace(
     return to_tensor(np.linspace(start, stop, num), _default_dtype if dtype is None else dtype)
 
 
+@checked
 def eye(
     num_rows: int,
     num_columns: int | None = None,
@@ -249,13 +284,27 @@ def _copy_as(x: Tensor, dtype: DType) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """Return `x` in another dtype, or `x` itself if it has that dtype."""
+    """Return `x` in another dtype, or `x` itself if it has that dtype. Integers wrap around."""
     if x._dtype is dtype:
         return x
     chosen = as_dtype(dtype)
     return x if x._dtype == chosen else _copy_as(x, chosen)
 
 
+def _copy_checked(device: Device, out: Array, x: Array, *, dtype: DType) -> None:
+    check_array(x, dtype)
+    out[...] = x
+
+
+CHECKED_CAST = Op("checked_cast", _infer_cast, _copy_checked)
+
+
+def checked_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Do `cast`, but raise, when it runs, for a value that an integer `dtype` cannot hold."""
+    return apply(CHECKED_CAST, x, dtype=dtype) if may_overflow(x._dtype, dtype) else cast(x, dtype)
+
+
+@checked
 def clone(x: Tensor, name: str | None = None) -> Tensor:
     """Return a C-contiguous copy through which gradients flow."""
     return _copy_as(x, x._dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, widened
 from dualopt.eager.ops.creation import ARANGE, cast
@@ -142,6 +143,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return transpose(taken, order) if before else taken
 
 
+@checked
 def gather(x: Tensor, index: Any, axis: int | None = None, name: str | None = None) -> Tensor:
     """Return the slices of `x` that a list of indices names, along the first axis by default."""
     indices = as_index(index, x)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, like_input, widened
 from dualopt.eager.ops.creation import copy_forward
@@ -68,13 +68,19 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
     return apply(RESHAPE, x, to=shape)
 
 
-def reshape(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
-    """Return `x` in another shape. A size of -1 is worked out, and 0 keeps that axis's size."""
+@checked
+def reshape(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
+    """Return `x` in another shape. A size of -1 is worked out, and 0 keeps that axis's size.
+
+    >>> dualopt.ones([4, 6]).reshape([-1, 3]).shape, dualopt.ones(4, 6).reshape(-1, 3).shape
+    ([8, 3], [8, 3])
+    """
     dims = as_shape(shape, lowest=-1)
     keeps = [at < x.ndim and dim == 0 and x.size != 0 for at, dim in enumerate(dims)]
     return reshape_to(x, tuple(x._shape[at] if keeps[at] else dim for at, dim in enumerate(dims)))
 
 
+@checked
 def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1, name: str | None = None) -> Tensor:
     """Return `x` with the axes from `start_axis` to `stop_axis`, both included, made one."""
     shape = x._shape or (1,)
@@ -84,12 +90,14 @@ def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1, name: str | Non
     return reshape_to(x, (*shape[:start], shapes.count(shape[start:stop]), *shape[stop:]))
 
 
+@checked
 def squeeze(x: Tensor, axis: Axes = None, name: str | None = None) -> Tensor:
     """Return `x` without its axes of size 1, or without those of them that `axis` lists."""
     axes = as_axes(axis, x.ndim)
     return reshape_to(x, tuple(d for at, d in enumerate(x._shape) if not (at in axes and d == 1)))
 
 
+@checked
 def unsqueeze(x: Tensor, axis: int | Sequence[int], name: str | None = None) -> Tensor:
     """Return `x` with a new axis of size 1 at each given position, inserted in turn."""
     shape = x.shape
@@ -110,8 +118,21 @@ TRANSPOSE: Op = Op(
 )
 
 
-def transpose(x: Tensor, perm: Sequence[int], name: str | None = None) -> Tensor:
-    """Return a view of `x` whose axis `i` is axis `perm[i]` of `x`."""
+@checked
+def transpose(x: Tensor, perm: Sizes, name: str | None = None) -> Tensor:
+    """Return a view of `x` whose axis `i` is axis `perm[i]` of `x`.
+
+    Two axes as separate arguments are swapped.
+
+    >>> x = dualopt.ones([2, 3, 4])
+    >>> x.transpose([2, 0, 1]).shape, x.transpose(0, -1).shape
+    ([4, 2, 3], [4, 3, 2])
+    """
+    if isinstance(perm, Separate):
+        if len(perm) > 2:
+            raise TypeError(f"transpose takes a list of all axes, or two axes to swap, got {perm}")
+        first, second = (as_axis(axis, x.ndim) for axis in perm)
+        perm = [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)]
     axes = tuple(as_axis(axis, x.ndim) for axis in perm)
     if sorted(axes) != list(range(x.ndim)):
         raise ValueError(f"perm must list each of the {x.ndim} axes once, got {list(perm)}")
@@ -123,6 +144,7 @@ def reverse_axes(x: Tensor) -> Tensor:
     return apply(TRANSPOSE, x, perm=tuple(range(x.ndim))[::-1])
 
 
+@checked
 def t(input: Tensor, name: str | None = None) -> Tensor:
     """Return a matrix transposed, and a vector as it is."""
     if input.ndim > 2:
@@ -163,7 +185,8 @@ EXPAND = Op(
 )
 
 
-def expand(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
+@checked
+def expand(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
     """Return a read-only view of `x`, broadcast to `shape`. A size of -1 keeps that axis's size."""
     dims = as_shape(shape, lowest=-1)
     pairs = zip(shapes.padded(x._shape, len(dims)), dims, strict=False)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, widened
@@ -120,6 +121,7 @@ AFFINE = Op("affine", _infer_affine, gradient=_affine_gradient, bind=_bind_affin
 """`x @ weight + bias` in one buffer, so that autodiff keeps no product beside the sum."""
 
 
+@checked
 def matmul(
     x: Operand,
     y: Operand,

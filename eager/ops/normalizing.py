@@ -1,8 +1,10 @@
 """Ops that normalise along an axis, forward and backward, each as one generated kernel."""
 
+import math
 from collections.abc import Callable
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.creation import cast
@@ -14,7 +16,7 @@ from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.reductions import line_max, line_sum
-from dualopt.kernels.ir.trace import Value, sqrt
+from dualopt.kernels.ir.trace import Value, sqrt, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
 
@@ -38,6 +40,13 @@ def softmax_of(x: Value) -> Value:
     return raised / line_sum(raised)
 
 
+def _masked_softmax_of(x: Value) -> Value:
+    largest = line_max(x)
+    hidden = largest == -math.inf
+    raised = exp(x - where(hidden, 0, largest))
+    return raised / where(hidden, 1, line_sum(raised))
+
+
 def log_softmax_of(x: Value) -> Value:
     """Return the logarithm of the softmax along a line."""
     shifted = x - line_max(x)
@@ -50,7 +59,12 @@ def _softmax_op(name: str, formula: Formula, backward: Formula) -> Op:
     return Op(name, _infer_along, gradient=gradient, bind=_along(formula), in_place=True)
 
 
-_SOFTMAX = _softmax_op("softmax", softmax_of, lambda g, out: out * (g - line_sum(g * out)))
+def _softmax_slope(g: Value, out: Value) -> Value:
+    return out * (g - line_sum(g * out))
+
+
+_SOFTMAX = _softmax_op("softmax", softmax_of, _softmax_slope)
+_MASKED_SOFTMAX = _softmax_op("masked_softmax", _masked_softmax_of, _softmax_slope)
 _LOG_SOFTMAX = _softmax_op("log_softmax", log_softmax_of, lambda g, out: g - exp(out) * line_sum(g))
 
 
@@ -61,6 +75,7 @@ def _apply_softmax(op: Op, x: Tensor, axis: int, dtype: DTypeLike | None) -> Ten
     return apply(op, x, axis=as_axis(axis, len(x._shape)))
 
 
+@checked
 def softmax(
     x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -68,11 +83,17 @@ def softmax(
     return _apply_softmax(_SOFTMAX, x, axis, dtype)
 
 
+@checked
 def log_softmax(
     x: Tensor, axis: int = -1, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
     """Return the logarithm of `softmax`, without its underflow."""
     return _apply_softmax(_LOG_SOFTMAX, x, axis, dtype)
+
+
+def masked_softmax(x: Tensor) -> Tensor:
+    """Return `softmax` along the last axis, but zeros for a row that is all minus infinity."""
+    return _apply_softmax(_MASKED_SOFTMAX, x, -1, None)
 
 
 def _standardized(x: Value, width: Value, epsilon: Value) -> tuple[Value, Value]:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dualopt.eager.ops.creation import cast, constant, float_dtype, full, place_of
+from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
@@ -52,7 +53,9 @@ def _is_fraction(number: Any) -> bool:
 def _scalar(number: Any, dtype: DType) -> Tensor:
     if isinstance(number, FreeDim):
         return full((), number, dtype)
-    if dtype in FLOATS and abs(number) > 65504:  # NumPy warns where it rounds to infinity
+    if dtype not in FLOATS:
+        check_number(int(number), dtype, "the operand")
+    elif abs(number) > 65504:  # NumPy warns where it rounds to infinity
         with np.errstate(over="ignore"):
             return Scalar(dtype.type(number))
     return Scalar(dtype.type(number))

@@ -5,14 +5,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from dualopt.eager.arguments import checked
+from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Gradient, Op, each, like_input
-from dualopt.eager.ops.arithmetic import LOG
-from dualopt.eager.ops.creation import clone, zeros_like
+from dualopt.eager.ops.arithmetic import LOG, where
+from dualopt.eager.ops.creation import cast, clone, zeros_like
 from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
+from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import BOOL, FLOATS
+from dualopt.kernels.dtypes import BOOL, FLOAT64, FLOATS, compute_dtype
 from dualopt.kernels.ir import elementary, trace
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.pointwise import Formula
@@ -26,7 +31,7 @@ def _unary(op: Op, doc: str, convert: Callable[[Operand], Tensor] = as_float) ->
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc
-    return function
+    return checked(function)
 
 
 def _library_op(name: str, gradient: Gradient, function: str | None = None) -> Op:
@@ -51,7 +56,7 @@ def _rounding(name: str, doc: str, ufunc: str | None = None) -> Function:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{doc} Integers stay as they are."
-    return function
+    return checked(function)
 
 
 def _exact_op(name: str, formula: Formula, gradient: Gradient, ufunc: str | None = None) -> Op:
@@ -70,7 +75,7 @@ abs = _unary(_ABS, "Return `|x|`.", as_tensor)
 sign: Function = _unary(_SIGN, "Return -1, 0 or 1.", as_tensor)
 floor = _rounding("floor", "Round down.")
 ceil = _rounding("ceil", "Round up.")
-round = _rounding("round", "Round to the nearest integer, ties to even.", "rint")
+_nearest = _rounding("round", "Round to the nearest integer, ties to even.", "rint")
 sqrt = _unary(_SQRT, "Return the square root.")
 exp = _unary(_library_op("exp", lambda g, out, x: g * out), "Return e to the power `x`.")
 expm1 = _unary(_library_op("expm1", lambda g, out, x: g * (out + 1)), "Return `exp(x) - 1`.")
@@ -91,17 +96,50 @@ isfinite = _test(
 logical_not = _test("logical_not", lambda x: x == 0, "Return whether each element is zero.")
 
 
+@checked
+def round(x: Operand, decimals: int | str | None = 0, name: str | None = None) -> Tensor:
+    """Round to the nearest multiple of `10**-decimals`, ties to even. Integers stay as they are.
+
+    Args:
+        decimals: The digits to keep after the point. A string in its place is the `name`.
+
+    >>> x = dualopt.to_tensor([0.125, 250.0], "float64")
+    >>> x.round().tolist(), x.round(2).tolist(), x.round(-2).tolist()
+    ([0.0, 250.0], [0.12, 250.0], [0.0, 200.0])
+    """
+    named = name is None and isinstance(decimals, str | None)
+    digits, tensor = 0 if named else as_int(decimals, "decimals"), as_tensor(x)
+    if not -308 <= digits <= 308:
+        raise ValueError(f"decimals must be in [-308, 308], got {digits}")
+    if digits < 0 and tensor._dtype not in FLOATS:
+        raise TypeError(f"decimals={digits} needs floats, got {tensor.dtype.name}")
+    if digits == 0 or tensor._dtype not in FLOATS:
+        return _nearest(tensor)
+    # Beyond 10**10, float32 no longer holds the factor exactly.
+    wide = cast(tensor, compute_dtype(tensor._dtype) if -10 <= digits <= 10 else FLOAT64)
+    factor = 10.0 ** operator.abs(digits)
+    with casting(None):
+        scaled = wide * factor if digits > 0 else wide / factor
+        rounded = _nearest(scaled) / factor if digits > 0 else _nearest(scaled) * factor
+        # From here on floats have no fraction, and scaling could only add error or overflow.
+        has_fraction = abs(scaled) < 2.0 ** np.finfo(wide._dtype).nmant
+        return cast(where(has_fraction, rounded, wide.detach()), tensor._dtype)
+
+
+@checked
 def square(x: Operand, name: str | None = None) -> Tensor:
     """Return `x * x`."""
     tensor = as_tensor(x)
     return tensor * tensor
 
 
+@checked
 def reciprocal(x: Operand, name: str | None = None) -> Tensor:
     """Return `1 / x`."""
     return 1 / as_float(x)
 
 
+@checked
 def rsqrt(x: Operand, name: str | None = None) -> Tensor:
     """Return `1 / sqrt(x)`."""
     return 1 / sqrt(x)
@@ -159,6 +197,7 @@ silu = _unary(_SILU, "Return `x * sigmoid(x)`.")
 erf = _unary(_ERF, "Return the error function.")
 
 
+@checked
 def gelu(x: Operand, approximate: Any = False, name: str | None = None) -> Tensor:
     """Return `x` times the standard normal distribution function at `x`, or its tanh form."""
     if approximate not in (False, True, "none", "tanh"):

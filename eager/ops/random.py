@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
 from dualopt.eager.ops.creation import cast, float_dtype
-from dualopt.eager.shapes import Shape, as_int, as_shape
+from dualopt.eager.ops.ranges import check_number
+from dualopt.eager.shapes import Shape, as_int, as_shape, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
@@ -82,6 +84,7 @@ def _uniform(
     return apply(UNIFORM, on=device, shape=as_shape(shape), dtype=dtype, numbers=numbers)
 
 
+@checked
 def uniform(
     shape: Any,
     dtype: DTypeLike | None = None,
@@ -96,7 +99,8 @@ def uniform(
     return _uniform(shape, float_dtype(dtype), float(min), float(max))
 
 
-def rand(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+@checked
+def rand(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return values drawn evenly from `[0, 1)`."""
     return uniform(shape, dtype, 0.0, 1.0)
 
@@ -122,16 +126,19 @@ def truncated_normal(
     return apply(NORMAL, shape=as_shape(shape), dtype=float_dtype(dtype), numbers=numbers)
 
 
+@checked
 def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), name: str | None = None) -> Tensor:
     """Return values from a normal distribution, in the default dtype."""
     return truncated_normal(shape, None, float(mean), float(std))
 
 
-def randn(shape: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+@checked
+def randn(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return values from the standard normal distribution."""
     return truncated_normal(shape, dtype, 0.0, 1.0)
 
 
+@checked
 def randint(
     low: int = 0,
     high: int | None = None,
@@ -159,11 +166,15 @@ def _order(device: Device, out: Array, keys: Array) -> None:
 ARGSORT = Op("argsort", lambda keys: (keys.shape, INT64), _order)
 
 
+@checked
 def randperm(n: int, dtype: DTypeLike = "int64", name: str | None = None) -> Tensor:
     """Return 0 to `n - 1` in a random order."""
+    if is_known(n := as_int(n, "n")) and n > 0:
+        check_number(n - 1, as_dtype(dtype))
     return cast(apply(ARGSORT, rand([n], FLOAT64)), dtype)
 
 
+@checked
 def bernoulli(x: Tensor, p: float | None = None, name: str | None = None) -> Tensor:
     """Return 1 with the probability in `x`, or `p` if given, and else 0, in the dtype of `x`."""
     if p is not None and not 0 <= p <= 1:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Inferred, Op, each, widened
 from dualopt.eager.ops.arithmetic import divide, equal, where
@@ -12,10 +13,11 @@ from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.pointwise import exp, isfinite, log, sqrt
+from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, DTypeLike
+from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, DTypeLike, as_dtype
 from dualopt.kernels.launch import Array
 
 _Axes = tuple[int, ...]
@@ -81,6 +83,7 @@ def _reduce(op: Op, x: Tensor, axis: Axes, keepdim: bool) -> Tensor:
     return apply(op, x, axes=as_axes(axis, len(x._shape)), keepdim=bool(keepdim))
 
 
+@checked
 def sum(
     x: Tensor,
     axis: Axes = None,
@@ -94,6 +97,7 @@ def sum(
     return _reduce(SUM, cast(x, dtype), axis, keepdim)
 
 
+@checked
 def mean(x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None) -> Tensor:
     """Return the mean over the given axes, or over all."""
     return _reduce(MEAN, as_float(x), axis, keepdim)
@@ -107,7 +111,7 @@ def _reduction(op: Op, doc: str, dtype: DTypeLike | None = None) -> Callable[...
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc
-    return function
+    return checked(function)
 
 
 MAX = Op("max", _infer_extreme, _method("max"), each(_share_among_ties))
@@ -137,6 +141,9 @@ def _position(which: str) -> Callable[..., Tensor]:
         dtype: DTypeLike = "int64",
         name: str | None = None,
     ) -> Tensor:
+        length = x._shape[as_axis(axis, x.ndim)] if axis is not None and x.ndim else x.size
+        if shapes.is_known(length) and length:
+            check_number(length - 1, as_dtype(dtype), "the position")
         if axis is not None and x.ndim:
             return cast(_reduce(op, x, as_axis(axis, x.ndim), keepdim), dtype)
         found = cast(_reduce(op, flatten(x), 0, keepdim=False), dtype)
@@ -144,12 +151,13 @@ def _position(which: str) -> Callable[..., Tensor]:
 
     function.__name__ = function.__qualname__ = which
     function.__doc__ = f"Return the first position of the {which[3:]} along an axis, or of all."
-    return function
+    return checked(function)
 
 
 argmax, argmin = _position("argmax"), _position("argmin")
 
 
+@checked
 def var(
     x: Tensor,
     axis: Axes = None,
@@ -163,6 +171,7 @@ def var(
     return divide(sum(centered * centered, axis, keepdim=keepdim), count - int(unbiased))
 
 
+@checked
 def std(
     x: Tensor,
     axis: Axes = None,
@@ -174,6 +183,7 @@ def std(
     return sqrt(var(x, axis, unbiased, keepdim))
 
 
+@checked
 def logsumexp(
     x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None
 ) -> Tensor:

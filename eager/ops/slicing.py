@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from dualopt.eager import shapes
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.layout import unsqueeze
@@ -92,12 +93,14 @@ def _parts(x: Sequence[Operand]) -> list[Tensor]:
     return promoted(*(as_tensor(part, beside) for part in x))
 
 
+@checked
 def concat(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tensor:
     """Join tensors along one of their axes."""
     parts = _parts(x)
     return apply(CONCAT, *parts, axis=as_axis(axis, parts[0].ndim))
 
 
+@checked
 def stack(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tensor:
     """Join tensors of one shape along a new axis."""
     return concat([unsqueeze(part, axis) for part in _parts(x)], axis)
@@ -118,6 +121,7 @@ SECTION = Op(
 )
 
 
+@checked
 def split(
     x: Tensor, num_or_sections: int | Sequence[int], axis: int = 0, name: str | None = None
 ) -> list[Tensor]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, apply
 from dualopt.eager.op import Op, each, like_input
 from dualopt.eager.ops.creation import cast, place_of
@@ -27,6 +28,7 @@ def _names_a_device(target: Any) -> bool:
     )
 
 
+@checked
 def to(
     x: Tensor, device: Any = None, dtype: DTypeLike | None = None, blocking: bool | None = None
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """The lower and upper triangles of matrices, as for causal masks."""
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.indexing import positions_along
 from dualopt.eager.ops.layout import unsqueeze
@@ -15,6 +16,7 @@ def diagonals(x: Tensor) -> Tensor:
     return columns - unsqueeze(rows, 1)
 
 
+@checked
 def tril(x: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     """Return `x` with zeros above a diagonal of its last two axes. 1 is the one above the main.
 
@@ -24,6 +26,7 @@ def tril(x: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     return where(diagonals(x) <= as_int(diagonal, "diagonal"), x, False)
 
 
+@checked
 def triu(x: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     """Return `x` with zeros below a diagonal of its last two axes."""
     return where(diagonals(x) >= as_int(diagonal, "diagonal"), x, False)

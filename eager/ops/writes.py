@@ -8,10 +8,11 @@ import numpy as np
 from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, apply, apply_write, in_mode
 from dualopt.eager.op import Op
-from dualopt.eager.ops.creation import cast, clone, constant, place_of
+from dualopt.eager.ops.creation import checked_cast, clone, constant, place_of, refuse_raw_bits
 from dualopt.eager.ops.indexing import getitem, positions_along
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import Operand, as_tensor
+from dualopt.eager.ops.ranges import check_array, may_overflow
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled, no_grad
 from dualopt.kernels.device import Device
@@ -38,7 +39,11 @@ WRITE = Op("write", forward=_write, writes=lambda target, *rest: [target])
 
 def _source(x: Tensor, value: Operand) -> Tensor:
     """Return what is to be written into `x` as a tensor, if no gradient would be lost by it."""
-    source = value if isinstance(value, Tensor) else constant(value, x._dtype, place_of(x))
+    if isinstance(value, Tensor):
+        source = value
+    else:
+        refuse_raw_bits(value, x._dtype)
+        source = constant(value, x._dtype, place_of(x))
     if is_grad_enabled() and not (x.is_leaf and source.stop_gradient):
         raise RuntimeError(
             "gradients do not flow through a write in place. Compute a new tensor, as with "
@@ -50,7 +55,7 @@ def _source(x: Tensor, value: Operand) -> Tensor:
 def _broadcast_for(source: Tensor, target: Tensor) -> Tensor:
     while source.ndim > target.ndim and source._shape[0] == 1:
         source = reshape_to(source, source._shape[1:])
-    source = cast(source, target._dtype)
+    source = checked_cast(source, target._dtype)
     return source if source._shape == target._shape else apply(EXPAND, source, to=target._shape)
 
 
@@ -86,6 +91,9 @@ def check_value(x: Tensor, value: Any) -> None:
         raise TypeError(f"the value must hold real numbers, got {given.dtype}")
     if given.dtype in FLOATS and x._dtype not in FLOATS:
         raise TypeError(f"the value has dtype {given.dtype}, but the tensor has {x._dtype}")
+    refuse_raw_bits(given, x._dtype)
+    if may_overflow(given.dtype, x._dtype):
+        check_array(np.asarray(given), x._dtype)
     if not x._device.is_writable(data):
         raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
 

@@ -1,0 +1,76 @@
+"""The check on public calls that keeps an argument from being read as something else."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+Sizes: TypeAlias = Annotated[Any, "a list of integers, or the integers as separate arguments"]
+
+_FLAGS = (bool, bool | None, "bool", "bool | None")
+
+
+class Separate(tuple[Any, ...]):
+    """What a `Sizes` parameter gets for two or more integers that came as separate arguments."""
+
+
+def _is_integer(value: Any) -> bool:
+    return hasattr(type(value), "__index__") and not isinstance(value, bool)
+
+
+def _gathered(args: tuple[Any, ...], start: int) -> tuple[Any, ...]:
+    stop = start
+    while stop < len(args) and _is_integer(args[stop]):
+        stop += 1
+    return args if stop - start < 2 else (*args[:start], Separate(args[start:stop]), *args[stop:])
+
+
+def _check(owner: str, parameter: str, value: Any) -> None:
+    if parameter == "name":
+        if not isinstance(value, str):
+            raise TypeError(
+                f"{owner}() got {value!r} as its `name`, which must be a string or None. "
+                "If that was meant as another argument, pass it by keyword."
+            )
+    elif value not in (False, True):
+        raise TypeError(f"{owner}(): {parameter} must be True or False, got {value!r}")
+
+
+def checked(target: _Target) -> _Target:
+    """Have a function, or a class's constructor, hold its arguments to its signature.
+
+    `name` takes a string or None, so that one argument too many does not vanish into it. A `bool`
+    takes True, False, 1, 0 or None, so that "False" is not true. `Sizes` may come one by one. A
+    call that passes none of these pays for one comparison.
+    """
+    if isinstance(target, type):
+        target.__init__ = checked(target.__init__)  # type: ignore[misc]
+        return cast(_Target, target)
+    listed = list(inspect.signature(target).parameters.values())
+    owner = target.__qualname__.removesuffix(".__init__")
+    guarded = {p.name for p in listed if p.name == "name" or p.annotation in _FLAGS}
+    positional = [p for p in listed if p.kind is p.POSITIONAL_OR_KEYWORD]
+    positions = [(at, p.name) for at, p in enumerate(positional) if p.name in guarded]
+    sizes = next((at for at, p in enumerate(positional) if p.annotation is Sizes), None)
+    unchecked = len(positional) if not positions else positions[0][0]
+    if sizes is not None:
+        unchecked = min(unchecked, sizes + 1)
+
+    @wraps(target)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > unchecked:
+            if sizes is not None:
+                args = _gathered(args, sizes)
+            for at, parameter in positions:
+                if at < len(args) and args[at] is not None:
+                    _check(owner, parameter, args[at])
+        if not kwargs:
+            return target(*args)
+        for parameter, value in kwargs.items():
+            if parameter in guarded and value is not None:
+                _check(owner, parameter, value)
+        return target(*args, **kwargs)
+
+    return cast(_Target, call)
