@@ -8,13 +8,22 @@ PYTHONS ?= python3.11 python3.12 python3.13
 LOWEST = $(shell grep -E '^(dependencies|dist) =' pyproject.toml | grep -oE '[a-z_0-9]+>=[0-9.]+' | tr '>' '=')
 DEVICE_SUITES := tests/kernels tests/eager tests/graph tests/dualopt
 
-.PHONY: demo test lint test-peers test-cuda test-gpu test-lowest test-pythons bench docs
+# Packages are installed without bytecode, and Python writes it for the few files that it imports.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-demo: .venv/installed
-	$(BIN)/python examples/digits.py
+.PHONY: demo test test-all environments lint test-peers test-cuda test-gpu test-lowest test-pythons bench docs
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits.py
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# What CI leaves out for its time: the full matrix, the lowest versions, and the huge cases.
+test-all: lint
+	$(MAKE) test test-cuda test-peers test-lowest ARGS="--full-matrix $(ARGS)"
+	$(MAKE) test ARGS="-m huge $(ARGS)"
 
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/python -m pytest -n auto $(ARGS)
@@ -22,7 +31,7 @@ test-lowest: .venv-lowest/installed
 test-pythons:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear .venv-other; \
-		.venv-other/bin/python -m pip install --quiet --editable ".[test]"; \
+		.venv-other/bin/python $(INSTALL) --editable ".[test]"; \
 		.venv-other/bin/python -m pytest -n auto $(ARGS); \
 	done
 
@@ -45,7 +54,7 @@ test-cuda: .venv-cuda/installed
 	$(CUDA)/python -m pytest -n auto tests/cuda $(ARGS)
 	$(CUDA)/python -m pytest -n auto --device emulated $(DEVICE_SUITES) $(ARGS)
 
-# On a GPU, with the Python at hand. The first line fails if there is none, where tests would skip.
+# On a GPU, with the Python at hand. The first line fails at once if there is none.
 test-gpu:
 	$(PYTHON) -c "import dualopt; dualopt.set_device('gpu')"
 	$(PYTHON) -m dualopt check
@@ -55,18 +64,22 @@ test-gpu:
 bench: .venv-peers/installed
 	$(PEERS)/python -m benchmarks $(ARGS)
 
+# All that CI needs, for `make -j` to build side by side.
+environments: .venv-peers/installed .venv/installed .venv-cuda/installed .venv-mxnet/installed
+
+.venv-demo/installed: EXTRAS := demo
 .venv/installed: EXTRAS := test,lint
 .venv-peers/installed: EXTRAS := peers,lint
 .venv-cuda/installed: EXTRAS := test-cuda
 .venv-lowest/installed: EXTRAS := test
 .venv-lowest/installed: PINS = $(LOWEST)
-.venv/installed .venv-peers/installed .venv-cuda/installed .venv-lowest/installed: pyproject.toml
+$(patsubst %,.venv%/installed,-demo -peers -cuda -lowest) .venv/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
+	$(@D)/bin/python $(INSTALL) --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@
 
 # MXNet is an oracle that cannot live beside the others: it needs NumPy 1.
 .venv-mxnet/installed:
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet mxnet==1.9.1 "numpy<2"
+	$(@D)/bin/python $(INSTALL) mxnet==1.9.1 "numpy<2"
 	touch $@

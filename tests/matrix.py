@@ -10,6 +10,13 @@ from collections import defaultdict
 _CROSSED = {"mode", "_current_device"}
 
 
+def turn(config, one, among):
+    """For a test that loops by itself, return the slice of the loop that falls to `one`."""
+    if config.getoption("full_matrix"):
+        return slice(None)
+    return slice(list(among).index(one), None, len(among))
+
+
 def thinned(items, *, emulated):
     """Return the items that have their turn, in their order."""
     tests, waiting = defaultdict(list), set()

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from dualopt.kernels.cuda.render import shipped_source
 from dualopt.kernels.cuda.render_lines import render_lines
 from dualopt.kernels.places import device_at
 from tests.dualopt.optimizer import runs
-from tests.dualopt.optimizer.catalog import CASES
+from tests.dualopt.optimizer.catalog import CASES, every_optimizer
 
 every_architecture = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 
@@ -29,19 +30,13 @@ INEXACT = {
 }
 
 
-def optimizer_sources():
-    """Each distinct text once, under the name of the first optimizer that has it."""
-    names = {}
-    for case in CASES:
-        for setup, (dtype, _, _) in runs.SETUPS.items():
-            opt, _ = runs.build(case, setup, runs.parameters(dtype=dtype))
-            for name, text in opt.kernel_sources("cuda").items():
-                names.setdefault(text, f"{case.id} {setup} {name}")
-    return {name: text for text, name in names.items()}
+def sources(case, setup):
+    opt, _ = runs.build(case, setup, runs.parameters(dtype=runs.SETUPS[setup][0]))
+    return opt.kernel_sources("cuda")
 
 
-SOURCES = optimizer_sources()
-ADAM = next(text for name, text in SOURCES.items() if name.startswith("Adam float32 update ["))
+_ADAM = sources(next(case for case in CASES if case.id == "Adam"), "float32")
+ADAM = next(text for name, text in _ADAM.items() if name.startswith("update ["))
 
 POINTWISE = {
     "erf": dualopt.erf,
@@ -95,6 +90,7 @@ def narrow_accesses(source, ptx):
     return narrow
 
 
+@cache  # rules share their kernels for norms and counts
 def assert_sound(source, architecture):
     result = compiled(source, architecture)
     assert f".target {architecture}" in result.ptx
@@ -103,9 +99,11 @@ def assert_sound(source, architecture):
 
 
 @every_architecture
-@pytest.mark.parametrize("name", SOURCES)
-def test_an_optimizers_kernel_is_sound(name, architecture):
-    assert_sound(SOURCES[name], architecture)
+@runs.every_setup
+@every_optimizer
+def test_an_optimizers_kernels_are_sound(case, setup, architecture):
+    for source in sources(case, setup).values():
+        assert_sound(source, architecture)
 
 
 @every_architecture

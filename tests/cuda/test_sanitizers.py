@@ -8,7 +8,8 @@ import pytest
 
 from tests.cuda.emulator.native import sanitized_environment
 from tests.dualopt.optimizer.catalog import CASES
-from tests.dualopt.optimizer.runs import every_setup
+from tests.dualopt.optimizer.runs import SETUPS, every_setup
+from tests.matrix import turn
 
 _SCRIPT = """
 import dualopt
@@ -33,15 +34,17 @@ def _run_sanitized(*lines):
 
 
 @every_setup
-def test_every_optimizer_is_clean_and_gives_the_bits_of_the_cpu(setup):
+def test_every_optimizer_is_clean_and_gives_the_bits_of_the_cpu(setup, pytestconfig):
+    # One process for each set-up, since a sanitized one is slow to start.
+    chosen = turn(pytestconfig, setup, SETUPS)
     done = _run_sanitized(
-        "for case in CASES:",
+        f"for case in CASES[{chosen}]:",
         f"    compare_steps(case, {setup!r})",
         f"    compare_views(case, {setup!r})",
         "    print(case.id)",
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == [case.id for case in CASES]
+    assert done.stdout.splitlines() == [case.id for case in CASES[chosen]]
 
 
 def test_adding_rows_is_clean():

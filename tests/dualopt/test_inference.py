@@ -20,7 +20,7 @@ from tests.bits import assert_same_bits
 from tests.dualopt.nn.test_models import Cnn, Transformer
 from tests.eager.cases import CASES
 
-SAMPLE = Path(__file__).with_name("version1")
+SAMPLE = Path(__file__).parents[1] / "release/version1/models"
 
 
 def save_trained(kind, prefix):

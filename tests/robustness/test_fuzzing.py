@@ -12,7 +12,7 @@ import dualopt
 from dualopt import nn, optimizer, static
 from dualopt.__main__ import main
 
-PROGRAM = Path(__file__).parents[1] / "dualopt/version1.program.safetensors"
+PROGRAM = Path(__file__).parents[1] / "release/version1/models.program.safetensors"
 ODD = [
     None,
     True,

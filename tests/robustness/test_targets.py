@@ -24,6 +24,7 @@ from dualopt.parallel import sums
 from tests.dualopt.optimizer import runs
 from tests.dualopt.optimizer.catalog import CASES
 from tests.eager import cases
+from tests.matrix import turn
 
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -42,13 +43,12 @@ def helpers(source, target):
     return {s.name for s in symbols if s.name and s["st_shndx"] == "SHN_UNDEF"}
 
 
-@cache
-def update_kernels():
-    """Every rule with float16 and with 8 bits, and one rule with every set-up."""
+def update_kernels(rules):
+    """The given rules with float16 and with 8 bits, and one rule with every set-up."""
     kernels = [sums._kernel(dtype, 2) for dtype in FLOATS | INTEGERS]
     for case in CASES:
         for setup, (dtype, _, _) in runs.SETUPS.items():
-            if case.id == "Lamb" or "value" in setup or "8bit" in setup:
+            if case.id == "Lamb" or (case in rules and ("value" in setup or "8bit" in setup)):
                 opt, _ = runs.build(case, setup, runs.parameters([(300,)] * 3, dtype))
                 opt._engine._scale = object() if "scaled" in setup else None
                 kernels += report.kernels(opt._engine).values()
@@ -72,9 +72,10 @@ def line_kernels():
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_no_kernel_needs_a_helper_beyond_copying_memory(name):
-    target, updates, lines = TARGETS[name], update_kernels(), line_kernels()
-    assert len(updates) > 60 and len(lines) > 40
+def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
+    rules = CASES[turn(pytestconfig, name, TARGETS)]
+    target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels()
+    assert len(updates) > 20 + 2 * len(rules) and len(lines) > 40
     sources = [tasks._DRIVER, *(render(kernel, target) for kernel in updates)]
     sources += [render_lines(kernel, target, at % 2 == 0) for at, kernel in enumerate(lines)]
     assert set().union(*(helpers(source, target) for source in sources)) == SUPPLIED

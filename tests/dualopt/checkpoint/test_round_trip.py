@@ -15,7 +15,7 @@ from tests.bits import assert_same_bits
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 DTYPES += ["float16", "bfloat16", "float32", "float64"]
-VERSION_1 = Path(__file__).with_name("version1.safetensors")
+VERSION_1 = Path(__file__).parents[2] / "release/version1/values.safetensors"
 
 
 @pytest.fixture

@@ -103,7 +103,9 @@ def test_fit_refuses_what_it_would_get_wrong():
 
 def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
     """The sample holds one step of Momentum on `mean((w * x) ** 2)`, from `w = 1` and `x = 1`."""
-    shutil.copytree(Path(__file__).parent / "version1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[2] / "release/version1/fit", tmp_path, dirs_exist_ok=True
+    )
     net = nn.Linear(1, 1, bias_attr=False)
     module = Module(net, nn.MSELoss(), context=contexts(2))
     data = NDArrayIter(np.ones((3, 1)), np.zeros((3, 1)), 2, last_batch_handle="roll_over")
