@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.tables import Table
 from benchmarks.timing import verdict
 
-TARGET = 4
+TARGET = 8
 _END = "import time; print(time.time())"
 SCRIPTS = {
     "dualopt": """
@@ -33,8 +33,12 @@ opt.step()
 }
 
 
-def _seconds(script: str, bytecode: str) -> float:
-    environment = {**os.environ, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+def _seconds(script: str, bytecode: Path, kernels: Path) -> float:
+    environment = os.environ | {
+        "PYTHONPYCACHEPREFIX": str(bytecode),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "DUALOPT_CACHE_DIR": str(kernels),
+    }
     command, began = [sys.executable, "-c", script + _END], time.time()
     return (
         float(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
@@ -43,11 +47,20 @@ def _seconds(script: str, bytecode: str) -> float:
 
 
 def table(rounds: int) -> Table:
-    """Start each library in turns, after one start that leaves its bytecode, as installing does."""
-    with tempfile.TemporaryDirectory() as bytecode:
-        turns = [[_seconds(s, bytecode) for s in SCRIPTS.values()] for _ in range(rounds + 1)]
-    ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
-    row = [f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}×", verdict(theirs / ours, TARGET)]
+    """Start each library in turns, after one start that leaves its bytecode, as installing does.
+
+    In each turn dualopt starts twice: with an empty kernel cache, and with what that start left.
+    """
+    scripts = [SCRIPTS[name] for name in ("dualopt", "dualopt", "torch")]
+    with tempfile.TemporaryDirectory() as folder:
+        turns = [
+            [_seconds(s, Path(folder, "bytecode"), Path(folder, str(turn))) for s in scripts]
+            for turn in range(rounds + 1)
+        ]
+    first, ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
+    row = [f"{seconds:.2f}" for seconds in (first, ours, theirs)]
     return Table(
-        "From the start to the first step, s", "dualopt | torch | vs torch | target", [row]
+        "From the start to the first step, s",
+        "dualopt, first process | dualopt, later ones | torch | vs torch | target",
+        [[*row, f"{theirs / ours:.2f}×", verdict(theirs / ours, TARGET)]],
     )

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import Mode, Origin, mode
+from dualopt.eager.dispatch import EAGER, Mode, Origin, changed_error, mode
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import no_grad
+from dualopt.kernels.interrupts import to_the_end
 
 
 def propagate(
@@ -45,7 +46,7 @@ def propagate(
 def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tensor]:
     """Add the gradient of `loss` to each leaf that it depends on, and return those leaves.
 
-    No leaf is touched until all gradients are known.
+    No leaf is touched until all new gradients exist, so a failure changes all of them or none.
     """
     current, began = mode.get(), tick()
     current.check_loss(loss)
@@ -61,22 +62,29 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
 
     with no_grad(), casting(None):
         visited = propagate([(loss, ones_like(loss) if seed is None else clone(seed))], add)
-        _deposit(leaves, current)
-    current.end_walk(loss, list(leaves), began, () if retain_graph else visited)
+        _add_earlier(leaves, current)
+
+    def deposit() -> None:
+        for leaf, gradient in leaves.items():
+            current.set_gradient(leaf, gradient)
+        current.end_walk(loss, list(leaves), began, () if retain_graph else visited)
+
+    to_the_end(deposit)
     return list(leaves)
 
 
-def _deposit(leaves: dict[Tensor, Tensor], current: Mode) -> None:
-    """Give each leaf a C-contiguous gradient on memory that no other leaf has."""
+def _add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:
+    """Turn each leaf's share into its whole gradient: C-contiguous, on memory of its own."""
     taken = set()
     earlier = current.gradients(list(leaves))
     for (leaf, new), old in zip(leaves.items(), earlier, strict=True):
+        if new._dtype != leaf._dtype or (current is EAGER and new._device is not leaf._device):
+            raise changed_error(leaf, "the forward pass")
         if old is not None:
-            gradient = old + new
+            leaves[leaf] = old + new
         else:  # not added to zeros, since 0 + -0 is 0
-            gradient = clone(new) if new._memory in taken else contiguous(new)
+            leaves[leaf] = clone(new) if new._memory in taken else contiguous(new)
             taken.add(new._memory)
-        current.set_gradient(leaf, gradient)
 
 
 def _fitting(tensor: Tensor, gradient: Any) -> Tensor:
@@ -122,7 +130,7 @@ def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
 
 def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:
     """Take gradients away. `set_to_zero` only decides whether `.grad` reads as zeros or None."""
-    mode.get().clear_gradients(tensors, set_to_zero=set_to_zero)
+    to_the_end(lambda: mode.get().clear_gradients(tensors, set_to_zero=set_to_zero))
 
 
 def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:

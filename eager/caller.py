@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-_OURS = {"dualopt", "contextlib"}  # the second wraps what `no_grad` decorates
+_OURS = {"dualopt", "contextlib"}  # the second runs our generator-based context managers
 
 
 def users_frame() -> tuple[FrameType, int]:

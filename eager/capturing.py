@@ -1,9 +1,10 @@
 """The hooks through which Python state stays live in a function that `jit.to_static` captures."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Generic, Protocol, TypeVar, cast
+
+from dualopt.kernels.settings import Setting
 
 _Value = TypeVar("_Value")
 _Method = TypeVar("_Method", bound=Callable[..., None])
@@ -25,7 +26,7 @@ class Watcher(Protocol):
         """Have each run call a function at this point."""
 
 
-watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+watcher: Setting[Watcher | None] = Setting("watcher", None)
 
 
 def depend_on(owner: object, counter: str) -> None:

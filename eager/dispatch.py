@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
@@ -18,6 +16,7 @@ from dualopt.eager.tracking import tracking
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.places import device_at
+from dualopt.kernels.settings import Scope, Setting
 
 
 @dataclass(slots=True, eq=False)
@@ -221,18 +220,12 @@ def mark_written(memories: Sequence[Memory]) -> None:
 
 
 EAGER: Mode = _Eager()
-mode: ContextVar[Mode] = ContextVar("mode", default=EAGER)
+mode: Setting[Mode] = Setting("mode", EAGER)
 
 
-@contextmanager
-def in_mode(chosen: Mode) -> Iterator[None]:
+def in_mode(chosen: Mode) -> Scope:
     """Hand the ops of the body to `chosen`."""
-    token, watching = mode.set(chosen), capturing.watcher.set(None)
-    try:
-        yield
-    finally:
-        mode.reset(token)
-        capturing.watcher.reset(watching)
+    return Scope((mode, chosen), (capturing.watcher, None))
 
 
 def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Tensor:

@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 
 from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.shapes import as_int
 from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.locks import fork_safe
+from dualopt.kernels.settings import Scope, Setting
 
 
 class Generator:
@@ -27,7 +26,7 @@ class Generator:
 
 
 _process = Generator(int.from_bytes(os.urandom(8)) >> 1)
-_current = ContextVar("generator", default=_process)
+_current = Setting("generator", _process)
 
 
 def current() -> Generator:
@@ -35,14 +34,9 @@ def current() -> Generator:
     return _current.get()
 
 
-@contextmanager
-def replaying(state: Mapping[str, int]) -> Iterator[None]:
+def replaying(state: Mapping[str, int]) -> Scope:
     """Draw again from an earlier state, and leave the process's generator as it is."""
-    token = _current.set(Generator(state["seed"], state["draws"]))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return Scope((_current, Generator(state["seed"], state["draws"])))
 
 
 def seed(seed: int) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ContextDecorator
-from contextvars import ContextVar
 from typing import Any
 
-tracking = ContextVar("tracking", default=True)
+from dualopt.kernels.settings import Scope, Setting
+
+tracking = Setting("tracking", True)
 
 
 def is_grad_enabled() -> bool:
@@ -15,40 +15,21 @@ def is_grad_enabled() -> bool:
     return tracking.get()
 
 
-class _Tracking(ContextDecorator):
-    """Turns the noting of ops on or off for a body, or for each call of a function."""
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._earlier: list[bool] = []
-
-    def _recreate_cm(self) -> _Tracking:
-        return _Tracking(self._enabled)  # calls of a decorated function may overlap in threads
-
-    def __enter__(self) -> None:
-        self._earlier.append(tracking.get())
-        tracking.set(self._enabled)
-
-    def __exit__(self, *error: object) -> None:
-        tracking.set(self._earlier.pop())
-
-
-class set_grad_enabled:  # noqa: N801 - used like a function
+class set_grad_enabled(Scope):  # noqa: N801 - used like a function
     """Turn the noting of ops for autodiff on or off: from now on, for a body, or as a decorator."""
 
     def __init__(self, mode: bool) -> None:
-        self._enabled, self._earlier = bool(mode), tracking.get()
-        tracking.set(self._enabled)
+        super().__init__((tracking, bool(mode)))
+        self._before_the_call = tracking.get()
+        tracking.set(bool(mode))
 
     def __enter__(self) -> None:
-        tracking.set(self._enabled)
+        tracking.set(self._before_the_call)  # which is what the body's end goes back to
+        super().__enter__()
 
-    def __exit__(self, *error: object) -> None:
-        tracking.set(self._earlier)
-
-    def __call__(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        tracking.set(self._earlier)  # as a decorator, it holds only during calls
-        return _Tracking(self._enabled)(func)
+    def __call__(self, func: Callable[..., Any]) -> Any:
+        tracking.set(self._before_the_call)  # as a decorator, it holds only during calls
+        return super().__call__(func)
 
 
 def no_grad(func: Callable[..., Any] | None = None) -> Any:
@@ -59,5 +40,5 @@ def no_grad(func: Callable[..., Any] | None = None) -> Any:
     ...     (w * 2).stop_gradient
     True
     """
-    guard = _Tracking(False)
-    return guard if func is None else guard(func)
+    scope = Scope((tracking, False))
+    return scope if func is None else scope(func)

@@ -1,8 +1,7 @@
 """Recording: the mode that appends ops to a program, and the calls that turn it on and off."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dualopt.eager import dispatch
@@ -17,6 +16,7 @@ from dualopt.graph.program import Initialization, Instruction, Line, Program
 from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
+from dualopt.kernels.settings import Change, Scope
 
 
 def _users_line() -> Line:
@@ -137,8 +137,19 @@ def in_dynamic_mode() -> bool:
     return dispatch.mode.get() is EAGER
 
 
-@contextmanager
-def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
+class _Guard(Scope):
+    """A scope that records. Without a startup program, it keeps the one it is entered under."""
+
+    def __init__(self, main: Program, startup: Program | None) -> None:
+        super().__init__()
+        self._main, self._startup = main, startup
+
+    def changes(self) -> tuple[Change, ...]:
+        startup = default_startup_program() if self._startup is None else self._startup
+        return in_mode(Recorder(self._main, startup)).changes()
+
+
+def program_guard(main_program: Program, startup_program: Program | None = None) -> Scope:
     """Record the body's ops into `main_program`, with or without `enable_static()`.
 
     Parameters made in the body have their values at once. Running `startup_program` gives them
@@ -148,8 +159,7 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
     for program in (main_program, startup):
         if not isinstance(program, Program):
             raise TypeError(f"program_guard takes Programs, got {type(program).__name__}")
-    with in_mode(Recorder(main_program, startup)):
-        yield
+    return _Guard(main_program, startup_program)
 
 
 def data(

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -20,6 +21,13 @@ LineLauncher: TypeAlias = Callable[..., Call]
 """Given a word for each slot of a line kernel, it returns the call that runs the kernel."""
 
 _ALWAYS_ACTIVE = nullcontext()
+
+
+def holding(call: Call, arrays: Sequence[Array]) -> Call:
+    """Return a call that keeps alive the arrays whose addresses it was given."""
+    held: Any = partial(call)
+    held.arrays = arrays
+    return held  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,23 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+
+def to_the_end(work: Callable[[], object]) -> None:
+    """Do work that may be repeated, and do it again before passing on an interrupt of it.
+
+    Unlike `uninterrupted` this makes no system call, so it suits what happens in every step.
+    """
+    try:
+        work()
+    except Exception:
+        raise
+    except BaseException:
+        work()
+        raise
 
 
 @contextmanager

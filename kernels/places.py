@@ -1,21 +1,19 @@
 """From the names of places to devices, and the device on which new tensors are made."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.device import Device, Place
+from dualopt.kernels.settings import Scope, Setting
 
 PlaceLike: TypeAlias = Place | str
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 _current: Device = CPU
-_preferred: ContextVar[Device | None] = ContextVar("preferred", default=None)
+_preferred: Setting[Device | None] = Setting("preferred", None)
 
 
 def device_at(place: PlaceLike | None) -> Device:
@@ -37,14 +35,9 @@ def set_device(device: PlaceLike) -> Place:
     return _current.place
 
 
-@contextmanager
-def making_on(device: Device) -> Iterator[None]:
+def making_on(device: Device) -> Scope:
     """Have the body's new tensors made on a device, in this thread alone."""
-    token = _preferred.set(device)
-    try:
-        yield
-    finally:
-        _preferred.reset(token)
+    return Scope((_preferred, device))
 
 
 def get_device() -> str:

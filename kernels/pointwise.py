@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dualopt.kernels.codecs.plain import Plain
-from dualopt.kernels.device import Call, Device, LineLauncher
+from dualopt.kernels.device import Call, Device, LineLauncher, holding
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.ir.nodes import Level, Node, Slot, node
@@ -187,7 +187,7 @@ def _as_word(number: Any) -> int:
 def bind_pointwise(
     device: Device, formula: Formula, out: Array, *inputs: Any, along: int | None = None
 ) -> Call:
-    """Return the call that fills `out` with `formula(*inputs)`. The arrays must outlast it.
+    """Return the call that fills `out` with `formula(*inputs)`. It keeps the arrays alive.
 
     An input is an array that broadcasts to the shape of `out`, or a number. Changing a number
     compiles nothing. Half precision reaches the formula as float32.
@@ -205,7 +205,7 @@ def bind_pointwise(
             arrays.append(x)
             kinds.append((x.dtype, x.shape, x.strides))
     launcher, geometry = _launcher(device, formula, along, *kinds)
-    return launcher(*device.starts(arrays), *numbers, *geometry)
+    return holding(launcher(*device.starts(arrays), *numbers, *geometry), arrays)
 
 
 def run_pointwise(

@@ -11,6 +11,7 @@ from dualopt.eager.ops.creation import cast, place_of
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device, Place
 from dualopt.kernels.dtypes import FLOATS, DType, DTypeLike
+from dualopt.kernels.interrupts import to_the_end
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at
 
@@ -64,9 +65,15 @@ def convert(tensor: Tensor, device: Device | None, dtype: DType | None) -> None:
         dtype = tensor._dtype
     if device is tensor._device and dtype == tensor._dtype:
         return
-    (gradient,) = EAGER.gradients([tensor])
-    tensor._rebind(_converted(tensor, device, dtype), device)
-    if gradient is None:  # drops the zeros of the old dtype that a cleared `.grad` has read as
-        EAGER.clear_gradients([tensor], set_to_zero=tensor._cleared is not False)
-    else:
-        EAGER.set_gradient(tensor, Tensor(_converted(gradient, device, dtype), device))
+    (old,) = EAGER.gradients([tensor])
+    array = _converted(tensor, device, dtype)
+    gradient = None if old is None else Tensor(_converted(old, device, dtype), device)
+
+    def replace() -> None:
+        tensor._rebind(array, device)
+        if gradient is None:  # drops the zeros of the old dtype that a cleared `.grad` has read as
+            EAGER.clear_gradients([tensor], set_to_zero=tensor._cleared is not False)
+        else:
+            EAGER.set_gradient(tensor, gradient)
+
+    to_the_end(replace)

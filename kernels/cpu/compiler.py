@@ -55,6 +55,13 @@ def _object_file(source: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def _cached(identity: str, render: Callable[[], str], name: str, target: Target) -> bytes:
+    versions = llvmlite.__version__, llvm.llvm_version_info
+    processor = target.triple, target.cpu, sorted(target.features)
+    key = repr((versions, processor, OPTIONS, _PASSES, name, identity))
+    return cache.cached(key, lambda: _object_file(render(), target))
+
+
 def _load(object_file: bytes, name: str, target: Target, symbols: Mapping[str, int]) -> Code:
     with uninterrupted(), in_llvm:  # cut short, llvmlite may free an object twice
         while _retired:
@@ -79,8 +86,9 @@ def compile_function(
         symbols: The addresses of what the source declares. They differ from process to process,
             so they must stay out of its text.
     """
-    versions = llvmlite.__version__, llvm.llvm_version_info
-    processor = target.triple, target.cpu, sorted(target.features)
-    identity = repr((versions, processor, OPTIONS, _PASSES, source))
-    object_file = cache.cached(identity, lambda: _object_file(source, target))
-    return _load(object_file, name, target, symbols or {})
+    return _load(_cached(source, lambda: source, name, target), name, target, symbols or {})
+
+
+def compile_rendered(identity: str, render: Callable[[], str], name: str, target: Target) -> Code:
+    """Do the same for a text that `identity` decides, and render it only if it must be compiled."""
+    return _load(_cached(identity, render, name, target), name, target, {})

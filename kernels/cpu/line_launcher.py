@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_function
+from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_rendered
+from dualopt.kernels.cpu.fingerprints import fingerprint, layer_fingerprint
 from dualopt.kernels.cpu.render_lines import render_lines
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
@@ -16,12 +17,15 @@ from dualopt.kernels.ir.lines import LineKernel
 _COST_PER_THREAD = 6_000_000  # less work than this is done before a worker has woken
 _FEW_ELEMENTS = 1 << 14  # for these, the time to compile matters more than the time to run
 _MOST_TASKS = 64
+_RENDERER = layer_fingerprint()
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 @lru_cache(maxsize=MOST_KEPT)
 def _compiled(kernel: LineKernel, target: Target, compact: bool) -> Code:
-    return compile_function(render_lines(kernel, target, compact), kernel.symbol, target)
+    identity = f"{_RENDERER} {compact} {fingerprint(kernel)}"
+    render = partial(render_lines, kernel, target, compact)
+    return compile_rendered(identity, render, kernel.symbol, target)
 
 
 def line_launcher(kernel: LineKernel, lines: int, width: int, target: Target) -> LineLauncher:

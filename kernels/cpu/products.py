@@ -12,10 +12,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from dualopt.kernels.cpu.compiler import compile_function
+from dualopt.kernels.cpu.compiler import compile_rendered
+from dualopt.kernels.cpu.fingerprints import layer_fingerprint
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.device import Call
+from dualopt.kernels.device import Call, holding
 from dualopt.kernels.dtypes import FLOAT32, INT64, UINT8
 from dualopt.kernels.launch import Array
 
@@ -24,6 +25,7 @@ _WIDTH = _LANES * _VECTORS
 _MOST_TERMS = 512
 _WORK = range(1 << 15, 1 << 20)  # multiply-adds; below it is not worth compiling, above BLAS wins
 _WORDS = ("out", "x", "y", "bias", "m", "k", "n", "x_down", "x_across", "y_down", "y_across")
+_RENDERER = layer_fingerprint()
 _pack = struct.Struct(f"{len(_WORDS)}q").pack
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
 
@@ -129,7 +131,7 @@ class _Product:
 def _compiled(target: Target) -> Callable[[bytes], None] | None:
     if target.lanes != _LANES or not {"+avx2", "+fma"} <= target.features:
         return None
-    code = compile_function(str(_Product().module), "product", target)
+    code = compile_rendered(_RENDERER, lambda: str(_Product().module), "product", target)
     return code.function(ctypes.CFUNCTYPE(None, ctypes.c_char_p))
 
 
@@ -153,4 +155,4 @@ def bind_small(
         return None
     starts = starts_of([out, x, y, added])
     words = (*starts[:3], 0 if bias is None else starts[3], m, k, n, *x.strides, *y.strides)
-    return partial(native, _pack(*words))
+    return holding(partial(native, _pack(*words)), (out, x, y, added))

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_function
+from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_rendered
+from dualopt.kernels.cpu.fingerprints import fingerprint, layer_fingerprint
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
@@ -16,12 +17,14 @@ from dualopt.kernels.locks import fork_safe
 
 _BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken
 _TASK_BLOCKS = (128, 2048)
+_RENDERER = layer_fingerprint()
 
 
 @lru_cache(maxsize=MOST_KEPT)
 def compiled(kernel: Kernel, target: Target) -> Code:
     """Return a kernel's machine code, compiling it on first use."""
-    return compile_function(render(kernel, target), kernel.symbol, target)
+    identity = _RENDERER + fingerprint(kernel)
+    return compile_rendered(identity, lambda: render(kernel, target), kernel.symbol, target)
 
 
 def _pieces(table: Table, number: int, code: Code) -> tuple[Words, Words]:

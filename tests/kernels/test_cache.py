@@ -3,17 +3,24 @@
 import ctypes
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
+import dualopt
 from dualopt.kernels import cache
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.cpu import compiler
+from dualopt.kernels.cpu.fingerprints import fingerprint
 from dualopt.kernels.cpu.target import host
+from dualopt.kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
+from dualopt.kernels.ir.nodes import Kernel, constant
 
 DATA = bytes(range(256)) * 1024
 SEVEN = "define i64 @number() { ret i64 7 }"
@@ -147,3 +154,34 @@ def test_a_second_process_compiles_nothing_and_gets_the_same_bits():
         for start in ("", no_compiler)
     )
     assert first == second
+
+
+def test_kernels_have_one_fingerprint_only_if_they_are_equal():
+    def kernel(formula=lambda x, y: x - y * 0.0, dtype=FLOAT32, names="xy", when=None):
+        x, y = (Plain(name, dtype) for name in names)
+        return Kernel("k", tuple(x.write(formula(x.read(), y.read()))), when)
+
+    kernels = [
+        kernel(),
+        kernel(lambda x, y: x - y * -0.0),
+        kernel(lambda x, y: y * 0.0 - x),
+        kernel(lambda x, y: x + y * 0.0),
+        kernel(dtype=FLOAT16),
+        kernel(dtype=BFLOAT16),
+        kernel(names="xx"),
+        kernel(when=constant(True, BOOL)),
+    ]
+    assert len(set(map(fingerprint, kernels))) == len(kernels)
+    assert fingerprint(kernel()) == fingerprint(kernels[0])
+
+
+def test_a_changed_code_generator_compiles_anew(tmp_path, folder):
+    package = shutil.copytree(Path(dualopt.__file__).parent, tmp_path / "dualopt")
+    counts = []
+    for addition in ("", "# changed\n"):
+        with (package / "kernels/cpu/instructions.py").open("a") as file:
+            file.write(addition)
+        script = "import dualopt; dualopt.rand([1])"
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+        counts.append(len(list(folder.glob("*/*"))))
+    assert counts[1] == counts[0] + 1
