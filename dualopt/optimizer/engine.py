@@ -254,6 +254,10 @@ def _fused_update(device: Device, out: None, *gradients: Array, update: Update) 
 FUSED_UPDATE = Op(
     "fused_update",
     forward=_fused_update,
-    writes=lambda *gradients, update: update.written(),
+    writes=lambda *gradients, update: (
+        update.written()
+        if update.scale is None
+        else [*update.written(), update.scale.overflowed, update.scale.skipped]
+    ),
     trains=True,
 )
