@@ -1,8 +1,13 @@
 """The hooks through which Python state stays live in a function that `jit.to_static` captures."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
+
+if TYPE_CHECKING:
+    from dualopt.eager.tensor import Tensor
 
 from dualopt.kernels.settings import Setting
 
@@ -13,14 +18,26 @@ _Method = TypeVar("_Method", bound=Callable[..., None])
 class Watcher(Protocol):
     """What is told of Python state while a function is captured."""
 
-    def depends(self, owner: object, counter: str) -> None:
-        """Note that the program holds until an attribute of `owner` counts another change."""
+    def depends(self, owner: object, name: str) -> None:
+        """Note that the program holds while an attribute stays as the recording leaves it."""
 
     def reads(self, owner: object, name: str) -> None:
         """Note that the program holds only for calls that begin with this attribute as it is."""
 
-    def sets(self, owner: object, name: str, value: Any) -> None:
-        """Note that each call leaves an attribute with this value."""
+    def lists(self, owner: object, kind: type) -> None:
+        """Note that the function looks for all of an object's attributes of a kind."""
+
+    def exposes(self, owner: object) -> None:
+        """Note that the function gets an object's `__dict__`, to read and write as it likes."""
+
+    def writes(self, owner: object, name: str, *, deletes: bool = False) -> None:
+        """Note that an attribute is about to be set or deleted, as each call must leave it."""
+
+    def has_written(self, tensor: Tensor) -> bool:
+        """Return whether an op that was recorded so far changes a tensor."""
+
+    def reads_values(self, tensor: Tensor, *, shares: bool = False) -> None:
+        """Note that the host gets a tensor's values, or its memory. Raise if they are not known."""
 
     def defers(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
         """Have each run call a function at this point."""
@@ -29,10 +46,15 @@ class Watcher(Protocol):
 watcher: Setting[Watcher | None] = Setting("watcher", None)
 
 
-def depend_on(owner: object, counter: str) -> None:
-    """Have a function that is being captured be recorded again once a count of changes moves."""
+def attributes_of(owner: object) -> dict[str, Any]:
+    """Return an object's `__dict__`, without telling the watcher."""
+    return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+
+
+def depend_on(owner: object, name: str) -> None:
+    """Have a function that is being captured be recorded again once an attribute changes."""
     if (current := watcher.get()) is not None:
-        current.depends(owner, counter)
+        current.depends(owner, name)
 
 
 def refuse_in_capture(what: str, instead: str) -> None:
@@ -92,7 +114,7 @@ class Watched(_Attribute[_Value]):
         current.reads(owner, self._name)
 
     def _on_write(self, current: Watcher, owner: object, value: _Value) -> None:
-        current.sets(owner, self._name, value)
+        current.writes(owner, self._name)
 
 
 class Moving(_Attribute[_Value]):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from dualopt.eager.capturing import depend_on
 from dualopt.eager.ops.creation import constant
 from dualopt.eager.tensor import Revision, Tensor, tick
 from dualopt.kernels.dtypes import FLOATS
@@ -17,13 +18,23 @@ _living: weakref.WeakValueDictionary[str, Parameter] = weakref.WeakValueDictiona
 _repeats: Counter[str] = Counter()
 
 
+def living_parameters() -> list[Parameter]:
+    """Return every parameter in the process."""
+    return [p for reference in _living.valuerefs() if (p := reference()) is not None]
+
+
 class _OptimizeAttr(MutableMapping[str, float]):
     """Paddle's `optimize_attr`: a mapping whose one key is the multiplier of the rate."""
 
     def __init__(self) -> None:
         self._values = {"learning_rate": 1.0}
 
+    @property
+    def _multiplier(self) -> float:
+        return self._values["learning_rate"]
+
     def __getitem__(self, key: str) -> float:
+        depend_on(self, "_multiplier")
         return self._values[key]
 
     def __setitem__(self, key: str, value: float) -> None:
@@ -31,6 +42,7 @@ class _OptimizeAttr(MutableMapping[str, float]):
             raise KeyError(f"optimize_attr holds only 'learning_rate', got {key!r}")
         if not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
             raise ValueError(f"a parameter's learning_rate must be at least 0, got {value!r}")
+        depend_on(self, "_multiplier")
         self._values[key] = float(value)
         Revision.number += 1
 
@@ -103,10 +115,12 @@ class Parameter(Tensor):
     @property
     def trainable(self) -> bool:
         """The opposite of `stop_gradient`."""
+        depend_on(self, "stop_gradient")
         return not self.stop_gradient
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
+        depend_on(self, "stop_gradient")
         self.stop_gradient = not value
 
     @property
@@ -121,25 +135,30 @@ class Parameter(Tensor):
     @property
     def regularizer(self) -> Any:
         """An `L1Decay` or `L2Decay` that wins over the optimizer's `weight_decay`, or None."""
+        depend_on(self, "_regularizer")
         return self._regularizer
 
     @regularizer.setter
     def regularizer(self, value: Any) -> None:
+        depend_on(self, "_regularizer")
         self._regularizer = value
         Revision.number += 1
 
     @property
     def need_clip(self) -> bool:
         """Whether the optimizer's `grad_clip` applies to this parameter."""
+        depend_on(self, "_need_clip")
         return self._need_clip
 
     @need_clip.setter
     def need_clip(self, value: bool) -> None:
+        depend_on(self, "_need_clip")
         self._need_clip = bool(value)
         Revision.number += 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
-        twin = Parameter(super().__deepcopy__(memo), self.trainable, name=self._given_name)
+        values = Tensor(self._device.copy(self._exported()), self._device)
+        twin = Parameter(values, self.trainable, name=self._given_name)
         twin._take_name(self._name)
         twin.optimize_attr = self._rate
         twin._regularizer, twin._need_clip = self._regularizer, self._need_clip

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from dualopt.eager.capturing import watcher
 from dualopt.eager.shapes import Dim, Shape, count
 from dualopt.kernels.device import Device, HostArray, Place
 from dualopt.kernels.dtypes import BFLOAT16, FLOATS, DType
@@ -28,10 +29,14 @@ class Memory:
 
     written = 0
     holds_parameter = False
+    conversions = 0
 
 
 class Revision:
-    """Counts changes that outdate plans: a tensor's new array, a parameter's new attributes."""
+    """Counts changes that may outdate a plan: a tensor's new array, a parameter's new attributes.
+
+    It is only a hint. When it has moved, each plan checks its own tensors.
+    """
 
     number = 0
 
@@ -77,6 +82,7 @@ class Tensor:
         """Take another array of the same shape. Older views keep the older one."""
         self._data, self._dtype, self._device = data, data.dtype, device
         self._memory.written = tick()
+        self._memory.conversions += 1
         Revision.number += 1
 
     @property
@@ -117,9 +123,16 @@ class Tensor:
         """Return a tensor on the same memory that no gradient flows through."""
         return Tensor(self._data, self._device, self._memory)
 
+    def _exported(self, *, shares: bool = False) -> Array:
+        """Return the array, for use outside ops. Every value that reaches the host passes here."""
+        data = self._data
+        if (capture := watcher.get()) is not None:
+            capture.reads_values(self, shares=shares)
+        return data
+
     def numpy(self) -> HostArray:
         """Return a copy on the host. A bfloat16 tensor gives an `ml_dtypes.bfloat16` array."""
-        data = self._data
+        data = self._exported()
         return self._device.download(data)
 
     def tolist(self) -> Any:
@@ -167,7 +180,7 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        data = self._data
+        data = self._exported(shares=True)
         if self._dtype == BFLOAT16 and self._device.xp is np:
             raise BufferError(
                 "NumPy cannot export bfloat16 through DLPack. Use astype('float32') first, "
@@ -178,13 +191,23 @@ class Tensor:
     def __dlpack_device__(self) -> Any:
         return self._data.__dlpack_device__()
 
+    def __getstate__(self) -> object:
+        self._exported()
+        return super().__getstate__()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = Tensor(self._device.copy(self._data), self._device)
+        if watcher.get() is None:
+            twin = Tensor(self._device.copy(self._data), self._device)
+        else:  # each call copies the values that it finds
+            twin = self.detach().clone()
         twin.stop_gradient = self.stop_gradient
         return twin
 
     def __repr__(self) -> str:
-        values = np.array2string(self.numpy(), separator=", ", prefix=" " * 7)
+        if (capture := watcher.get()) is not None and capture.has_written(self):
+            values = "<values that are known only when the program runs>"
+        else:
+            values = np.array2string(self.numpy(), separator=", ", prefix=" " * 7)
         return (
             f"{type(self).__name__}(shape={self.shape}, dtype={self._dtype.name}, "
             f"place={self.place}, stop_gradient={self.stop_gradient},\n       {values})"

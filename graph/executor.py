@@ -1,17 +1,16 @@
 """The executor: it checks a run's feeds and fetches, and keeps the plans that it has made."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
-from dualopt.eager.tensor import Revision, Tensor
+from dualopt.eager.tensor import Tensor
 from dualopt.graph.feeds import checked_feeds
 from dualopt.graph.plan import Plan, Workspace
+from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
-from dualopt.graph.recent import Recent
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.launch import Array
@@ -51,9 +50,7 @@ class Executor:
 
     def __init__(self, place: PlaceLike | None = None) -> None:
         self._device = device_at(place)
-        self._plans: weakref.WeakKeyDictionary[Program, Recent[Plan]]
-        self._plans = weakref.WeakKeyDictionary()
-        self._revision = Revision.number
+        self._plans: PlanCache[Plan] = PlanCache()
         self._workspace = Workspace(self._device)
         self.place = self._device.place
 
@@ -146,12 +143,6 @@ class Executor:
         shapes = [(name, array.shape) for name, array in feeds.items()]
         key = (program._version, *shapes, *map(id, fetches))
         with self._workspace.lock:
-            if self._revision != Revision.number:
-                self._revision = Revision.number
-                self._plans.clear()
-            plans = self._plans.get(program)
-            if plans is None:
-                plans = self._plans[program] = Recent()
-            return plans.find(key) or plans.keep(
-                key, Plan(program, self._workspace, dict(shapes), fetches)
+            return self._plans.find(program, key) or self._plans.keep(
+                program, key, Plan(program, self._workspace, dict(shapes), fetches)
             )

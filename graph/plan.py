@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import numpy as np
 from dualopt.eager import generator
 from dualopt.eager.dispatch import mark_written
 from dualopt.eager.shapes import Shape
-from dualopt.eager.tensor import Tensor
+from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.passes import optimize
 from dualopt.graph.passes.buffers import reuse_buffers
+from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Instruction, Program
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Call, Device
@@ -53,7 +54,7 @@ class _Bound(NamedTuple):
     inputs: list[Array]
     calls: list[Call]
     outputs: list[Array]
-    followers: dict[Hashable, Any]
+    followers: PlanCache[Plan]
 
 
 class Plan:
@@ -69,7 +70,17 @@ class Plan:
     ) -> None:
         self._workspace = workspace
         self._fetches = fetches  # plans are found by the fetches' ids, which must stay theirs
+        outside = (*program._captured(), *fetches)
+        before = {t: t._data for t in outside if not isinstance(t, Variable)}
         self.routine = routine = optimize(program, workspace.device, shapes, fetches, known or {})
+        used = (*(t for step in routine.steps for t in step.inputs), *routine.fetches)
+        # Calls are bound to the arrays that were planned for, whatever another thread converts.
+        self._arrays = {t: t._data for t in used if not isinstance(t, Variable | Scalar)}
+        if any(before.get(t, array) is not array for t, array in self._arrays.items()):
+            raise RuntimeError(
+                "another thread converted a tensor while a program that uses it was being planned. "
+                "Convert models between runs."
+            )
         self.layout = reuse_buffers(routine)
         self.steps = [step for step in routine.steps if step.result not in routine.views]
         """The steps that cost a call."""
@@ -80,6 +91,13 @@ class Plan:
         self._keys: list[int] = []
         self._bound: _Bound | None = None
 
+    def is_current(self) -> bool:
+        """Return whether its tensors keep their arrays, and its updates write the same ones."""
+        routine = self.routine
+        return all(t._data is array for t, array in self._arrays.items()) and routine.written == {
+            routine.memory(tensor) for step in routine.steps for tensor in step.targets
+        }
+
     def _bind(self) -> _Bound:
         routine, device = self.routine, self._workspace.device
         buffer = self._workspace.lend(self, self.layout.size)
@@ -89,7 +107,9 @@ class Plan:
         }
 
         def array(tensor: Tensor) -> Array:
-            return arrays[tensor] if isinstance(tensor, Variable) else tensor._data
+            if isinstance(tensor, Variable):
+                return arrays[tensor]
+            return self._arrays.get(tensor, tensor._data)
 
         calls = []
         for step in routine.steps:
@@ -102,12 +122,12 @@ class Plan:
                 else:
                     calls.append(self._call(step, device, arrays.get(step.result), *inputs))
         feeds = [arrays[feed] for feed in routine.feeds.values()]
-        self._bound = _Bound(feeds, calls, [array(fetch) for fetch in routine.fetches], {})
+        self._bound = _Bound(feeds, calls, list(map(array, routine.fetches)), PlanCache())
         return self._bound
 
     @property
-    def followers(self) -> dict[Hashable, Any]:
-        """A store for what reads the fetched buffers in place. It is emptied when those move."""
+    def followers(self) -> PlanCache[Plan]:
+        """The plans that read the fetched buffers in place. They are dropped when those move."""
         return (self._bound or self._bind()).followers
 
     def _call(self, step: Instruction, *arguments: Any) -> Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from dualopt.eager.capturing import watcher
 from dualopt.eager.shapes import FreeDim, Shape
 from dualopt.eager.tensor import Memory, Tensor
 from dualopt.kernels.dtypes import DType
@@ -47,8 +48,8 @@ class Variable(Tensor):
         twin._source = self._source
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self if watcher.get() is None else super().__deepcopy__(memo)
 
     def __repr__(self) -> str:
         return f"Variable({self.name!r}, shape={self.shape}, dtype={self._dtype.name})"

@@ -54,7 +54,7 @@ def as_specs(given: Any) -> Any:
     )
 
 
-def _spec_of_each(outline: Outline, spec: Any) -> Iterator[InputSpec | None]:
+def _spec_of_each(outline: Outline, spec: Any, depth: int = 0) -> Iterator[InputSpec | None]:
     """Yield each leaf's description, or None where the nest of descriptions has none."""
     if outline is None:
         if not isinstance(spec, InputSpec | None):
@@ -65,8 +65,14 @@ def _spec_of_each(outline: Outline, spec: Any) -> Iterator[InputSpec | None]:
     if spec is not None and not isinstance(spec, list if keys is None else dict):
         raise TypeError(f"input_spec has {spec!r} where the call has a {kind.__name__}")
     described = dict(enumerate(spec)) if isinstance(spec, list) else spec or {}
-    for key, part in zip(keys or range(len(parts)), parts, strict=True):
-        yield from _spec_of_each(part, described.get(key))
+    names = keys or range(len(parts))
+    absent = [key for key, item in described.items() if key not in names and item is not None]
+    if absent and depth > 1:  # above that, an argument may be given by name or left to its default
+        raise ValueError(
+            f"input_spec describes {absent} in a {kind.__name__}, but the call's has {list(names)}"
+        )
+    for key, part in zip(names, parts, strict=True):
+        yield from _spec_of_each(part, described.get(key), depth + 1)
 
 
 def _declared(tensor: Any, spec: InputSpec) -> Shape:

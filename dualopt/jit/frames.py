@@ -1,12 +1,12 @@
 """Frames: the buffers and plans with which a captured function serves one call at a time."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dualopt.eager.tensor import Revision, Tensor
+from dualopt.eager.tensor import Tensor
 from dualopt.graph.plan import Plan, Workspace
+from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Program
-from dualopt.graph.recent import Recent
 from dualopt.graph.variable import Variable
 from dualopt.jit.layouts import Arranged, arrangement
 from dualopt.kernels.device import Device
@@ -18,7 +18,7 @@ def forms(arrays: Sequence[Array]) -> Hashable:
     return tuple([(array.shape, arrangement(array)) for array in arrays])
 
 
-class Staged:
+class Staged(Plan):
     """A plan whose feeds keep their layouts, as they do in eager code."""
 
     def __init__(
@@ -29,8 +29,7 @@ class Staged:
         fetches: Sequence[Tensor],
         known: Mapping[Tensor, Tensor],
     ) -> None:
-        device, self._lock = workspace.device, workspace.lock
-        shapes, given = {}, dict(known)
+        device, shapes, given = workspace.device, {}, dict(known)
         self._arranged: dict[int, Arranged] = {}
         for at, (feed, array) in enumerate(feeds.items()):
             if (how := arrangement(array)) is None:
@@ -38,19 +37,24 @@ class Staged:
             else:
                 self._arranged[at] = Arranged(device, array.shape, array.dtype, how)
                 given[feed] = Tensor(self._arranged[at].array, device)
-        self.plan = Plan(program, workspace, shapes, fetches, given)
+        super().__init__(program, workspace, shapes, fetches, given)
 
     def run(
-        self, arrays: Sequence[Array], deliver: Callable[[Array], Any], seconds: Any = None
+        self,
+        feeds: Iterable[Array],
+        deliver: Callable[[Array], Any],
+        seconds: list[float] | None = None,
     ) -> list[Any]:
-        """Run once, as `Plan.run` does."""
         if not self._arranged:
-            return self.plan.run(arrays, deliver, seconds)
-        with self._lock:
-            for at, arranged in self._arranged.items():
-                arranged.fill(arrays[at])
-            dense = [array for at, array in enumerate(arrays) if at not in self._arranged]
-            return self.plan.run(dense, deliver, seconds)
+            return super().run(feeds, deliver, seconds)
+        with self._workspace.lock:
+            dense = []
+            for at, array in enumerate(feeds):
+                if at in self._arranged:
+                    self._arranged[at].fill(array)
+                else:
+                    dense.append(array)
+            return super().run(dense, deliver, seconds)
 
 
 class Frame:
@@ -58,8 +62,7 @@ class Frame:
 
     def __init__(self, device: Device) -> None:
         self._workspace = Workspace(device)
-        self._plans: Recent[Staged] = Recent()
-        self._revision = Revision.number
+        self._plans: PlanCache[Staged] = PlanCache()
 
     def staged(
         self,
@@ -69,11 +72,9 @@ class Frame:
         fetches: Sequence[Tensor],
     ) -> Staged:
         """Return the plan for these arrays. A program always has the same feeds and fetches."""
-        if self._revision != Revision.number:
-            self._revision = Revision.number
-            self._plans.clear()
-        key = (program, forms(arrays))
-        return self._plans.find(key) or self._plans.keep(
+        key = forms(arrays)
+        return self._plans.find(program, key) or self._plans.keep(
+            program,
             key,
             Staged(program, self._workspace, dict(zip(feeds, arrays, strict=True)), fetches, {}),
         )

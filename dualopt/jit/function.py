@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any
 
 from dualopt.eager.caller import users_frame
+from dualopt.eager.capturing import attributes_of
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.profile import Profile, tabulate
@@ -19,6 +20,7 @@ from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
 from dualopt.jit.arguments import as_specs, read_arguments, read_plain
 from dualopt.jit.frames import Frames, Staged
+from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
 from dualopt.kernels.device import Device
 from dualopt.nn.layer import Layer
@@ -52,7 +54,7 @@ class StaticFunction:
         if (
             not _enabled or mode.get() is not EAGER
         ):  # a program that is being recorded takes its ops
-            return self._eagerly(*args, **kwargs)
+            return self.dygraph_function(*args, **kwargs)
         trace, tensors = self._trace(args, kwargs)
         return trace.run(self._frames[trace.device], tensors)
 
@@ -62,12 +64,12 @@ class StaticFunction:
 
     def optimized(self, *args: Any, **kwargs: Any) -> Program:
         """Return the program of a call with these arguments, after its passes. Nothing runs."""
-        return self._staged(*self._trace(args, kwargs)).plan.routine.as_program()
+        return self._staged(*self._trace(args, kwargs)).routine.as_program()
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Call the function, and return its time per op and its planned memory."""
         trace, tensors = self._trace(args, kwargs)
-        plan, seconds = self._staged(trace, tensors).plan, list[float]()
+        plan, seconds = self._staged(trace, tensors), list[float]()
         trace.run(self._frames[trace.device], tensors, seconds)
         return tabulate(plan, seconds)
 
@@ -76,11 +78,6 @@ class StaticFunction:
         staged = trace.staged(frame := frames.take(), tensors)
         frames.give_back(frame)
         return staged
-
-    def _eagerly(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(owner := getattr(self.dygraph_function, "__self__", None), Layer):
-            owner._note_use()
-        return self.dygraph_function(*args, **kwargs)
 
     @functools.cached_property
     def _specs(self) -> list[Any] | None:
@@ -102,20 +99,23 @@ class StaticFunction:
             for trace in traces:
                 if trace.holds(tensors):
                     return trace, tensors
-            trace = Trace(self._eagerly, arguments or read_arguments(tuple(tensors), {}, None))
+            arguments = arguments or read_arguments(tuple(tensors), {}, None)
+            carried = [attribute for earlier in traces for attribute in earlier.rebound]
             if len(traces) == _STATES or (not traces and len(self._traces) == KEPT):
-                self._note_drop()
-            self._traces.keep(signature, [trace, *traces[: _STATES - 1]])
-            if trace.device not in self._frames:
+                self._note_drop(traces[0].broken_guard() if traces else None)
+            trace = Trace(self.dygraph_function, arguments, carried)
+            if trace.device not in self._frames:  # first, in case of an interrupt between the two
                 self._frames[trace.device] = Frames(trace.device)
+            self._traces.keep(signature, [trace, *traces[: _STATES - 1]])
         return trace, tensors
 
-    def _note_drop(self) -> None:
+    def _note_drop(self, broken: Guard | None) -> None:
         self._dropped += 1
         if self._dropped == KEPT:
+            cause = "" if broken is None else f", now for a change in {broken.what}"
             warnings.warn(
-                f"{self!r} keeps being recorded again. Pass numbers that change as tensors, and "
-                "give input_spec a None for each size that changes.",
+                f"{self!r} keeps being recorded again{cause}. Keep numbers that change in tensors, "
+                "and give input_spec a None for each size that changes.",
                 stacklevel=users_frame()[1],
             )
 
@@ -123,7 +123,7 @@ class StaticFunction:
         """As a method, it has a cache for each object, which that object keeps."""
         if owner is None:
             return self
-        methods = vars(owner).setdefault("_static_methods", {})
+        methods = attributes_of(owner).setdefault("_static_methods", {})
         if (found := methods.get(self.dygraph_function)) is None:
             bound = MethodType(self.dygraph_function, owner)
             found = methods[self.dygraph_function] = StaticFunction(bound, self._input_spec)

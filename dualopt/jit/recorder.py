@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dualopt.eager.dispatch import EAGER, Origin, apply_write
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import zeros_like
+from dualopt.eager.parameter import living_parameters
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.program import Program
 from dualopt.graph.recording import Recorder, data
 from dualopt.graph.variable import Variable
+from dualopt.jit.attributes import AttributeLog
+from dualopt.jit.guards import Guard
 from dualopt.jit.nests import Outline, flatten, rebuild
+from dualopt.jit.values import ValueLog
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
-
-_Attribute = tuple[Any, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +62,12 @@ class Capturer(Recorder):
     def __init__(self, arguments: Mapping[Tensor, Tensor]) -> None:
         super().__init__(Program(), Program())
         self._arguments = arguments
-        self.counters: dict[tuple[int, str], _Attribute] = {}
-        self.read: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self.left: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.attributes, self.values = AttributeLog(), ValueLog()
+        self.reads, self.writes = self.attributes.reads, self.attributes.writes
+        self.lists, self.exposes = self.attributes.lists, self.attributes.exposes
+        self._depended: dict[tuple[int, str], tuple[object, str]] = {}
+        self.frozen_before: dict[Tensor, bool] = {p: p.stop_gradient for p in living_parameters()}
+        """Each parameter's `stop_gradient` as the call began, and others' when first used."""
         self.incoming: dict[Tensor, Variable | None] = {}
         """For each leaf whose earlier gradient matters, the feed for it, if it had one."""
         self.cleared: dict[Tensor, bool | None] = {}
@@ -71,15 +77,34 @@ class Capturer(Recorder):
         self.frozen_when_written: dict[Tensor, bool] = {}
         self._zeros: dict[Tensor, Tensor] = {}
 
-    def depends(self, owner: object, counter: str) -> None:
-        self.counters[id(owner), counter] = (owner, counter)
+    def depends(self, owner: object, name: str) -> None:
+        self._depended[id(owner), name] = (owner, name)
 
-    def reads(self, owner: object, name: str) -> None:
-        if (id(owner), name) not in self.left and name in vars(owner):
-            self.read[id(owner), name] = (owner, name, vars(owner)[name])
+    def has_written(self, tensor: Tensor) -> bool:
+        return tensor._memory in self.main._backward.written
 
-    def sets(self, owner: object, name: str, value: Any) -> None:
-        self.left[id(owner), name] = (owner, name, value)
+    def reads_values(self, tensor: Tensor, *, shares: bool = False) -> None:
+        written, stepped = self.has_written(tensor), bool(self.frozen_when_written)
+        self.values.reads(tensor, written=written, stepped=stepped, shares=shares)
+
+    def guards(self) -> list[Guard]:
+        """Return what the finished recording assumes of attributes and of values."""
+        depended = (
+            Guard(
+                partial(getattr, owner, name),
+                getattr(owner, name),
+                f"{type(owner).__name__}.{name}",
+            )
+            for owner, name in self._depended.values()
+        )
+        return [*depended, *self.attributes.guards, *self.values.guards.values()]
+
+    def run(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> Tensor:
+        for tensor in inputs:
+            self.frozen_before.setdefault(tensor, tensor.stop_gradient)
+        return super().run(op, inputs, attrs, on)
 
     def defers(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
         leaves: list[Any] = []

@@ -108,17 +108,18 @@ class Call:
         seeds = {at: pending.pop(origin)._data for at, origin in living if origin in pending}
         backward, device = self._reverse.backward(tuple(seeds)), self._frames.device
         self._check_unchanged(backward.reads, current)
-        arrays, plans = list(seeds.values()), self._forward.plan.followers
+        arrays, plans = list(seeds.values()), self._forward.followers
         with device.active():
-            if (key := (tuple(seeds), forms(arrays))) not in plans:
+            if (plan := plans.find(backward.program, key := forms(arrays))) is None:
                 values = (Tensor(array, device) for array in self._saved)
-                known = dict(self._forward.plan.routine.twins)
+                known = dict(self._forward.routine.twins)
                 known.update(zip(self._reverse.saved, values, strict=True))
                 feeds = dict(zip(backward.seeds, arrays, strict=True))
-                plans[key] = Staged(
+                plan = Staged(
                     backward.program, self._frames.backward, feeds, backward.contributions, known
                 )
-            results = plans[key].run(arrays, partial(copy_alike, device))
+                plans.keep(backward.program, key, plan)
+            results = plan.run(arrays, partial(copy_alike, device))
         for leaf, array in zip(backward.leaves, results, strict=True):
             tensor = self._arguments.get(leaf, leaf)
             if not (tensor.stop_gradient or isinstance(tensor, Variable)):

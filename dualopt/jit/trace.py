@@ -1,6 +1,7 @@
 """A trace: one recording of a function, when it still holds, and how a call goes through it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -9,20 +10,24 @@ from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import FreeDim
-from dualopt.eager.tensor import Revision, Tensor
+from dualopt.eager.tensor import Memory, Revision, Tensor
 from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable, source_of
 from dualopt.jit.arguments import Arguments, Input
+from dualopt.jit.attributes import Attribute
+from dualopt.jit.changes import Changes
 from dualopt.jit.frames import Frame, Frames, Staged
+from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.layouts import copy_alike
 from dualopt.jit.nests import flatten, rebuild
 from dualopt.jit.recorder import Capturer, has_had_gradient
 from dualopt.jit.reverse import Call, Reverse, used_up
 from dualopt.kernels.launch import Array
+from dualopt.nn.layer import watching_layers
 
 _is_frozen = attrgetter("stop_gradient")
 _memory_of = attrgetter("_memory")
-_kind = attrgetter("_dtype", "_device")
+_kind = attrgetter("_dtype", "_device", "_memory.conversions")  # the last, for a detached one
 
 
 def _declare(arguments: Arguments, stand_ins: dict[Tensor, Tensor]) -> Iterator[Any]:
@@ -36,40 +41,93 @@ def _declare(arguments: Arguments, stand_ins: dict[Tensor, Tensor]) -> Iterator[
         yield feeds[leaf.position] if isinstance(leaf, Input) else leaf
 
 
+def _feed_form(attribute: Attribute) -> tuple[Any, ...] | None:
+    """Return what a program assumes of an attribute that it is fed, if it can be fed."""
+    x = attribute.get()
+    if type(x) is not Tensor or (x.is_leaf and not x.stop_gradient):
+        return None
+    return x._shape, x._dtype, x._device, x.stop_gradient
+
+
+def _carry(attribute: Attribute, recorder: Capturer, stand_ins: dict[Tensor, Tensor]) -> Guard:
+    """Put a feed in an attribute for as long as the function is recorded."""
+    guard = Guard(partial(_feed_form, attribute), _feed_form(attribute), str(attribute))
+    tensor = attribute.get()
+    feed = data(f"{attribute} {len(stand_ins)}", tensor.shape, tensor.dtype)
+    feed.stop_gradient, stand_ins[feed] = tensor.stop_gradient, tensor
+    recorder.writes(*attribute)
+    capturing.attributes_of(attribute.owner)[attribute.name] = feed
+    return guard
+
+
 def _in_place(array: Array) -> Array:
     return array
 
 
 class Trace:
-    """A function's program for one signature and one state of what it looks at."""
+    """A function's program for one signature and one state of what it looks at.
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+    Args:
+        carried: Attributes whose tensors the function replaces in each call, as a running mean
+            or a recurrent state. They are fed like arguments, so that one program serves.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Arguments, carried: Sequence[Attribute]
+    ) -> None:
         stand_ins: dict[Tensor, Tensor] = {}
         recorder, results = Capturer(stand_ins), list[Any]()
+        distinct = {(id(a.owner), a.name): a for a in carried}
+        self._carried = [a for a in distinct.values() if _feed_form(a) is not None]
         with in_mode(recorder):
-            capturing.watcher.set(recorder)
-            args, kwargs = rebuild(arguments.outline, _declare(arguments, stand_ins))
-            self._outline = flatten(function(*args, **kwargs), results)
+            try:
+                args, kwargs = rebuild(arguments.outline, _declare(arguments, stand_ins))
+                forms = [_carry(attribute, recorder, stand_ins) for attribute in self._carried]
+                with watching_layers():
+                    capturing.watcher.set(recorder)
+                    self._outline = flatten(function(*args, **kwargs), results)
+                capturing.watcher.set(None)
+                changes = recorder.attributes.undo()
+            except BaseException:  # an interrupt may come during the first undo too
+                recorder.attributes.undo()
+                raise
+            self._changes = Changes(recorder.attributes, *changes)
             self._results = [as_tensor(x) if isinstance(x, FreeDim) else x for x in results]
             self._outgoing = recorder.outgoing()
         self.program, self._constants = recorder.main, arguments.leaves
         self._arguments = list(stand_ins)
-        self._note_assumptions(recorder)
+        recorder.values.check_shared(self.program._backward.written)
+        self._guards = Guards([*forms, *recorder.guards()])
+        self._unsure = recorder.values.unsure(self.program._backward.written)
+        read = {tensor._memory for tensor in recorder.values.guards}
+        rebound = (a for a, held in recorder.attributes.rebound() if held._memory not in read)
+        self.rebound = [*self._carried, *rebound]
+        """The attributes that a later trace should carry."""
+        captured = self.program._captured()
+        self._note_tensors(recorder, captured, stand_ins)
+        self._note_gradients(recorder)
         self._note_traffic(recorder)
-        self.device = common_device("a to_static function", [*arguments.tensors, *self._captured])
+        self._read_after_write = read | self._used_after_write(captured) if self._changed else set()
+        self.device = common_device("a to_static function", [*stand_ins.values(), *captured])
 
-    def _note_assumptions(self, recorder: Capturer) -> None:
+    def _note_tensors(
+        self, recorder: Capturer, captured: list[Tensor], stand_ins: dict[Tensor, Tensor]
+    ) -> None:
+        """Note the dtypes, devices and `stop_gradient` of the tensors that the function met."""
         if any(t.stop_gradient != was for t, was in recorder.frozen_when_written.items()):
             raise RuntimeError(
                 "a to_static function froze or unfroze a parameter after a step on it, which its "
                 "later runs would not repeat. Do that outside it, or use detach()."
             )
-        self._captured = self.program._captured()
-        self._frozen = list(map(_is_frozen, self._captured))
-        self._kinds, self._revision = list(map(_kind, self._captured)), Revision.number
-        counts = [(owner, name, getattr(owner, name)) for owner, name in recorder.counters.values()]
-        self._assumed = [(vars(o), name, x) for o, name, x in (*counts, *recorder.read.values())]
-        self._left = [(vars(owner), name, x) for owner, name, x in recorder.left.values()]
+        met = dict.fromkeys([*captured, *recorder.attributes.tensors, *recorder.values.guards])
+        self._met = [tensor for tensor in met if not isinstance(tensor, Variable)]
+        self._kinds, self._revision = list(map(_kind, self._met)), Revision.number
+        self._frozen = [recorder.frozen_before.get(t, t.stop_gradient) for t in self._met]
+        before = [*zip(self._met, self._frozen, strict=True)]
+        before += [(feed, tensor.stop_gradient) for feed, tensor in stand_ins.items()]
+        self._flipped = {t: t.stop_gradient for t, was in before if t.stop_gradient != was}
+
+    def _note_gradients(self, recorder: Capturer) -> None:
         self._incoming = list(recorder.incoming)
         self._without_gradient = [feed is None for feed in recorder.incoming.values()]
         self._read_as_zeros = recorder.read_as_zeros
@@ -83,7 +141,8 @@ class Trace:
         self._changed = [at for at, feed in enumerate(self._feeds) if feed._memory in written]
         self._exclusive = {*written, *(leaf._memory for leaf in self._outgoing)}
         self._cleared = recorder.cleared
-        variables = (x for x in self._results if isinstance(x, Variable))
+        left = (*self._results, *self._changes.variables)
+        variables = (x for x in left if isinstance(x, Variable))
         given = set(self._arguments)
         self._outputs = [x for x in dict.fromkeys(variables) if x not in given]
         self._reverse = Reverse(self.program, self._outputs)
@@ -92,6 +151,24 @@ class Trace:
         self._fetches = [*map(source_of, copied), *self._reverse.saved]
         self._copies = len(copied)
 
+    def _used_after_write(self, captured: list[Tensor]) -> set[Memory]:
+        """Return the memory that a run may read once it has written to a feed."""
+        changed = {self._feeds[at]._memory for at in self._changed}
+        used = [*self._fetches, *(captured if self._reverse.usable else ())]
+        written = False
+        for step in self.program._instructions:
+            if written:
+                used += step.inputs
+            written = written or not changed.isdisjoint(map(_memory_of, step.targets))
+        return set(map(_memory_of, used))
+
+    def _with_carried(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [*tensors, *map(Attribute.get, self._carried)] if self._carried else tensors
+
+    def broken_guard(self) -> Guard | None:
+        """Return an assumption about an attribute or a value that no longer holds, if any."""
+        return self._guards.broken()
+
     def _outside(self, leaves: list[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return leaves with this call's tensors in the places of the arguments' variables."""
         if not self._arguments_have_gradients:
@@ -99,22 +176,22 @@ class Trace:
         actual = dict(zip(self._arguments, tensors, strict=True))
         return list(map(actual.get, leaves, leaves))
 
-    def holds(self, tensors: Sequence[Tensor]) -> bool:
+    def holds(self, tensors: list[Tensor]) -> bool:
         """Return whether the function would record the same again."""
-        if self._revision != Revision.number:
-            if list(map(_kind, self._captured)) != self._kinds:
+        if self._revision != (revision := Revision.number):
+            if list(map(_kind, self._met)) != self._kinds:
                 return False
-            self._revision = Revision.number
-        for attributes, name, value in self._assumed:
-            if attributes[name] != value:
-                return False
+            self._revision = revision
+        if self._guards.broken() is not None:
+            return False
+        tensors = self._with_carried(tensors)
         if self._read_as_zeros:
             leaves = self._outside(list(self._read_as_zeros), tensors)
             if list(map(has_had_gradient, leaves)) != list(self._read_as_zeros.values()):
                 return False
         found = EAGER.gradients(self._outside(self._incoming, tensors))
         return [g is None for g in found] == self._without_gradient and self._frozen == list(
-            map(_is_frozen, self._captured)
+            map(_is_frozen, self._met)
         )
 
     def _fed(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -124,31 +201,34 @@ class Trace:
             fed = [*tensors, *(gradient for gradient in found if gradient is not None)]
         memories, shared = list(map(_memory_of, fed)), False
         for at in self._changed:
-            shared |= memories.count(memories[at]) > 1
+            shared |= memories.count(memories[at]) > 1 or memories[at] in self._read_after_write
             if not self.device.is_writable(fed[at]._data):
                 raise ValueError("the to_static function writes to an argument that is read-only")
         if shared or not self._exclusive.isdisjoint(memories):
             raise ValueError(
-                "an argument shares memory with another tensor that the to_static function "
-                "changes, and the program would not see that. Pass a clone() of it."
+                "an argument shares memory with another tensor that the to_static function uses, "
+                "and it changes one of them, which the other would not see. Pass a clone() of it."
             )
         return fed
 
     def staged(self, frame: Frame, tensors: list[Tensor]) -> Staged:
         """Return the plan that a call would run."""
-        arrays = [tensor._data for tensor in self._fed(tensors)]
+        arrays = [tensor._data for tensor in self._fed(self._with_carried(tensors))]
         with self.device.active():
             return frame.staged(self.program, self._feeds, arrays, self._fetches)
 
     def run(self, frames: Frames, tensors: list[Tensor], seconds: list[float] | None = None) -> Any:
         """Do what a call of the function does, and return what it returns."""
+        tensors = self._with_carried(tensors)
         device, fed = self.device, self._fed(tensors)
+        actual = dict(zip(self._arguments, tensors, strict=True))
+        for tensor, frozen in self._flipped.items():  # before the run, whose updates look at them
+            actual.get(tensor, tensor).stop_gradient = frozen
         arrays, frame = [tensor._data for tensor in fed], frames.take()
         with device.active():
             staged = frame.staged(self.program, self._feeds, arrays, self._fetches)
             fetched = staged.run(arrays, _in_place, seconds)
             copies = [Tensor(copy_alike(device, a), device) for a in fetched[: self._copies]]
-        actual = dict(zip(self._arguments, tensors, strict=True))
         self._leave(copies[len(self._outputs) :], fed, actual)
         if self._reverse.usable:
             call = Call(self._reverse, frames, frame, staged, fetched[self._copies :], dict(actual))
@@ -159,13 +239,18 @@ class Trace:
             if not variable.stop_gradient:
                 tensor._origin = call.origin_of(at) if at in self._reverse.usable else used_up()
                 tensor.stop_gradient = False
+        self._changes.make(actual)
+        for guard in self._unsure:
+            if guard.read() != guard.value:
+                raise RuntimeError(
+                    f"this to_static function used {guard.what}, as it was before the step that "
+                    "changed it. The call has run with that old value. Read it after the call."
+                )
         results = [actual[x] if isinstance(x, Variable) else x for x in self._results]
         return rebuild(self._outline, iter(results))
 
     def _leave(self, values: list[Tensor], fed: list[Tensor], actual: dict[Tensor, Tensor]) -> None:
-        """Leave attributes, gradients and arguments as an eager call does."""
-        for attributes, name, value in self._left:
-            attributes[name] = value
+        """Leave gradients and arguments as an eager call does."""
         for leaf, zeros in self._cleared.items():
             tensor = actual.get(leaf, leaf)
             tensor._cleared = has_had_gradient(tensor) if zeros is None else zeros

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from dualopt.eager.capturing import watcher
+from dualopt.eager.capturing import attributes_of
 from dualopt.eager.shapes import as_int
 from dualopt.nn.layer import Layer
 
@@ -15,9 +15,39 @@ class LayerList(Layer):
     6
     """
 
+    _layer_names: list[str]
+    """The attributes that hold layers, in their order."""
+
     def __init__(self, sublayers: Iterable[Layer] | None = None) -> None:
         super().__init__()
+        self._find_layers()
         self.extend(() if sublayers is None else sublayers)
+
+    def _find_layers(self) -> None:
+        self._layer_names = [name for name, _ in self._members(Layer)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new, was_layer = name not in attributes_of(self), self._holds_layer(name)
+        super().__setattr__(name, value)
+        if self._holds_layer(name) == was_layer:
+            return
+        if is_new:
+            self._layer_names.append(name)
+        else:
+            self._find_layers()
+
+    def __delattr__(self, name: str) -> None:
+        was_layer = self._holds_layer(name)
+        super().__delattr__(name)
+        if was_layer:
+            self._layer_names.remove(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes_of(self).update(state)
+        self._find_layers()  # a shallow copy must not share the list
+
+    def _holds_layer(self, name: str) -> bool:
+        return isinstance(attributes_of(self).get(name), Layer)
 
     def _hold(self, name: str, layer: Layer) -> None:
         if not isinstance(layer, Layer):
@@ -27,7 +57,7 @@ class LayerList(Layer):
     def append(self, sublayer: Layer) -> Self:
         """Add a layer at the end, named by its position."""
         position = len(self)
-        while str(position) in self.__dict__:
+        while hasattr(self, str(position)):
             position += 1
         self._hold(str(position), sublayer)
         return self
@@ -56,15 +86,15 @@ class LayerList(Layer):
 
     def _renumber(self, layers: list[Layer]) -> None:
         checked = LayerList(layers)
-        for name, _ in self._members(Layer):
-            setattr(self, name, None)  # counts as a change
-            delattr(self, name)
+        for name in self._layer_names:
+            super().__delattr__(name)
+        self._layer_names = []
         self.extend(checked)
 
     def _name_of(self, key: int | str) -> str:
-        names = [name for name, _ in self._members(Layer)]
+        names = self._layer_names
         if isinstance(key, str):
-            if key not in names:
+            if not self._holds_layer(key):
                 raise KeyError(f"no layer is named {key!r}; the names are {names}")
             return key
         position: int = as_int(key, "a layer's position")
@@ -74,7 +104,7 @@ class LayerList(Layer):
 
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
-            return self._part(self._members(Layer)[key])
+            return self._part([(name, getattr(self, name)) for name in self._layer_names[key]])
         return getattr(self, self._name_of(key))
 
     def _part(self, members: list[tuple[str, Layer]]) -> Layer:
@@ -84,12 +114,10 @@ class LayerList(Layer):
         self._hold(self._name_of(key), layer)
 
     def __iter__(self) -> Iterator[Any]:
-        if watcher.get() is not None:
-            self._note_use()
-        return iter([value for value in self.__dict__.values() if isinstance(value, Layer)])
+        return iter([getattr(self, name) for name in self._layer_names])
 
     def __len__(self) -> int:
-        return len(self._members(Layer))
+        return len(self._layer_names)
 
 
 class Sequential(LayerList):
@@ -111,7 +139,7 @@ class Sequential(LayerList):
         items: Iterable[Any] = only.items() if isinstance(only, Mapping) else layers
         for item in items:
             if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str):
-                if isinstance(self.__dict__.get(item[0]), Layer):
+                if self._holds_layer(item[0]):
                     raise ValueError(f"two layers are named {item[0]!r}; give each its own name")
                 self._hold(*item)
             else:

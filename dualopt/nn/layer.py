@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
 
 from dualopt.eager import autodiff
-from dualopt.eager.capturing import Watched, depend_on, watcher
+from dualopt.eager.capturing import attributes_of, watcher
 from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import DTypeLike
+from dualopt.kernels.locks import fork_safe
 from dualopt.kernels.places import PlaceLike, device_at
 from dualopt.nn import weights
 from dualopt.nn.initializer import Initializer
@@ -35,6 +37,38 @@ def observing(observer: Callable[[Layer, Any], None]) -> Iterator[None]:
         yield
     finally:
         _observer.reset(token)
+
+
+def _watched_getattribute(layer: Layer, name: str) -> Any:
+    if (capture := watcher.get()) is not None:
+        if name in ("__dict__", "__reduce_ex__"):
+            capture.exposes(layer)
+        elif not name.startswith("__"):
+            capture.reads(layer, name)
+    return super(Layer, layer).__getattribute__(name)
+
+
+_recordings: list[object] = []
+_recordings_lock = fork_safe(threading.RLock())
+
+
+@contextmanager
+def watching_layers() -> Iterator[None]:
+    """Tell the watcher of each attribute that the body reads of any layer.
+
+    The hook is on the class only while some thread records, so that eager code pays nothing.
+    """
+    token = object()
+    try:
+        with _recordings_lock:
+            _recordings.append(token)
+            Layer.__getattribute__ = _watched_getattribute  # type: ignore[method-assign,assignment]
+        yield
+    finally:
+        with _recordings_lock:
+            _recordings[:] = [other for other in _recordings if other is not token]
+            if not _recordings and "__getattribute__" in vars(Layer):
+                del Layer.__getattribute__
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -69,7 +103,7 @@ class Layer:
     ([6.0], ['by'])
     """
 
-    training = Watched[bool]()
+    training: bool
     """Whether dropout drops, and batch normalization uses the batch's statistics."""
     _keeps_float32: ClassVar[bool] = False  # whether `amp.decorate` spares its parameters
 
@@ -81,7 +115,7 @@ class Layer:
         self.training = True
 
     def _check_initialized(self) -> None:
-        if "_full_name" not in self.__dict__:
+        if "_full_name" not in attributes_of(self):
             raise RuntimeError(
                 f"{type(self).__name__}.__init__ must call super().__init__() "
                 "before the layer is given parameters or sublayers, or is used"
@@ -91,28 +125,27 @@ class Layer:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor | Layer):
             self._check_initialized()
-        held = self.__dict__.get(name)
+        held = attributes_of(self).get(name)
         if isinstance(held, Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{name!r} holds a parameter, and takes only a Parameter or None, got "
                 f"{type(value).__name__}. To change its values, use {name}.set_value(...)."
             )
+        if (capture := watcher.get()) is not None:
+            capture.writes(self, name)
         object.__setattr__(self, name, value)
-        if name != "training" and value is not held:
-            self.__dict__["_changes"] = self.__dict__.get("_changes", 0) + 1
 
-    def _note_use(self) -> None:
-        """Have a function that is being captured be recorded again once an attribute is set."""
-        self._check_initialized()
-        depend_on(self, "_changes")
+    def __delattr__(self, name: str) -> None:
+        if (capture := watcher.get()) is not None:
+            capture.reads(self, name)  # without it, the next call raises
+            capture.writes(self, name, deletes=True)
+        object.__delattr__(self, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's output. Calling the layer calls this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        if watcher.get() is not None:
-            self._note_use()
         result = self.forward(*inputs, **kwargs)
         if (observer := _observer.get()) is not None:
             observer(self, result)
@@ -178,8 +211,10 @@ class Layer:
         (self._persistable.add if persistable else self._persistable.discard)(name)
 
     def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
-        self._note_use()
-        return [(name, value) for name, value in self.__dict__.items() if isinstance(value, kind)]
+        self._check_initialized()
+        if (capture := watcher.get()) is not None:
+            capture.lists(self, kind)
+        return [(name, x) for name, x in attributes_of(self).items() if isinstance(x, kind)]
 
     def _tree(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Layer]]:
         """Yield this layer and those below, once for each path that does not go round a cycle."""
@@ -208,20 +243,22 @@ class Layer:
         """Return each layer at any depth below this one."""
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
 
-    def _tensors(self, prefix: str, deep: bool) -> Iterator[tuple[str, Tensor, bool]]:
+    def _tensors(
+        self, prefix: str, deep: bool, kind: type[Tensor] = Tensor
+    ) -> Iterator[tuple[str, Tensor, bool]]:
         """Yield each tensor's path, the tensor, and whether the state dict holds it."""
         for path, layer in self._tree(prefix) if deep else [(prefix, self)]:
-            for name, tensor in layer._members(Tensor):
+            for name, tensor in layer._members(kind):
                 # An output that `forward` left in an attribute is no part of the model.
                 saved = isinstance(tensor, Parameter) or name in layer._persistable
-                if saved or (tensor.is_leaf and tensor._device is not None):
+                if saved or (tensor.is_leaf and (tensor._device is not None or watcher.get())):
                     yield _joined(path, name), tensor, saved
 
     def named_parameters(
         self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Yield each parameter with its dotted path. A tied one comes once, under its first."""
-        tensors = self._tensors(prefix, include_sublayers)
+        tensors = self._tensors(prefix, include_sublayers, Parameter)
         found = [(name, t) for name, t, _ in tensors if isinstance(t, Parameter)]
         return _first_of_each(found) if remove_duplicate else iter(found)
 
@@ -260,7 +297,8 @@ class Layer:
     ) -> tuple[list[str], list[str]]:
         """Copy tensors or arrays into the layer, and return the missing and the unexpected keys.
 
-        Floats are converted to the layer's dtype. If it raises, it has changed nothing.
+        Floats are converted to the layer's dtype. Narrow integers, in which files keep bfloat16
+        bits and quantized weights, are refused. If it raises, it has changed nothing.
 
         Args:
             use_structured_name: Whether parameters are keyed by path, rather than by `p.name`.

@@ -51,7 +51,9 @@ def to(
 
 @np.errstate(over="ignore")
 def _converted(tensor: Tensor, device: Device, dtype: DType) -> Array:
-    source = tensor._data if tensor._device is device else device.upload(tensor.numpy())
+    own, source = tensor._device, tensor._data
+    if own is not device:  # not numpy(), whose values a captured function would depend on
+        source = device.upload(own.download(source))
     array = device.zeros(tensor._shape, dtype)
     with device.active():
         array[...] = source

@@ -168,3 +168,56 @@ def test_a_network_follows_its_formula_in_both_modes():
     expected = x.reshape(4, 6) @ layer.weight.numpy() + layer.bias.numpy()
     np.testing.assert_allclose(model(dualopt.to_tensor(x)).numpy(), expected, rtol=1e-13)
     assert_modes_agree(model, x)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16", "uint8", "int8"])
+def test_raw_bits_and_quantized_codes_are_not_taken_for_weights(dtype):
+    layer = nn.Linear(1, 1, bias_attr=False)
+    with pytest.raises(TypeError, match=f"cannot load 'weight'.*{dtype}.*(raw bits|quantized)"):
+        layer.set_state_dict({"weight": np.array([[63]], dtype)})
+    layer.set_state_dict({"weight": np.array([[63]])})
+    assert layer.weight.item() == 63
+
+
+@pytest.mark.host_only
+def test_a_load_that_runs_out_of_memory_changes_nothing():
+    layer = nn.Linear(2, 2)
+    before = copy.deepcopy(layer.state_dict())
+
+    class Huge:
+        """Converts to an array for the checks, and not when the copy is due."""
+
+        def __init__(self, fits):
+            self.fits = fits
+
+        def __array__(self, dtype=None, copy=None):
+            self.fits -= 1
+            if self.fits < 0:
+                raise MemoryError
+            return np.ones(2)
+
+    for fits in range(10):
+        try:
+            layer.set_state_dict({"weight": np.ones((2, 2)), "bias": Huge(fits)})
+        except MemoryError:
+            assert_same_bits(layer.state_dict(), before)
+    assert layer.bias.tolist() == [1, 1]
+
+
+def test_appending_to_a_list_and_indexing_it_never_scan_it(monkeypatch):
+    layers, given = nn.LayerList(), [nn.ReLU() for _ in range(50)]
+    monkeypatch.setattr(nn.Layer, "_members", None)
+    layers.extend(given)
+    layers[7] = given[7] = nn.Tanh()
+    assert [layers[at] for at in range(len(layers))] == given and layers["7"] is given[7]
+
+
+def test_a_lists_positions_follow_its_attributes_and_not_those_of_its_copies():
+    a, b, c = nn.ReLU(), nn.Tanh(), nn.Sigmoid()
+    layers = nn.Sequential(("a", a), ("b", b))
+    layers.a, layers.c = None, c
+    assert list(layers) == [b, c]
+    layers.a = a
+    del layers.b
+    copy.copy(layers).append(b)
+    assert list(layers) == list(layers.children()) == [a, c]

@@ -1,0 +1,207 @@
+"""The attributes that a function reads and sets while it is recorded.
+
+What it reads becomes a guard. What it sets is undone after the recording, and done by each run.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress, repeat
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualopt.eager.capturing import attributes_of
+from dualopt.eager.tensor import Tensor
+from dualopt.jit.guards import Guard, same
+from dualopt.nn.layer import Layer
+
+MISSING: Any = object()
+"""The value of an attribute that is not there."""
+
+
+class Attribute(NamedTuple):
+    """An entry of an object's `__dict__`."""
+
+    owner: object
+    name: str
+
+    def get(self) -> Any:
+        """Return the value, or `MISSING`."""
+        return attributes_of(self.owner).get(self.name, MISSING)
+
+    def __str__(self) -> str:
+        return f"{type(self.owner).__name__}.{self.name}"
+
+
+class Change(NamedTuple):
+    """What a call leaves behind: `apply(*values)` does it."""
+
+    apply: Callable[..., None]
+    values: tuple[Any, ...]
+
+
+@dataclass
+class _Owner:
+    """An object whose attributes the function has touched."""
+
+    itself: object
+    before: dict[str, Any]
+    """Empty for an object that the function made."""
+    read: set[str] = field(default_factory=set)
+    written: dict[str, bool] = field(default_factory=dict)
+    """For each name, whether it was ever deleted, which moves it to the end."""
+    listed: set[type] = field(default_factory=set)
+    exposed: bool = False
+    """Whether the function has had the `__dict__` itself, and may have written to it."""
+
+
+def _put(attributes: dict[str, Any], name: str, deleted: bool, value: Any) -> None:
+    if deleted or value is MISSING:
+        attributes.pop(name, None)
+    if value is not MISSING:
+        attributes[name] = value
+
+
+def _names(attributes: dict[str, Any], kind: type) -> tuple[str, ...]:
+    return tuple(compress(attributes, map(isinstance, attributes.values(), repeat(kind))))
+
+
+def _contents(container: Any) -> tuple[Any, ...]:
+    if isinstance(container, dict):
+        return (*container, *container.values())
+    if isinstance(container, np.ndarray):
+        return container.shape, container.dtype, container.tobytes()
+    return tuple(container)
+
+
+def _refill(container: Any, *contents: Any) -> None:
+    """Give a container the contents that `_contents` returned."""
+    if isinstance(container, np.ndarray):
+        shape, dtype, data = contents
+        container[...] = np.frombuffer(data, dtype).reshape(shape)
+    elif isinstance(container, list):
+        container[:] = contents
+    else:
+        container.clear()
+        if isinstance(container, set):
+            container.update(contents)
+            return
+        half = len(contents) // 2
+        for key, value in zip(contents[:half], contents[half:], strict=True):
+            container[key] = value
+
+
+def _is_record(value: Any) -> bool:
+    """Return whether a value is a plain bundle of settings."""
+    plain = isinstance(value, SimpleNamespace | Namespace) or hasattr(
+        type(value), "__dataclass_fields__"
+    )
+    return plain and not isinstance(value, Layer) and hasattr(value, "__dict__")
+
+
+class AttributeLog:
+    """Is told of each attribute before it is read or written."""
+
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []
+        self.tensors: dict[Tensor, None] = {}
+        """The tensors that the function has found in attributes."""
+        self._owners: dict[int, _Owner] = {}
+        self._containers: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+
+    def _owner(self, itself: object) -> _Owner:
+        if id(itself) not in self._owners:
+            self._owners[id(itself)] = _Owner(itself, dict(attributes_of(itself)))
+        return self._owners[id(itself)]
+
+    def reads(self, itself: object, name: str) -> None:
+        """Guard an attribute, unless the function has set it."""
+        owner = self._owner(itself)
+        if not owner.before or name in owner.read or name in owner.written:
+            return
+        owner.read.add(name)
+        value, what = owner.before.get(name, MISSING), str(Attribute(itself, name))
+        if value is MISSING:
+            shared = getattr(type(itself), name, MISSING)
+            if not (callable(shared) or hasattr(shared, "__get__")):
+                self.guards.append(
+                    Guard(partial(getattr, type(itself), name, MISSING), shared, what)
+                )
+                self.watch(shared, what)
+            elif name.startswith("_"):
+                return  # a private method is not worth a check in each call
+        self.guards.append(Guard(partial(attributes_of(itself).get, name, MISSING), value, what))
+        self.watch(value, what)
+
+    def watch(self, value: Any, what: str) -> None:
+        """Guard what a value holds, at any depth."""
+        if isinstance(value, Tensor):
+            self.tensors[value] = None
+        elif isinstance(value, tuple):
+            for item in value:
+                self.watch(item, what)
+        elif _is_record(value):
+            self.watch(vars(value), what)
+        elif (
+            isinstance(value, list | dict | set | np.ndarray) and id(value) not in self._containers
+        ):
+            contents = _contents(value)
+            self._containers[id(value)] = value, contents
+            read = tuple if type(value) is list else _contents
+            self.guards.append(Guard(partial(read, value), contents, what))
+            self.watch(contents, what)
+
+    def lists(self, itself: object, kind: type) -> None:
+        """Guard the attributes of a kind: which there are, their order and their values."""
+        owner = self._owner(itself)
+        if owner.before and kind not in owner.listed:
+            owner.listed.add(kind)
+            names, read = _names(owner.before, kind), partial(_names, attributes_of(itself), kind)
+            self.guards.append(Guard(read, names, f"the members of {type(itself).__name__}"))
+            for name in names:
+                self.reads(itself, name)
+
+    def exposes(self, itself: object) -> None:
+        """Guard all of an object's attributes."""
+        self.lists(itself, object)
+        self._owner(itself).exposed = True
+
+    def writes(self, itself: object, name: str, *, deletes: bool = False) -> None:
+        """Note that an attribute is about to be set or deleted."""
+        written = self._owner(itself).written
+        if deletes or (written.get(name) and name not in attributes_of(itself)):
+            written.pop(name, None)
+            written[name] = True
+        written.setdefault(name, False)
+
+    def rebound(self) -> Iterator[tuple[Attribute, Tensor]]:
+        """Yield each attribute whose tensor the function read and replaced, with that tensor."""
+        for owner in self._owners.values():
+            for name in owner.written:
+                if name in owner.read and type(held := owner.before.get(name)) is Tensor:
+                    yield Attribute(owner.itself, name), held
+
+    def undo(self) -> tuple[list[Change], list[Change]]:
+        """Put all back. Return the changes to older objects, and what new objects were given."""
+        changes, given = list[Change](), list[Change]()
+        for owner in self._owners.values():
+            attributes, before = attributes_of(owner.itself), owner.before
+            for name in (before | attributes) if owner.exposed else ():
+                if attributes.get(name, MISSING) is not before.get(name, MISSING):
+                    owner.written.setdefault(name, False)
+            for name, deleted in owner.written.items():
+                put = partial(_put, attributes, name, deleted)
+                (changes if before else given).append(Change(put, (attributes.get(name, MISSING),)))
+                if before:
+                    _put(attributes, name, False, before.get(name, MISSING))
+            if any(owner.written.values()):
+                for name, value in before.items():
+                    _put(attributes, name, True, value)
+        for container, contents in self._containers.values():
+            if not same(now := _contents(container), contents):
+                changes.append(Change(partial(_refill, container), now))
+                _refill(container, *contents)
+        return changes, given

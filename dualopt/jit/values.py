@@ -1,0 +1,59 @@
+"""The tensors whose values reach the host while a function is recorded."""
+
+from functools import partial
+
+from dualopt.eager.caller import users_frame
+from dualopt.eager.tensor import Memory, Tensor
+from dualopt.graph.program import Line
+from dualopt.jit.guards import Guard
+
+
+def described(tensor: Tensor) -> str:
+    """Return what a message calls a tensor."""
+    return getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    # The bytes and not the time of the last write: DLPack lets others write unseen.
+    return tensor._device.download(tensor._data).tobytes()
+
+
+class ValueLog:
+    """Guards each tensor that was read, so that other values have the function recorded again."""
+
+    def __init__(self) -> None:
+        self.guards: dict[Tensor, Guard] = {}
+        self._shared: dict[Tensor, Line] = {}
+        self._after_a_step: list[Tensor] = []
+
+    def reads(self, tensor: Tensor, *, written: bool, stepped: bool, shares: bool) -> None:
+        """Note that the host gets a copy of the values, or `shares` their memory."""
+        if written:
+            raise RuntimeError(
+                f"this to_static function changes {described(tensor)} and then reads its values, "
+                "which are known only when the program runs. Choose between values with where(), "
+                "or read them after the call."
+            )
+        frame, _ = users_frame()
+        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        if tensor not in self.guards:
+            what = f"the value of {described(tensor)}, read at {line}"
+            self.guards[tensor] = Guard(partial(_bytes, tensor), _bytes(tensor), what)
+        if shares:
+            self._shared[tensor] = line
+        if stepped:
+            self._after_a_step.append(tensor)
+
+    def unsure(self, written: dict[Memory, int]) -> list[Guard]:
+        """Return the guards to check after a run too, since a step does not list its own state."""
+        return [self.guards[t] for t in self._after_a_step if t._memory not in written]
+
+    def check_shared(self, written: dict[Memory, int]) -> None:
+        """Raise if memory that was exported is changed, by the program or by whoever took it."""
+        for tensor, line in self._shared.items():
+            if tensor._memory in written or _bytes(tensor) != self.guards[tensor].value:
+                raise RuntimeError(
+                    f"this to_static function exports {described(tensor)} through DLPack, at "
+                    f"{line}, and also changes it, which its program could not put in order. "
+                    "Export it outside the function."
+                )
