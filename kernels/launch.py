@@ -1,13 +1,16 @@
 """Launches, and the table of words through which their kernels find every array."""
 
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dualopt.kernels.ir.nodes import BLOCK, Kernel
+from dualopt.kernels.locks import fork_safe
 
 Array: TypeAlias = Any
 """An array of some device: NumPy's on the CPU, CuPy's on a GPU."""
@@ -19,17 +22,18 @@ _FEW = 32  # a Python loop patches this many words before NumPy's indexing has s
 
 @dataclass(frozen=True)
 class Live:
-    """A column that is given anew for each run: row `i` takes word `positions[i]` of the run."""
+    """A column that is given anew for each run: entry `i` takes the run's word `positions[i]`."""
 
-    positions: Sequence[int]
+    positions: Sequence[int] | Words
 
 
-Column: TypeAlias = Sequence[int] | Words | Live
+Column: TypeAlias = int | Sequence[int] | Words | Live
+"""A word for each entry of a launch, or one for them all."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel over many rows. `columns` holds each row's word, by the name of the slot."""
+    """One kernel over many tensors. `columns` holds their words, by the name of the slot."""
 
     kernel: Kernel
     sizes: Words
@@ -38,11 +42,25 @@ class Launch:
     """Arrays that the columns point into, and that nothing else keeps alive."""
 
 
-class Runner(Protocol):
-    """Launches made ready for a device."""
+class Runner(ABC):
+    """Launches made ready for a device. The host's part of a run is apart from the kernels'."""
+
+    def __init__(self) -> None:
+        self._running = fork_safe(threading.Lock())
+
+    @abstractmethod
+    def prepare(self, live: list[int] | Words) -> None:
+        """Give the next `launch` its live words, whose arrays must outlast it."""
+
+    @abstractmethod
+    def launch(self) -> None:
+        """Run the launches in order. A CUDA graph or one native call can hold all of this."""
 
     def run(self, live: list[int] | Words) -> None:
-        """Run the launches in order. The arrays behind `live` must outlast this call."""
+        """Prepare and launch, one thread at a time."""
+        with self._running:
+            self.prepare(live)
+            self.launch()
 
 
 def count_blocks(sizes: Any) -> Any:
@@ -50,17 +68,17 @@ def count_blocks(sizes: Any) -> Any:
     return -(-sizes // BLOCK)
 
 
-def cut_rows(sizes: Words, most: int) -> tuple[Words, Words, Words]:
-    """Cut rows into pieces of at most `most` blocks: each piece's row, first block and end."""
+def cut_pieces(sizes: Words, most: int) -> tuple[Words, Words, Words]:
+    """Cut tensors into pieces of at most `most` blocks: each piece's entry, first block and end."""
     blocks = count_blocks(sizes)
     pieces = -(-blocks // most)
-    rows = np.repeat(np.arange(len(sizes), dtype=np.int64), pieces)
-    first = (np.arange(len(rows)) - (np.cumsum(pieces) - pieces)[rows]) * most
-    return rows, first, np.minimum(first + most, blocks[rows])
+    entries = np.repeat(np.arange(len(sizes), dtype=np.int64), pieces)
+    first = (np.arange(len(entries)) - (np.cumsum(pieces) - pieces)[entries]) * most
+    return entries, first, np.minimum(first + most, blocks[entries])
 
 
 class Table:
-    """The rows of a list of launches, end to end in one array that is kept between runs."""
+    """The entries of a list of launches, end to end in one array that is kept between runs."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.launches = launches
@@ -68,27 +86,28 @@ class Table:
         lengths = [len(launch.sizes) * w for launch, w in zip(launches, self.widths, strict=True)]
         self.starts = [int(start) for start in np.cumsum([0, *lengths])]
         self.words: Words = np.zeros(self.starts[-1], np.int64)
-        targets: list[int] = []
-        sources: list[int] = []
+        none = np.zeros(0, np.intp)
+        targets, sources = [none], [none]
         for number, launch in enumerate(launches):
-            rows = self.rows(number)
-            rows[:, 0] = launch.sizes
+            entries = self.entries(number)
+            entries[:, 0] = launch.sizes
             for at, slot in enumerate(launch.kernel.slots, 1):
                 column = launch.columns[slot.name]
                 if isinstance(column, Live):
                     start, end = self.starts[number : number + 2]
-                    targets.extend(range(start + at, end, self.widths[number]))
-                    sources.extend(column.positions)
+                    targets.append(np.arange(start + at, end, self.widths[number]))
+                    sources.append(np.asarray(column.positions, np.intp))
                 else:
-                    rows[:, at] = column
-        self._targets = np.array(targets, np.intp)
-        self._sources = np.array(sources, np.intp)
-        self._pairs = list(zip(targets, sources, strict=True)) if len(targets) <= _FEW else None
+                    entries[:, at] = column
+        self._targets, self._sources = np.concatenate(targets), np.concatenate(sources)
+        self._pairs = None
+        if len(self._targets) <= _FEW:
+            self._pairs = list(zip(self._targets.tolist(), self._sources.tolist(), strict=True))
         self._view = self.words.data
         self._live: list[int] | None = None
 
-    def rows(self, number: int) -> Words:
-        """Return a view of the rows of one launch."""
+    def entries(self, number: int) -> Words:
+        """Return a view of the entries of one launch."""
         start, end = self.starts[number : number + 2]
         return self.words[start:end].reshape(-1, self.widths[number])
 

@@ -1,9 +1,9 @@
-"""Staging: stores that may depend on sums over the whole row become a list of kernels.
+"""Staging: stores that may depend on sums over the whole tensor become a list of kernels.
 
-Each depth of `row_sum` costs one pass over the elements that only reads. All stores are done in
-the last stage, so a later pass computes again what it shares with an earlier one, and no
-temporary of a row's size is needed. What is the same for a whole row is worked out by a row
-kernel before each pass, and handed over in a few scratch words.
+Each depth of `tensor_sum` costs one pass over the elements that only reads. All stores are done
+in the last stage, so a later pass computes again what it shares with an earlier one, and no
+temporary of a tensor's size is needed. What is the same for a whole tensor is worked out by a
+scalar kernel before each pass, and handed over in a few scratch words.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
 
 _SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)
 FOLD = Kernel("fold", (store(_SUMS, fold("sum", load(Slot("terms", FLOAT64), Level.ELEMENT))),))
-"""Sums each block of a row: applied again and again, it takes block sums down to one."""
+"""Sums each block of a tensor: applied again and again, it takes block sums down to one."""
 
 _SLOW_OPS = frozenset({"div", "rem", "sqrt", "powi", "serial_sum"})
 
@@ -36,7 +36,7 @@ class Sum:
 
 
 class Shares(NamedTuple):
-    """For rows that are runs of whole blocks: each one's first element, and its tensor's size."""
+    """For shards, which are runs of whole blocks: each one's start, and its tensor's size."""
 
     first: Words
     whole: Words
@@ -55,7 +55,7 @@ class Pipeline:
 
     steps: tuple[Kernel | Sum, ...]
     handover: Mapping[Slot, int]
-    """The scratch slots, and how many items each row needs in them."""
+    """The scratch slots, and how many items each tensor needs in them."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -69,7 +69,7 @@ class Pipeline:
         columns: Mapping[str, Column],
         shares: Shares | None = None,
     ) -> list[Launch | Merge]:
-        """Return the launches for rows of these sizes, with scratch memory of their own.
+        """Return the launches for tensors of these sizes, with scratch memory of their own.
 
         With `shares`, a `Merge` comes before each sum, which is then that of the whole tensor.
         """
@@ -105,33 +105,33 @@ class Pipeline:
 
 
 def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipeline:
-    """Split stores into kernels. `when` skips a row's passes; row-level stores are always done."""
+    """Split stores into kernels. `when` skips a tensor's passes, but not its scalar stores."""
     guard = None if when is None else when.node
     nodes = Kernel(name, tuple(stores), guard).nodes
-    depth = depths(nodes, lambda n: n.op == "row_sum")
+    depth = depths(nodes, lambda n: n.op == "tensor_sum")
     steps: list[Kernel | Sum] = []
     handover: Counter[Slot] = Counter()
     summed: dict[Node, Node] = {}
 
-    def add_pass(kernel: Kernel, row_stores: Sequence[Store]) -> None:
+    def add_pass(kernel: Kernel, scalar_stores: Sequence[Store]) -> None:
         kernel = kernel.substituted(summed)
-        row_stores = Kernel(name, tuple(row_stores)).substituted(summed).stores
+        scalar_stores = Kernel(name, tuple(scalar_stores)).substituted(summed).stores
         handed: dict[Node, Node] = {}
-        shared = _row_inputs(kernel)
-        if row_stores or any(n.op in _SLOW_OPS for n in ordered(shared)):
+        shared = _scalar_inputs(kernel)
+        if scalar_stores or any(n.op in _SLOW_OPS for n in ordered(shared)):
             for value in shared:
-                slot = Slot(f"row {value.dtype.name}", value.dtype)
-                handed[value] = load(slot, Level.ROW, handover[slot]).node
+                slot = Slot(f"scalar {value.dtype.name}", value.dtype)
+                handed[value] = load(slot, Level.TENSOR, handover[slot]).node
                 handover[slot] += 1
             hand_stores = (Store(target, value) for value, target in handed.items())
-            steps.append(Kernel(f"{kernel.name}_rows", (*row_stores, *hand_stores)))
+            steps.append(Kernel(f"{kernel.name}_scalars", (*scalar_stores, *hand_stores)))
         if kernel.stores:
             steps.append(kernel.substituted(handed))
 
     for level in range(1, max(depth.values()) + 1):
-        wanted = [n for n in nodes if n.op == "row_sum" and depth[n] == level]
+        wanted = [n for n in nodes if n.op == "tensor_sum" and depth[n] == level]
         sums = {
-            n: Sum(Slot(f"block sums {k}", FLOAT64), Slot(f"row sum {k}", FLOAT64))
+            n: Sum(Slot(f"block sums {k}", FLOAT64), Slot(f"tensor sum {k}", FLOAT64))
             for k, n in enumerate(wanted, len(summed))
         }
         block_stores = tuple(
@@ -140,19 +140,19 @@ def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipe
         )
         add_pass(Kernel(f"{name}_sums{level}", block_stores, guard), ())
         steps.extend(sums.values())
-        summed.update({n: load(added.result, Level.ROW).node for n, added in sums.items()})
+        summed.update({n: load(added.result, Level.TENSOR).node for n, added in sums.items()})
 
-    last = tuple(s for s in stores if s.target.level > Level.ROW)
+    last = tuple(s for s in stores if s.target.level > Level.TENSOR)
     add_pass(
         Kernel(name, last, guard if last else None),
-        [s for s in stores if s.target.level is Level.ROW],
+        [s for s in stores if s.target.level is Level.TENSOR],
     )
     return Pipeline(tuple(steps), handover)
 
 
-def _row_inputs(kernel: Kernel) -> list[Node]:
-    """Return the row-level values that a block kernel's elements, blocks and guard use."""
-    used = [arg for n in kernel.nodes if n.level > Level.ROW for arg in n.args]
+def _scalar_inputs(kernel: Kernel) -> list[Node]:
+    """Return the tensor-level values that a block kernel's elements, blocks and guard use."""
+    used = [arg for n in kernel.nodes if n.level > Level.TENSOR for arg in n.args]
     used += [n for s in kernel.stores for n in (s.target.args[0], s.value)]
     used += [] if kernel.when is None else [kernel.when]
-    return [n for n in dict.fromkeys(used) if n.level is Level.ROW and n.op != "const"]
+    return [n for n in dict.fromkeys(used) if n.level is Level.TENSOR and n.op != "const"]

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
 from dualopt.kernels.ir.lines import PARTIALS, LineKernel
 from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
-from dualopt.kernels.launch import Array, Launch, Table, Words, count_blocks
+from dualopt.kernels.launch import Array, Launch, Runner, Table, Words, count_blocks
 
 
 def _powi(base: Any, count: Any) -> Any:
@@ -52,8 +52,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Row:
-    """One row of a kernel. Element values have the shape (blocks, BLOCK), blocks (blocks, 1)."""
+class _Entry:
+    """A kernel on one tensor. Elements have the shape (blocks, BLOCK), and blocks (blocks, 1)."""
 
     def __init__(self, kernel: Kernel, words: Words) -> None:
         self.kernel = kernel
@@ -61,7 +61,7 @@ class _Row:
         self.words = dict(zip(kernel.slots, words[1:], strict=True))
         self.values: dict[Node, Any] = {}
         self.shapes = {
-            Level.ROW: (),
+            Level.TENSOR: (),
             Level.BLOCK: (count_blocks(self.size), 1),
             Level.ELEMENT: (count_blocks(self.size), BLOCK),
         }
@@ -83,7 +83,7 @@ class _Row:
         return np.frombuffer(memoryview(raw), n.dtype)
 
     def memory(self, n: Node) -> Array:
-        counts = {Level.ROW: 1, Level.BLOCK: count_blocks(self.size), Level.ELEMENT: self.size}
+        counts = {Level.TENSOR: 1, Level.BLOCK: count_blocks(self.size), Level.ELEMENT: self.size}
         return self.array(n, int(self.values[n.args[0]]), counts[n.level])
 
     def positions(self) -> Array:
@@ -120,7 +120,7 @@ class _Row:
                 return _FUNCTIONS[op](*args)
 
 
-class _Line(_Row):
+class _Line(_Entry):
     """One line of a line kernel. Element values have the shape (length,)."""
 
     def __init__(self, kernel: LineKernel, words: Words, number: int) -> None:
@@ -168,17 +168,19 @@ def run_lines(kernel: LineKernel, lines: int, *words: int) -> None:
         _Line(kernel, np.array([lines, *words], np.int64), number).run()
 
 
-class ReferenceRunner:
-    """Runs launches on host memory, one row at a time."""
+class ReferenceRunner(Runner):
+    """Runs launches on host memory, one entry at a time."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
+        super().__init__()
         self._table = Table(launches)
 
-    def run(self, live: list[int]) -> None:
-        """Run the launches in order."""
+    def prepare(self, live: list[int] | Words) -> None:
         self._table.patch(live)
+
+    def launch(self) -> None:
         with np.errstate(all="ignore"):
             for number, launch in enumerate(self._table.launches):
-                for words in self._table.rows(number):
+                for words in self._table.entries(number):
                     if words[0] or not launch.kernel.over_blocks:
-                        _Row(launch.kernel, words).run()
+                        _Entry(launch.kernel, words).run()

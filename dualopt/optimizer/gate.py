@@ -19,7 +19,7 @@ from dualopt.kernels.ir.trace import Value, isfinite, load, store, where
 
 def cell(name: str, dtype: DType = FLOAT64, at: int = 0) -> Value:
     """Return one number that a row finds through the slot `name`."""
-    return load(Slot(name, dtype), Level.ROW, at)
+    return load(Slot(name, dtype), Level.TENSOR, at)
 
 
 def scalar(value: float, dtype: DType, device: Device) -> Tensor:

@@ -9,28 +9,36 @@ from dualopt.kernels.pipeline import Merge
 from dualopt.optimizer.placement import Ranks
 
 
-class _Merging:
-    """Does merges, where a runner would launch kernels."""
+class _Merging(Runner):
+    """Runs launches, and between them has the ranks merge their block sums."""
 
-    def __init__(self, device: Device, merges: Sequence[Merge], ranks: Ranks | None) -> None:
-        assert ranks is not None
-        self._device, self._merges, self._ranks = device, merges, ranks
+    def __init__(self, device: Device, steps: Sequence[Launch | Merge], ranks: Ranks) -> None:
+        super().__init__()
+        self._device, self._ranks = device, ranks
+        self._parts: list[Runner | Merge] = []
+        for _, group in groupby(steps, type):
+            alike = list(group)
+            launches = [step for step in alike if isinstance(step, Launch)]
+            self._parts += [device.runner(launches)] if launches else []
+            self._parts += [step for step in alike if isinstance(step, Merge)]
 
-    def run(self, live: list[int] | Words) -> None:
-        for own, whole in self._merges:
-            self._device.write(whole, self._ranks.merge(self._device.download(own), "a norm"))
+    def prepare(self, live: list[int] | Words) -> None:
+        for part in self._parts:
+            if isinstance(part, Runner):
+                part.prepare(live)
 
-
-class _InTurn(list[Runner]):
-    def run(self, live: list[int] | Words) -> None:
-        for runner in self:
-            runner.run(live)
+    def launch(self) -> None:
+        for part in self._parts:
+            if isinstance(part, Runner):
+                part.launch()
+            else:
+                merged = self._ranks.merge(self._device.download(part.own), "a norm")
+                self._device.write(part.whole, merged)
 
 
 def runner_of(device: Device, steps: Sequence[Launch | Merge], ranks: Ranks | None) -> Runner:
-    """Return what does these steps in order. Without merges, that is one runner of the device."""
-    runners = _InTurn()
-    for kind, group in groupby(steps, type):
-        alike: list = list(group)  # type: ignore[type-arg]
-        runners.append(device.runner(alike) if kind is Launch else _Merging(device, alike, ranks))
-    return runners[0] if len(runners) == 1 else runners
+    """Return what does these steps in order. Without merges, that is the device's own runner."""
+    launches = [step for step in steps if isinstance(step, Launch)]
+    if ranks is None or len(launches) == len(steps):
+        return device.runner(launches)
+    return _Merging(device, steps, ranks)

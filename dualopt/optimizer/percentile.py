@@ -37,5 +37,5 @@ def ranking(norm: Value, percent: int, count: Value, slots: tuple[str, str], whe
 
 def factor(norm: Value) -> Value:
     """Return what scales a gradient of this norm down to the percentile."""
-    limit = load(LIMIT, Level.ROW)
+    limit = load(LIMIT, Level.TENSOR)
     return where(isfinite(norm), where(norm > limit, limit / norm, 1.0), math.nan)

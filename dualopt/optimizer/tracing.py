@@ -275,7 +275,7 @@ class _PerTensor:
 
     def write(self, value: Value | float) -> list[Store]:
         new = typed(value, FLOAT64)
-        if new.node.level is not Level.ROW:
+        if new.node.level is not Level.TENSOR:
             raise TraceError(
                 f"the accumulator {self.name!r} is one number for a tensor, but the rule gave it "
                 "one for each element. Reduce them with total, mean or norm."

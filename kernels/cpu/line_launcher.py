@@ -33,16 +33,16 @@ def line_launcher(kernel: LineKernel, lines: int, width: int, target: Target) ->
     code = _compiled(kernel, target, lines * width < _FEW_ELEMENTS)
     shares = min(lines, lines * width * kernel.cost // _COST_PER_THREAD)
     if shares < 2:
-        native, row = code.function(_NATIVE), struct.Struct(f"{1 + len(kernel.slots)}q").pack
-        return lambda *words: partial(native, row(lines, *words), 0, lines)
+        native, entry = code.function(_NATIVE), struct.Struct(f"{1 + len(kernel.slots)}q").pack
+        return lambda *words: partial(native, entry(lines, *words), 0, lines)
 
     count = min(lines, 4 * shares, _MOST_TASKS)
     bounds = np.arange(count + 1) * lines // count
     template = np.stack([np.full(count, code.address), bounds[1:], bounds[:-1], bounds[1:]], axis=1)
 
     def shared(*words: int) -> Call:
-        row, pieces = np.array([lines, *words], np.int64), template.copy()
-        pieces[:, 1] = row.ctypes.data
-        return Tasks([(pieces, np.arange(count))], shares - 1, target, (row, code)).run
+        entry, pieces = np.array([lines, *words], np.int64), template.copy()
+        pieces[:, 1] = entry.ctypes.data
+        return Tasks([(pieces, np.arange(count))], shares - 1, target, (entry, code)).run
 
     return shared

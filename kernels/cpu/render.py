@@ -1,7 +1,7 @@
-"""The LLVM rendering of a kernel: `void kernel(i64* row, i64 first_block, i64 end_block)`.
+"""The LLVM rendering of a kernel: `void kernel(i64* entry, i64 first_block, i64 end_block)`.
 
-Row values are scalars, computed first. Each block is swept in explicit vectors, once for each
-phase between its folds. A row's last, short block is copied to the stack and padded with zeros,
+Tensor-level scalars are computed first. Each block is swept in explicit vectors, once for each
+phase between its folds. A tensor's last, short block is copied to the stack and padded with zeros,
 so one loop serves all blocks and no access leaves an array.
 """
 
@@ -45,24 +45,24 @@ class Function:
         signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64])
         function = ir.Function(self.module, signature, kernel.symbol)
         function.attributes.add("nounwind")
-        row, first, end = function.args
-        row.name, first.name, end.name = "row", "first_block", "end_block"
-        self.b = b = Builder(function.append_basic_block("entry"))
+        entry, first, end = function.args
+        entry.name, first.name, end.name = "entry", "first_block", "end_block"
+        self.b = b = Builder(function.append_basic_block("start"))
         b.branch(start := function.append_basic_block("start"))
         b.position_at_end(start)
 
-        self.size = b.load(row, "size", typ=I64)
+        self.size = b.load(entry, "size", typ=I64)
         self.words = {
-            slot: b.load(b.advance(row, I64(at), INT64), kernel.label(slot), typ=I64)
+            slot: b.load(b.advance(entry, I64(at), INT64), kernel.label(slot), typ=I64)
             for at, slot in enumerate(kernel.slots, 1)
         }
         self.scalars: dict[Node, Any] = {}
-        self.emit_scalars([n for n in kernel.nodes if n.level is Level.ROW], I64(0))
+        self.emit_scalars([n for n in kernel.nodes if n.level is Level.TENSOR], I64(0))
         if kernel.over_blocks:
             with b.loop(first, end, name="block") as block:
                 self.emit_block(block)
         else:
-            self.emit_scalar_stores(Level.ROW, I64(0))
+            self.emit_scalar_stores(Level.TENSOR, I64(0))
         b.ret_void()
 
     def address(self, load: Node, position: Any) -> Any:

@@ -1,6 +1,5 @@
-"""Running launches on the CPU: their kernels are compiled, and their rows cut into tasks."""
+"""Running launches on the CPU: their kernels are compiled, and their tensors cut into tasks."""
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -12,8 +11,7 @@ from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.launch import Launch, Table, Words, count_blocks, cut_rows
-from dualopt.kernels.locks import fork_safe
+from dualopt.kernels.launch import Launch, Runner, Table, Words, count_blocks, cut_pieces
 
 _BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken
 _TASK_BLOCKS = (128, 2048)
@@ -32,21 +30,24 @@ def _pieces(table: Table, number: int, code: Code) -> tuple[Words, Words]:
     launch = table.launches[number]
     if launch.kernel.over_blocks:
         most = int(np.clip(count_blocks(launch.sizes).sum() // 64, *_TASK_BLOCKS))
-        rows, first, end = cut_rows(launch.sizes, most)
+        entries, first, end = cut_pieces(launch.sizes, most)
     else:
-        most, rows = _TASK_BLOCKS[0], np.arange(len(launch.sizes))
-        first, end = np.zeros_like(rows), np.ones_like(rows)
-    kernels = np.full_like(rows, code.address)
-    addresses = table.words.ctypes.data + 8 * (table.starts[number] + rows * table.widths[number])
+        most, entries = _TASK_BLOCKS[0], np.arange(len(launch.sizes))
+        first, end = np.zeros_like(entries), np.ones_like(entries)
+    kernels = np.full_like(entries, code.address)
+    addresses = table.words.ctypes.data + 8 * (
+        table.starts[number] + entries * table.widths[number]
+    )
     blocks_before = np.cumsum(end - first) - (end - first)
     starts = np.unique(blocks_before // most, return_index=True)[1]
     return np.stack([kernels, addresses, first, end], axis=1), starts
 
 
-class CpuRunner:
+class CpuRunner(Runner):
     """Launches compiled for the host and cut into tasks."""
 
     def __init__(self, launches: Sequence[Launch], target: Target) -> None:
+        super().__init__()
         self._table = Table(launches)
         codes = [compiled(launch.kernel, target) for launch in launches]
         cut = [_pieces(self._table, number, code) for number, code in enumerate(codes)]
@@ -54,10 +55,9 @@ class CpuRunner:
         self._tasks = Tasks(
             cut, blocks // _BLOCKS_PER_THREAD - 1, target, (self._table.words, *codes)
         )
-        self._running = fork_safe(threading.Lock())
 
-    def run(self, live: list[int] | Words) -> None:
-        """Run the launches in order, and return when they are done."""
-        with self._running:
-            self._table.patch(live)
-            self._tasks.run()
+    def prepare(self, live: list[int] | Words) -> None:
+        self._table.patch(live)
+
+    def launch(self) -> None:
+        self._tasks.run()

@@ -1,7 +1,7 @@
 """Sharing work among threads: one native call takes tasks in order, on as many threads as come.
 
-A task is a run of pieces, and a piece is some blocks of one row. A task starts once every task of
-the earlier launches is finished. No thread waits for another to *arrive*, so a worker that wakes
+A task is a run of pieces, and a piece is some blocks of one tensor. A task starts once every task
+of the earlier launches is finished. No thread waits for another to *arrive*, so a worker that wakes
 late, or never, costs nothing. Python sees a signal only between calls, so an interrupt finds the
 launches all done or not begun.
 """
@@ -19,7 +19,7 @@ from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.launch import Words
 
 _DRIVER = """
-%Piece = type { ptr, ptr, i64, i64 }  ; kernel, row, first block, end block
+%Piece = type { ptr, ptr, i64, i64 }  ; kernel, entry, first block, end block
 %Task = type { ptr, ptr, i64 }        ; first piece, end piece, tasks to wait for
 %Job = type { ptr, i64, ptr }         ; tasks, their count, the call that pauses; then two counters
 
@@ -48,10 +48,10 @@ work:
   %cursor = phi ptr [ %first, %begin ], [ %next, %work ]
   %piece = load %Piece, ptr %cursor
   %kernel = extractvalue %Piece %piece, 0
-  %row = extractvalue %Piece %piece, 1
+  %words = extractvalue %Piece %piece, 1
   %from = extractvalue %Piece %piece, 2
   %to = extractvalue %Piece %piece, 3
-  call void %kernel(ptr %row, i64 %from, i64 %to)
+  call void %kernel(ptr %words, i64 %from, i64 %to)
   %next = getelementptr %Piece, ptr %cursor, i64 1
   %more = icmp ne ptr %next, %end
   br i1 %more, label %work, label %finish
@@ -100,7 +100,7 @@ class Tasks:
 
     Args:
         useful_helpers: How many workers the work is long enough for.
-        owners: The rows and the code that the pieces point into.
+        owners: The entries and the code that the pieces point into.
     """
 
     def __init__(

@@ -84,7 +84,7 @@ template <int RUN, typename T> HELPER void store_runs(const T (&own)[8], T* item
   }
 }
 
-// For a row's short last block, and for arrays that are not aligned.
+// For a tensor's short last block, and for arrays that are not aligned.
 template <int RUN, typename T>
 HELPER void load_singly(T (&own)[8], const T* items, int lane, int count) {
 #pragma unroll

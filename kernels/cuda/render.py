@@ -1,8 +1,8 @@
 """The CUDA C++ rendering of a kernel. It needs neither CuPy nor a GPU.
 
-A row kernel takes `(table, rows)`, and a thread does a row. A block kernel takes
-`(table, pieces)`: a thread block does the piece `(row, first block, end block)`, and its warps take
-turns at that piece's blocks.
+A scalar kernel takes `(table, entries)`, and a thread does an entry. A block kernel takes
+`(table, pieces)`: a thread block does the piece `(entry, first block, end block)`, and its warps
+take turns at that piece's blocks.
 """
 
 from collections.abc import Iterator
@@ -79,24 +79,24 @@ class Emitter:
 
 
 class _Function(Emitter):
-    """The emitter of a row kernel's or a block kernel's function."""
+    """The emitter of a scalar kernel's or a block kernel's function."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        second = "const i64* pieces" if kernel.over_blocks else "i64 rows"
-        # A row kernel has few threads, so the assembler need not spill to fit more blocks at once.
+        second = "const i64* pieces" if kernel.over_blocks else "i64 entries"
+        # A scalar kernel has few threads, so the assembler need not spill to fit more blocks.
         bounds = f"{THREADS}" if kernel.over_blocks else f"{THREADS}, 1"
         self.emit(f'extern "C" __global__ void __launch_bounds__({bounds})')
         with self.nested(f"{kernel.symbol}(const i64* table, {second})"):
             if kernel.over_blocks:
                 self.emit("const i64* piece = pieces + 3 * i64(blockIdx.x);")
-                self.emit_row("piece[0]")
+                self.emit_entry("piece[0]")
                 self.emit_blocks()
             else:
                 self.emit(f"const i64 at = i64(blockIdx.x) * {THREADS} + threadIdx.x;")
-                self.emit("if (at >= rows) return;")
-                self.emit_row("at")
-                self.emit_scalar_stores(Level.ROW)
+                self.emit("if (at >= entries) return;")
+                self.emit_entry("at")
+                self.emit_scalar_stores(Level.TENSOR)
 
     def value(self, n: Node) -> str:
         match n.op:
@@ -114,14 +114,14 @@ class _Function(Emitter):
             case _:
                 return super().value(n)
 
-    def emit_row(self, number: str) -> None:
+    def emit_entry(self, number: str) -> None:
         kernel = self.kernel
-        self.emit(f"const i64* row = table + {1 + len(kernel.slots)} * {number};")
-        self.emit("[[maybe_unused]] const i64 size = row[0];")
+        self.emit(f"const i64* entry = table + {1 + len(kernel.slots)} * {number};")
+        self.emit("[[maybe_unused]] const i64 size = entry[0];")
         for at, slot in enumerate(kernel.slots, 1):
-            self.emit(f"const i64 {kernel.label(slot)} = row[{at}];")
+            self.emit(f"const i64 {kernel.label(slot)} = entry[{at}];")
         for n in kernel.nodes:
-            if n.level is Level.ROW:
+            if n.level is Level.TENSOR:
                 self.define(n)
             if n is kernel.when:
                 self.emit(f"if (!{self.names[n]}) return;")

@@ -26,7 +26,7 @@ class _LineFunction(Emitter):
             )
             self.emit("if (line >= lines) return;")
             for n in kernel.nodes:
-                if n.level is Level.ROW:
+                if n.level is Level.TENSOR:
                     self.define(n)
             for sweep in kernel.sweeps:
                 for n in sweep.blocks:

@@ -1,6 +1,5 @@
 """Running launches on a GPU: one raw kernel call each, on the current stream."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,37 +8,38 @@ import numpy as np
 from dualopt.kernels.cuda.render import THREADS
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.launch import Launch, Table, Words, cut_rows
-from dualopt.kernels.locks import fork_safe
+from dualopt.kernels.launch import Launch, Runner, Table, Words, cut_pieces
 
 _PIECE_BLOCKS = 16
 
 
-class CudaRunner:
+class CudaRunner(Runner):
     """Launches with their table in device memory. A run only queues work."""
 
     def __init__(
         self, device: Device, launches: Sequence[Launch], load: Callable[[Kernel], Any]
     ) -> None:
+        super().__init__()
         self._device = device
         self._table = table = Table(launches)
         self._words = device.mirror(table.words)
         self._calls: list[tuple[Any, tuple[int], tuple[Any, ...]]] = []
-        self._running = fork_safe(threading.Lock())
         for number, launch in enumerate(launches):
-            rows = self._words.array[table.starts[number] : table.starts[number + 1]]
+            entries = self._words.array[table.starts[number] : table.starts[number + 1]]
             if launch.kernel.over_blocks:
-                pieces = np.stack(cut_rows(launch.sizes, _PIECE_BLOCKS), axis=1)
+                pieces = np.stack(cut_pieces(launch.sizes, _PIECE_BLOCKS), axis=1)
                 grid, extent = len(pieces), device.upload(pieces)
             else:  # CuPy does not check arguments, so a number must have its declared type
                 grid, extent = -(-len(launch.sizes) // THREADS), np.int64(len(launch.sizes))
             if grid:  # CuPy would turn a grid of 0 into 1
-                self._calls.append((load(launch.kernel), (grid,), (rows, extent)))
+                self._calls.append((load(launch.kernel), (grid,), (entries, extent)))
 
-    def run(self, live: list[int] | Words) -> None:
-        """Queue the launches in order."""
-        with self._running, self._device.active():
-            self._table.patch(live)
+    def prepare(self, live: list[int] | Words) -> None:
+        self._table.patch(live)
+        with self._device.active():
             self._words.push()
+
+    def launch(self) -> None:
+        with self._device.active():
             for function, grid, arguments in self._calls:
                 function(grid, (THREADS,), arguments)

@@ -1,6 +1,6 @@
 """Line kernels: the IR's form for tensor ops, whose operands are broadcast and strided.
 
-A line kernel has one row. Its blocks are *lines*, whose length it works out for itself, so a
+A line kernel has one entry. Its blocks are *lines*, whose length it works out for itself, so a
 block-level value is one for each line, and `index` counts from the line's start. It has two more
 ops, and no `load`:
 
@@ -31,7 +31,7 @@ class LineKernel(Kernel):
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        """The slots of the row. Word 0, before them, is the number of lines."""
+        """The slots of the entry. Word 0, before them, is the number of lines."""
         return self.words
 
     @cached_property

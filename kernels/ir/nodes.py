@@ -1,13 +1,13 @@
 """The scalar IR: nodes, the stores that make them a kernel, and walks over both.
 
-A kernel runs over *rows*. A row is a size and one 64-bit word for each of the kernel's slots,
-most often an array's address. Its elements are cut into blocks of `BLOCK`. A node's level says
-how often its value changes: once a row, once a block or with every element.
+A kernel runs over many tensors. Each has an *entry* in a table: its size, and one 64-bit word for
+each of the kernel's slots, most often an array's address. Its elements are cut into blocks of
+`BLOCK`. A node's level says how often its value changes: with each tensor, block or element.
 
 | op | arguments | meaning |
 |---|---|---|
 | `const` | | `attr` holds the value's bytes |
-| `size`, `index` | | the row's size; the element's position in the row |
+| `size`, `index` | | the tensor's size; the element's position in it |
 | `word` | | the word of the slot `attr`, as an int64 |
 | `load` | offset | from slot `attr`, at offset plus the element, the block or nothing, by level |
 | `add sub mul div rem neg abs sqrt` | | exactly rounded; negative integers only divide evenly |
@@ -17,8 +17,8 @@ how often its value changes: once a row, once a block or with every element.
 | `from_half`, `to_half` | value | between float32 and the bits of a float16 |
 | `powi` | base, count | square-and-multiply, from the count's lowest bit |
 | `block_sum block_min block_max` | value | fold a block in halves: `x[i] + x[i + 128]`, ... |
-| `row_sum` | value | sum over the row; `pipeline.stage` turns it into block sums |
-| `serial_sum` | | add the row's elements in slot `attr`, first to last |
+| `tensor_sum` | value | sum over the tensor; `pipeline.stage` turns it into block sums |
+| `serial_sum` | | add the tensor's elements in slot `attr`, first to last |
 """
 
 from __future__ import annotations
@@ -44,14 +44,14 @@ FOLDS = frozenset({"block_sum", "block_min", "block_max"})
 class Level(IntEnum):
     """How often a value changes."""
 
-    ROW = 0
+    TENSOR = 0
     BLOCK = 1
     ELEMENT = 2
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One word of each row: the address of an array of `dtype`, or a plain number."""
+    """One word of each entry: the address of an array of `dtype`, or a plain number."""
 
     name: str
     dtype: DType
@@ -80,7 +80,7 @@ _interning = fork_safe(threading.Lock())
 def node(op: str, dtype: DType, *args: Node, attr: Any = None, level: Level | None = None) -> Node:
     """Return the one node for this expression. Its level defaults to its arguments' highest."""
     if level is None:
-        level = max((arg.level for arg in args), default=Level.ROW)
+        level = max((arg.level for arg in args), default=Level.TENSOR)
     fields = (op, dtype, args, attr, level)
     with _interning:
         return _interned.setdefault(fields, Node(*fields))
@@ -93,7 +93,7 @@ def constant(number: float, dtype: DType) -> Node:
 
 
 def fold_identity(fold: Node) -> Node:
-    """Return what stands in for the elements that a row's last block lacks."""
+    """Return what stands in for the elements that a tensor's last block lacks."""
     if fold.op == "block_sum":
         return constant(-0.0, fold.dtype)  # x + -0.0 is x for every x; x + 0.0 is not, for -0.0
     if fold.dtype.kind == "f":
@@ -128,10 +128,10 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Stores that are done for each row, after all loads of the same places.
+    """Stores that are done for each tensor, after all loads of the same places.
 
-    A *row kernel* stores only row-level values. A *block kernel* stores none, and leaves out the
-    rows for which `when` is false.
+    A *scalar kernel* stores only tensor-level values. A *block kernel* stores none, and leaves out
+    the tensors for which `when` is false.
     """
 
     name: str
@@ -141,7 +141,7 @@ class Kernel:
     @property
     def over_blocks(self) -> bool:
         """Whether this is a block kernel."""
-        return self.stores[0].target.level > Level.ROW
+        return self.stores[0].target.level > Level.TENSOR
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -152,7 +152,7 @@ class Kernel:
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        """The slots of a row, in the order of their words. Word 0, before them, is the size."""
+        """The slots of an entry, in the order of their words. Word 0, before them, is the size."""
         users = (*self.nodes, *(store.target for store in self.stores))
         return tuple(dict.fromkeys(n.attr for n in users if isinstance(n.attr, Slot)))
 
@@ -176,7 +176,7 @@ class Kernel:
         """The work on one block, in order."""
         sweeps = [Sweep([], [], [], []) for _ in range(max(self.phases.values()) + 1)]
         for n, phase in self.phases.items():
-            if n.level > Level.ROW:
+            if n.level > Level.TENSOR:
                 (sweeps[phase].blocks if n.level is Level.BLOCK else sweeps[phase].elements).append(
                     n
                 )

@@ -1,7 +1,7 @@
 """Sums and norms in one fixed order, whatever the device, vector width or thread count.
 
-A block of 256 values is folded in halves. A row's block sums are folded in the same way, 256 at a
-time, until one is left. Rows are added first to last. All of it is done in float64.
+A block of 256 values is folded in halves. A tensor's block sums are folded in the same way, 256 at
+a time, until one is left. Tensors are added first to last. All of it is done in float64.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def line_max(x: Value) -> Value:
 
 def total(x: Operand) -> Value:
     """Return the sum of `x` over the whole tensor, in float64."""
-    return Value(node("row_sum", FLOAT64, typed(x, FLOAT64).node, level=Level.ROW))
+    return Value(node("tensor_sum", FLOAT64, typed(x, FLOAT64).node, level=Level.TENSOR))
 
 
 def mean(x: Operand) -> Value:
@@ -56,7 +56,7 @@ def mean(x: Operand) -> Value:
 
 
 def serial_sum(slot: Slot) -> Value:
-    """Return the sum of the row's elements in `slot`, added first to last."""
+    """Return the sum of the tensor's elements in `slot`, added first to last."""
     return Value(node("serial_sum", slot.dtype, attr=slot))
 
 

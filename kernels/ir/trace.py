@@ -33,6 +33,12 @@ _REFLECTED = {
     "bitwise_xor": "__xor__",
 }
 
+_EXTENTS = {
+    Level.TENSOR: "the whole tensor",
+    Level.BLOCK: "each block",
+    Level.ELEMENT: "each element",
+}
+
 
 class TraceError(TypeError):
     """A traced value was used in a way that needs its number, which only the kernel will know."""
@@ -68,7 +74,7 @@ class Value:
         return Value(node("bitcast", dtype, self.node))
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype.name}, one per {self.node.level.name.lower()}>"
+        return f"<traced {self.dtype.name}, one for {_EXTENTS[self.node.level]}>"
 
     def __add__(self, other: Operand) -> Value:
         return _arithmetic("add", self, other)
@@ -291,7 +297,7 @@ def _shift(op: str, x: Value, count: int) -> Value:
 def _power(base: Value, exponent: Operand) -> Value:
     base = as_float(base)
     if isinstance(exponent, Value):
-        if exponent.dtype == INT64 and base.node.level == exponent.node.level == Level.ROW:
+        if exponent.dtype == INT64 and base.node.level == exponent.node.level == Level.TENSOR:
             raised = Value(node("powi", FLOAT64, _cast(base.node, FLOAT64), abs(exponent).node))
             return where(exponent < 0, 1 / raised, raised)
     elif exponent < 0:
@@ -365,12 +371,12 @@ def isfinite(x: Value) -> Value:
 
 
 def size() -> Value:
-    """Return the number of elements in the row."""
+    """Return the number of elements in the tensor."""
     return Value(node("size", INT64))
 
 
 WHOLE_SIZE, FIRST = Slot("whole size", INT64), Slot("first", INT64)
-"""For a row that is a share of a tensor: the tensor's size, and the row's first element in it."""
+"""For a shard: the whole tensor's size, and the position in it of the shard's first element."""
 
 
 def whole_size() -> Value:
@@ -379,7 +385,7 @@ def whole_size() -> Value:
 
 
 def index() -> Value:
-    """Return the element's position in its row."""
+    """Return the element's position in its tensor."""
     return Value(node("index", INT64, level=Level.ELEMENT))
 
 
@@ -389,9 +395,9 @@ def word(slot: Slot) -> Value:
 
 
 def load(slot: Slot, level: Level, offset: Operand = 0) -> Value:
-    """Read the item of a slot's array that belongs to this row, block or element."""
+    """Read the item of a slot's array that belongs to this tensor, block or element."""
     start = typed(offset, INT64)
-    if start.node.level > Level.ROW:
+    if start.node.level > Level.TENSOR:
         raise TraceError(f"an offset must be the same for the whole tensor, got {start!r}")
     return Value(node("load", slot.dtype, start.node, attr=slot, level=level))
 
@@ -401,7 +407,7 @@ def store(target: Value, value: Operand) -> Store:
     written = typed(value, target.dtype)
     if written.node.level > target.node.level:
         raise TraceError(
-            f"{target.node.attr.name!r} holds one number per {target.node.level.name.lower()}, "
+            f"{target.node.attr.name!r} holds one number for {_EXTENTS[target.node.level]}, "
             f"got {written!r}. Reduce it first, with total, mean or norm."
         )
     return Store(target.node, written.node)

@@ -89,7 +89,7 @@ def test_large_rows_with_dependent_sums_agree_with_the_reference(device, threads
 
 
 def test_elements_see_the_count_from_before_the_launch_and_it_picks_their_slice(device):
-    count = item("count", "i8", Level.ROW)
+    count = item("count", "i8", Level.TENSOR)
     stores = [store(count, count + 1), store(item("history", "i8", offset=count % 3 * 2), count)]
     rows = [{"count": np.array([4]), "history": np.zeros(6, "i8")}]
     (result,) = run_against_reference(device, stores, [2], rows)
@@ -105,7 +105,7 @@ def test_a_row_whose_guard_is_false_is_not_touched(device):
 
 
 def test_a_serial_sum_adds_first_to_last(device):
-    stores = [store(item("sum", "f8", Level.ROW), serial_sum(Slot("x", np.dtype("f8"))))]
+    stores = [store(item("sum", "f8", Level.TENSOR), serial_sum(Slot("x", np.dtype("f8"))))]
     rows = [{"x": np.array(x, "f8"), "sum": np.ones(1)} for x in ([], [1, 1e30, -1e30, 2])]
     results = run_against_reference(device, stores, [0, 4], rows)
     assert [result["sum"][0] for result in results] == [0, 2]

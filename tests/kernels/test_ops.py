@@ -106,7 +106,7 @@ def test_a_power_of_the_step_count_is_near_pow(device):
     counts = [0, 1, 2, 7, 1000, -3, 10**5, 2**62]
     power = 0.999 ** word(Slot("count", INT64))
     rows = [{"out": np.zeros(1), "count": count} for count in counts]
-    stores = [store(item("out", "f8", Level.ROW), power)]
+    stores = [store(item("out", "f8", Level.TENSOR), power)]
     results = run_against_reference(device, stores, [1] * len(counts), rows)
     for count, result in zip(counts, results, strict=True):
         bound = min(abs(count), 2**20) * 2.0**-52  # each squaring doubles the error so far

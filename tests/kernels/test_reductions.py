@@ -13,7 +13,7 @@ from tests.kernels.harness import EDGE_SIZES, item, run_against_reference
 
 
 def reduce(device, reduction, arrays):
-    stores = [store(item("out", "f8", Level.ROW), reduction(item("x", arrays[0].dtype)))]
+    stores = [store(item("out", "f8", Level.TENSOR), reduction(item("x", arrays[0].dtype)))]
     rows = [{"x": array, "out": np.ones(1)} for array in arrays]
     results = run_against_reference(device, stores, [array.size for array in arrays], rows)
     return [result["out"].item() for result in results]

@@ -28,7 +28,8 @@ def test_code_is_vectorized_without_fused_multiply_add_or_fast_math(name):
 
 
 @pytest.mark.parametrize(
-    "name", ['x"\n}\ndefine void @stray() {', "*/ #include <x> ;\\", "größe\0", "", "memcpy", "row"]
+    "name",
+    ['x"\n}\ndefine void @stray() {', "*/ #include <x> ;\\", "größe\0", "", "memcpy", "entry"],
 )
 def test_odd_slot_and_kernel_names_stay_text(device, name):
     x = item(name, "f4")

@@ -11,7 +11,7 @@ from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import TraceError, index, store, typed, where
 from tests.kernels.harness import item
 
-X, RATE = item("x", "f4"), item("rate", "f8", Level.ROW)
+X, RATE = item("x", "f4"), item("rate", "f8", Level.TENSOR)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ X, RATE = item("x", "f4"), item("rate", "f8", Level.ROW)
         (lambda: X % 2, "traced integer"),
         (lambda: X.view(UINT32) << 32, "below its width"),
         (lambda: X.view(FLOAT64), "cannot be read as a float64"),
-        (lambda: store(RATE, X), "one number per row"),
+        (lambda: store(RATE, X), "one number for the whole tensor"),
         (lambda: item("x", "f4", offset=index()), "same for the whole tensor"),
         (lambda: fold("max", X), "got 'max' of float32"),
     ],
