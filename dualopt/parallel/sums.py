@@ -48,6 +48,10 @@ def _runner(device: Device, forms: tuple[tuple[int, DType], ...], count: int) ->
     )
 
 
+def _forms(arrays: list[Array]) -> tuple[tuple[int, DType], ...]:
+    return tuple([(array.size, array.dtype) for array in arrays])
+
+
 def add_up(
     device: Device, outs: list[Array], terms: Sequence[list[Array | None]], weights: HostArray
 ) -> None:
@@ -57,11 +61,16 @@ def add_up(
     """
     if not outs:
         return
-    live = device.starts(outs)
-    for arrays in terms:  # the kernel loads even what it leaves out, so that must exist
-        live += device.starts([o if a is None else a for a, o in zip(arrays, outs, strict=True)])
+    live, forms = device.starts(outs), _forms(outs)
+    for given in terms:  # the kernel loads even what it leaves out, so that must exist
+        arrays = [o if a is None else a for a, o in zip(given, outs, strict=True)]
+        if _forms(arrays) != forms:
+            raise RuntimeError(
+                "the copies of a tensor differ in dtype or size, so they cannot be added or "
+                "copied. Convert a model before it is replicated, and not during a step."
+            )
+        live += device.starts(arrays)
     live += np.ascontiguousarray(weights, FLOAT64).view(INT64).reshape(-1).tolist()
-    forms = tuple([(out.size, out.dtype) for out in outs])
     _runner(device, forms, len(terms)).run(live)
 
 

@@ -14,6 +14,7 @@ from dualopt.kernels.cpu import compiler, line_launcher, runner
 from dualopt.kernels.cpu.device import CPU, CpuDevice
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.parallel import sums
 
 CACHES = (pointwise._launcher, pointwise.pointwise_kernel, line_launcher._compiled, runner.compiled)
 
@@ -129,3 +130,11 @@ def test_a_conversion_that_runs_out_of_memory_leaves_a_tensor_and_its_gradient_a
     with pytest.raises(MemoryError):
         transfer.convert(w, None, dualopt.float64)
     assert w.dtype == w.grad.dtype == "float32"
+
+
+@pytest.mark.parametrize("source", [np.ones(4, "float32"), np.ones(2)], ids=["dtype", "size"])
+def test_replicas_are_never_copied_from_an_array_that_is_too_short(source):
+    out = np.zeros(4)
+    with pytest.raises(RuntimeError, match="differ in dtype or size"):
+        sums.copy_all(CPU, [out], [source])
+    assert not out.any()
