@@ -4,7 +4,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from dualopt import nn, optimizer, regularizer
-from dualopt.checkpoint import load, save
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
@@ -103,11 +102,14 @@ from dualopt.nn.parameters import ParamAttr, create_parameter
 
 if TYPE_CHECKING:
     from dualopt import amp, distributed, io, jit, kvstore, metric, module, static, testing
+    from dualopt.checkpoint import load, save
 else:
 
     def __getattr__(name: str) -> object:
         """Import a package on first use, so that a script starts without those it does not need."""
-        if name not in __all__:
+        if name in ("load", "save"):
+            return getattr(_import_module("dualopt.checkpoint"), name)
+        if name not in (*__all__, "checkpoint"):
             raise AttributeError(f"module 'dualopt' has no attribute {name!r}")
         return _import_module(f"dualopt.{name}")
 

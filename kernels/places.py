@@ -4,7 +4,6 @@ import re
 from typing import Any, TypeAlias
 
 from dualopt.kernels.cpu.device import CPU
-from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.device import Device, Place
 from dualopt.kernels.settings import Scope, Setting
 
@@ -16,6 +15,12 @@ _current: Device = CPU
 _preferred: Setting[Device | None] = Setting("preferred", None)
 
 
+def _gpu(index: int) -> Device:
+    from dualopt.kernels.cuda.device import gpu  # noqa: PLC0415 - a CPU's start does without it
+
+    return gpu(index)
+
+
 def device_at(place: PlaceLike | None) -> Device:
     """Return the device of a place or of its name, or the current device for None."""
     if place is None:
@@ -24,7 +29,7 @@ def device_at(place: PlaceLike | None) -> Device:
     if name == "cpu" or (isinstance(name, str) and re.fullmatch("cpu:[0-9]+", name)):
         return CPU  # the number is only a label, by which replicas are counted
     if isinstance(name, str) and (found := re.fullmatch("(?:gpu|cuda)(?::([0-9]+))?", name)):
-        return gpu(int(found[1] or 0))
+        return _gpu(int(found[1] or 0))
     raise ValueError(f"a device must be 'cpu', 'gpu', 'gpu:N', 'cuda:N', or a Place, got {place!r}")
 
 
@@ -51,5 +56,5 @@ def device_of_dlpack(exporter: Any) -> Device:
     if kind == _DLPACK_CPU:
         return CPU
     if kind == _DLPACK_CUDA:
-        return gpu(index)
+        return _gpu(index)
     raise ValueError(f"DLPack device type {int(kind)} is not supported")

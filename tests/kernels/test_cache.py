@@ -185,3 +185,10 @@ def test_a_changed_code_generator_compiles_anew(tmp_path, folder):
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
         counts.append(len(list(folder.glob("*/*"))))
     assert counts[1] == counts[0] + 1
+
+
+def test_a_first_step_on_the_cpu_imports_neither_the_gpu_nor_checkpoints():
+    listing = "import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", TRAINING + listing], text=True).split()
+    assert "dualopt.kernels.cpu.device" in loaded
+    assert not {"dualopt.kernels.cuda.device", "dualopt.checkpoint", "dualopt.jit"} & set(loaded)
