@@ -23,6 +23,7 @@ from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Call, Device
 from dualopt.kernels.dtypes import UINT8
 from dualopt.kernels.launch import Array
+from dualopt.kernels.locks import fork_safe
 
 
 class Workspace:
@@ -30,7 +31,7 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock = fork_safe(threading.RLock())
         self._buffer = device.empty((0,), UINT8)
         self._users: weakref.WeakSet[Plan] = weakref.WeakSet()
 

@@ -23,6 +23,7 @@ from dualopt.jit.frames import Frames, Staged
 from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
 from dualopt.kernels.device import Device
+from dualopt.kernels.locks import cached_property, fork_safe
 from dualopt.nn.layer import Layer
 
 _STATES = 8  # programs for one signature: training or not, with gradients or without, and so on
@@ -47,7 +48,7 @@ class StaticFunction:
         self.dygraph_function, self._input_spec = function, input_spec
         self._traces: Recent[list[Trace]] = Recent()
         self._frames: dict[Device, Frames] = {}
-        self._finding = threading.RLock()
+        self._finding = fork_safe(threading.RLock())
         self._dropped = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +80,7 @@ class StaticFunction:
         frames.give_back(frame)
         return staged
 
-    @functools.cached_property
+    @cached_property
     def _specs(self) -> list[Any] | None:
         """The descriptions, in the shape of the nest `(args, kwargs)`."""
         if self._input_spec is None:

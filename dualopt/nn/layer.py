@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
 
 from dualopt.eager import autodiff
@@ -18,6 +17,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.locks import fork_safe
 from dualopt.kernels.places import PlaceLike, device_at
+from dualopt.kernels.settings import Scope, Setting
 from dualopt.nn import weights
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.parameters import AttrLike, new_parameter, numbered
@@ -26,17 +26,12 @@ _Member = TypeVar("_Member")
 _Child = TypeVar("_Child", bound="Layer")
 
 
-_observer: ContextVar[Callable[[Layer, Any], None] | None] = ContextVar("observer", default=None)
+_observer: Setting[Callable[[Layer, Any], None] | None] = Setting("observer", None)
 
 
-@contextmanager
-def observing(observer: Callable[[Layer, Any], None]) -> Iterator[None]:
+def observing(observer: Callable[[Layer, Any], None]) -> Scope:
     """Show each layer that the body calls, with its result, to a function."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+    return Scope((_observer, observer))
 
 
 def _watched_getattribute(layer: Layer, name: str) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import accumulate
 
 from dualopt.eager.tensor import Memory, Tensor
 from dualopt.graph.program import Instruction, Program
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
+from dualopt.kernels.locks import cached_property
 
 
 @dataclass(frozen=True)
