@@ -12,6 +12,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.io import DataDesc
 from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.dtypes import FLOATS
+from dualopt.module.copies import Copies
 from dualopt.module.replica import Replica
 from dualopt.module.rows import Deal, joined, part, total
 from dualopt.module.updater import Updater
@@ -26,8 +27,7 @@ class Group:
     """The replicas of one network in this process."""
 
     def __init__(self, network: Layer, loss: Any, weights: Weights) -> None:
-        made = zip(weights.replicate(network, loss), weights.devices, strict=True)
-        self._replicas = [Replica(*pair, device) for pair, device in made]
+        self._copies = Copies(network, loss, weights)
         self.weights = weights
         self.deal: Deal | None = None
         self.weighing: Weighing | None = None
@@ -36,8 +36,17 @@ class Group:
         self._scale = 1.0
 
     @property
+    def _replicas(self) -> list[Replica]:
+        return self._copies.replicas
+
+    @property
     def _busy(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.outputs]
+
+    @property
+    def changed(self) -> bool:
+        """Whether the network or the loss holds anything else than at the last batch."""
+        return self._copies.changed
 
     @property
     def has_loss(self) -> bool:
@@ -61,16 +70,18 @@ class Group:
         fixed: Sequence[str],
         *,
         inputs_need_grad: bool,
+        training: bool,
         **options: bool,
     ) -> None:
         """Run each replica that has rows, on its part of the data, the states and the labels."""
         self.deal = self.weighing = None
         for replica in self._replicas:
             replica.forget()
-        self.weights.spread()
         count = len(self._replicas)
+        averaging = count > 1 or (updater is not None and updater.world is not None)
+        self._copies.follow(training=training, averaging=averaging)
         draws: Iterable[AbstractContextManager[None]] = (
-            self._generators(updater) if options["training"] else [nullcontext()] * count
+            self._generators(updater) if training else [nullcontext()] * count
         )
         for replica, own, span, drawing in zip(
             self._replicas, self.weights.replicas, deal.spans, draws, strict=True
@@ -84,7 +95,7 @@ class Group:
                     tensor.stop_gradient = not (inputs_need_grad and tensor.dtype in FLOATS)
                 with drawing:
                     replica.forward([*data, *states], labels, [own[n] for n in fixed], **options)
-        self.weights.settle()
+        self._copies.settle(averaging=averaging)
         self.deal, self._descs = deal, [desc for desc, _ in inputs[0]]
 
     def backward(self, out_grads: Sequence[Any] | None, scale: Tensor | None) -> None:

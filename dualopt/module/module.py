@@ -100,7 +100,7 @@ class Module(BaseModule):
         self._fixed_names = _names(fixed_param_names, "fixed_param_names")
         self._group: Group | None = None
         self._monitor: Monitor | None = None
-        self._preloaded_params = False
+        self._preloaded_params = self._borrows = False
         self._preloaded_states: Any = None
         self._tracked = self.for_training = self.inputs_need_grad = False
 
@@ -176,9 +176,10 @@ class Module(BaseModule):
 
     def _group_on(self, other: Module | None) -> Group:
         if other is None:
-            return self._group or Group(
-                self.network, self._loss, Weights(self.network, self._devices)
-            )
+            if self._group is not None and not self._group.weights.outdated:
+                return self._group
+            weights = Weights(self.network, self._devices, initialized=self.params_initialized)
+            return Group(self.network, self._loss, weights)
         if not isinstance(other, Module) or other._devices != self._devices:
             raise ValueError("weights are shared only with another Module on the same contexts")
         return Group(self.network, self._loss, other._bound("sharing a module").weights)
@@ -190,6 +191,11 @@ class Module(BaseModule):
             self._updater = None
         group.weights.initialized |= self._preloaded_params
         self._group = group
+
+    def _adopt_new_tensors(self) -> None:
+        """Replicate the network's tensors anew if it has others by now, unless they are borrowed."""
+        if not self._borrows:
+            self._take(self._group_on(None))
 
     @checked
     def bind(
@@ -221,7 +227,9 @@ class Module(BaseModule):
         if shared_module is None and (unknown := set(self._fixed_names) - set(named)):
             raise ValueError(f"the network has no parameter {min(unknown)!r}; it has {list(named)}")
         data, labels, states = self._shaped(data_shapes, label_shapes)
+        before = self._group
         self._take(self._group_on(shared_module))
+        self._borrows = shared_module is not None or (self._borrows and self._group is before)
         self._data, self._labels, self._grad_req = data, labels, grad_req
         self._states.descs |= states
         self.for_training, self.inputs_need_grad = bool(for_training), bool(inputs_need_grad)
@@ -288,9 +296,12 @@ class Module(BaseModule):
                 unless it is "local" and a parameter has more than 2**24 values.
             scaler: Scales the loss, and has `update` skip a step whose summed gradient overflowed.
         """
-        weights = self._ready("init_optimizer").weights
+        self._ready("init_optimizer")
         if self._updater is not None and not force_init:
             return _ignored("init_optimizer", "force_init")
+        self._adopt_new_tensors()
+        weights = self._ready("init_optimizer").weights
+        weights.check_members(self.network, buffers=False)
         made = optimizer_from(optimizer, optimizer_params)
         store, on_store = store_from(kvstore, weights, update_on_kvstore)
         if not made._groups.members:
@@ -308,6 +319,7 @@ class Module(BaseModule):
         group, updater = self._bound("borrow_optimizer"), shared_module._optimizing("lending it")
         if group.weights is not shared_module._bound("borrow_optimizer").weights:
             self._take(self._group_on(shared_module))
+            self._borrows = True
         self._updater = updater
 
     @checked
@@ -337,6 +349,8 @@ class Module(BaseModule):
         self._labels.descs = [desc for desc, _ in labels] or self._labels.descs
 
     def _run(self, deal: Deal, inputs: Any, training: bool) -> None:
+        if self._updater is None and self._ready("forward").changed:
+            self._adopt_new_tensors()
         group, monitor = self._ready("forward"), self._monitor
         every = [n for n, t in group.weights.replicas[0].items() if isinstance(t, Parameter)]
         self._tracked = training and self.for_training

@@ -72,13 +72,10 @@ class Replica:
         labels: list[Tensor],
         fixed: Sequence[Tensor],
         *,
-        training: bool,
         tracking: bool,
         watched: bool,
     ) -> None:
         """Run the network. When it is `watched`, run it eagerly, and keep each layer's outputs."""
-        if self.network.training != training:
-            self.network.train() if training else self.network.eval()
         with making_on(self.device), _frozen(fixed), set_grad_enabled(tracking):
             run = self._watch if watched else self._program
             self.outputs, self.loss = run(inputs, labels)

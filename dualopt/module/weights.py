@@ -14,16 +14,17 @@ from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
 from dualopt.parallel.reducer import form_of, overwrite
 
-
-def _moved(network: Layer, loss: Any, device: Device) -> tuple[Layer, Any]:
-    return network.to(device.place), loss.to(device.place) if isinstance(loss, Layer) else loss
+_REBIND = (
+    "Call bind(force_rebind=True) and init_optimizer again, or fit(force_rebind=True), which starts "
+    "the optimizer's state afresh."
+)
 
 
 class Weights:
     """One network's parameters and buffers on each device. The first replica's are its own."""
 
-    def __init__(self, network: Layer, devices: Sequence[Device]) -> None:
-        self.devices, self._network = devices, network.to(devices[0].place)
+    def __init__(self, network: Layer, devices: Sequence[Device], *, initialized: bool) -> None:
+        self.devices, self.network = devices, network.to(devices[0].place)
         own: dict[str, Tensor] = {
             **dict(network.named_parameters()),
             **dict(network.named_buffers()),
@@ -35,12 +36,12 @@ class Weights:
                 convert(tensor, device, None)
         self.names = {t: name for replica in self.replicas for name, t in replica.items()}
         self.averaged = [name for name, t in network.named_buffers() if t.dtype in FLOATS]
-        self.initialized = False
+        self.initialized = initialized
         self.settle()
 
-    def _tie(self, network: Layer) -> None:
+    def tie(self, network: Layer) -> None:
         """Put our tensors in the places of another network's tensors of the same names."""
-        ours, ties = self._network.state_dict(), []
+        ours, ties = self.network.state_dict(), []
         for name, tensor in network.state_dict().items():
             if tensor in self.names:
                 continue
@@ -52,14 +53,31 @@ class Weights:
             path, _, attribute = name.rpartition(".")
             setattr(layers[path], attribute, ours[name])
 
-    def replicate(self, network: Layer, loss: Any) -> list[tuple[Layer, Any]]:
-        """Return the network and the loss for each device, working on these tensors."""
-        self._tie(network)
-        own, made = self.replicas[0], [_moved(network, loss, self.devices[0])]
-        for replica, device in zip(self.replicas[1:], self.devices[1:], strict=True):
-            memo = {id(own[name]): tensor for name, tensor in replica.items()}
-            made.append(_moved(*deepcopy((network, loss), memo), device))
-        return made
+    def _strangers(self, network: Layer, *, buffers: bool) -> list[str]:
+        named = network.state_dict().items()
+        return [
+            n for n, t in named if t not in self.names and (buffers or isinstance(t, Parameter))
+        ]
+
+    def _is_converted(self, name: str) -> bool:
+        tensor = self.replicas[0][name]
+        same_dtype = tensor._dtype == self.replicas[-1][name]._dtype
+        return not same_dtype or tensor._device is not self.devices[0]
+
+    @property
+    def outdated(self) -> bool:
+        """Whether the network has since got tensors that the replicas lack."""
+        converted = any(map(self._is_converted, self.replicas[0]))
+        return converted or bool(self._strangers(self.network, buffers=True))
+
+    def check_members(self, network: Layer, *, buffers: bool) -> None:
+        """Raise if a network that works on these tensors, or their own, has got others."""
+        for owner in (network, self.network):
+            if new := self._strangers(owner, buffers=buffers):
+                raise RuntimeError(
+                    f"the network got new tensors for {new} after bind, which the module would "
+                    f"not train or keep alike. To change values, use set_value. {_REBIND}"
+                )
 
     def settle(self) -> None:
         """Note that what the first replica has written so far is none of the others' business."""
@@ -69,13 +87,18 @@ class Weights:
         """Copy to the other replicas what was written into the network from outside."""
         for name, tensor in self.replicas[0].items() if len(self.replicas) > 1 else ():
             if tensor._memory.written > self._settled_at:
+                if self._is_converted(name):
+                    raise RuntimeError(
+                        f"{name!r} became {tensor.dtype.name} on {tensor.place.name} after bind, "
+                        f"and the other replicas did not. {_REBIND}"
+                    )
                 for replica in self.replicas[1:]:
                     overwrite(replica[name], tensor._device, tensor._data)
         self.settle()
 
     def split(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the network's state dict in two: the parameters, and the buffers."""
-        named = self._network.state_dict().items()
+        named = self.network.state_dict().items()
         parameters: dict[str, Tensor] = {k: t for k, t in named if isinstance(t, Parameter)}
         return parameters, {k: t for k, t in named if k not in parameters}
 
@@ -103,9 +126,9 @@ class Weights:
             if not allow_extra and (extra := [name for name in some if name not in own]):
                 raise ValueError(f"the network has no {extra}. Pass allow_extra=True to go on.")
             values |= {name: value for name, value in some.items() if name in own}
-        targets = self._network.state_dict()
+        targets = self.network.state_dict()
         loaded = {targets[name] for name in values}
-        for name, parameter in self._network.named_parameters():
+        for name, parameter in self.network.named_parameters():
             if initializer is not None and parameter not in loaded and parameter.ndim > 1:
                 values[name] = initializer.values(parameter._shape, parameter._dtype)
         weights.load({name: targets[name] for name in values}, values, strict=True)
