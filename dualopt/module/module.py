@@ -176,7 +176,10 @@ class Module(BaseModule):
 
     def _group_on(self, other: Module | None) -> Group:
         if other is None:
-            if self._group is not None and not self._group.weights.outdated:
+            # A lone replica trains on with new buffers, so they need not cost it its optimizer.
+            updater = self._updater
+            alone = len(self._devices) == 1 and updater is not None and updater.world is None
+            if self._group is not None and not self._group.weights.outdated(buffers=not alone):
                 return self._group
             weights = Weights(self.network, self._devices, initialized=self.params_initialized)
             return Group(self.network, self._loss, weights)
@@ -193,7 +196,7 @@ class Module(BaseModule):
         self._group = group
 
     def _adopt_new_tensors(self) -> None:
-        """Replicate the network's tensors anew if it has others by now, unless they are borrowed."""
+        """Replicate the network's tensors anew if it has others by now, unless it borrows them."""
         if not self._borrows:
             self._take(self._group_on(None))
 

@@ -14,10 +14,7 @@ from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
 from dualopt.parallel.reducer import form_of, overwrite
 
-_REBIND = (
-    "Call bind(force_rebind=True) and init_optimizer again, or fit(force_rebind=True), which starts "
-    "the optimizer's state afresh."
-)
+_REBIND = "Call bind(force_rebind=True), and then init_optimizer for a new optimizer."
 
 
 class Weights:
@@ -54,21 +51,18 @@ class Weights:
             setattr(layers[path], attribute, ours[name])
 
     def _strangers(self, network: Layer, *, buffers: bool) -> list[str]:
-        named = network.state_dict().items()
-        return [
-            n for n, t in named if t not in self.names and (buffers or isinstance(t, Parameter))
-        ]
+        new = {name: t for name, t in network.state_dict().items() if t not in self.names}
+        return [name for name, tensor in new.items() if buffers or isinstance(tensor, Parameter)]
 
     def _is_converted(self, name: str) -> bool:
         tensor = self.replicas[0][name]
         same_dtype = tensor._dtype == self.replicas[-1][name]._dtype
         return not same_dtype or tensor._device is not self.devices[0]
 
-    @property
-    def outdated(self) -> bool:
-        """Whether the network has since got tensors that the replicas lack."""
+    def outdated(self, *, buffers: bool) -> bool:
+        """Return whether the network has since got parameters, or buffers, that replicas lack."""
         converted = any(map(self._is_converted, self.replicas[0]))
-        return converted or bool(self._strangers(self.network, buffers=True))
+        return converted or bool(self._strangers(self.network, buffers=buffers))
 
     def check_members(self, network: Layer, *, buffers: bool) -> None:
         """Raise if a network that works on these tensors, or their own, has got others."""
