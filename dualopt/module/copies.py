@@ -32,6 +32,11 @@ class Copies:
     def _look(self) -> Structure:
         return Structure(self._network, self._loss, self._weights.network)
 
+    def _check_members(self, *, averaging: bool) -> None:
+        """A new buffer does no harm only where no other replica or network holds the old one."""
+        borrowed = self._network is not self._weights.network
+        self._weights.check_members(self._network, buffers=averaging or borrowed)
+
     def _replicate(self) -> None:
         """Copy the objects anew, around the weights that each device has already."""
         weights, pair = self._weights, (self._network, self._loss)
@@ -61,7 +66,7 @@ class Copies:
             averaging: Whether buffers are averaged, among these replicas or with other ranks'.
         """
         if (changed := self._structure.changed()) is not None:
-            self._weights.check_members(self._network, buffers=averaging)
+            self._check_members(averaging=averaging)
         self._weights.spread()
         written = [(x, t) for x, t in self._constants if x._memory.written > self._settled_at]
         if changed is not None or any(x._dtype != twin._dtype for x, twin in written):
@@ -90,5 +95,5 @@ class Copies:
         self._weights.settle()
         self._settled_at = tick()
         if self._structure.changed() is not None:
-            self._weights.check_members(self._network, buffers=averaging)
+            self._check_members(averaging=averaging)
             self._structure = self._look()

@@ -70,7 +70,8 @@ class Weights:
             if new := self._strangers(owner, buffers=buffers):
                 raise RuntimeError(
                     f"the network got new tensors for {new} after bind, which the module would "
-                    f"not train or keep alike. To change values, use set_value. {_REBIND}"
+                    f"not train or keep alike. To change values, write them with set_value or "
+                    f"assign. {_REBIND}"
                 )
 
     def settle(self) -> None:

@@ -10,6 +10,8 @@ from dualopt import nn, static
 from tests.bits import assert_same_bits
 from tests.dualopt.nn.checks import recorded
 
+OWN_CHECKS = ("dualopt.optimizer.", "dualopt.amp.GradScaler", "dualopt.distributed.")
+
 
 def public_callables(module):
     """Yield each function, method and constructor below a module, with its public name."""
@@ -32,9 +34,6 @@ def parameters_that(wanted):
         listed = list(inspect.signature(function).parameters.values())
         if not path.startswith(OWN_CHECKS):
             yield from ((path, function, listed, p) for p in listed if wanted(p))
-
-
-OWN_CHECKS = ("dualopt.optimizer.", "dualopt.amp.GradScaler", "dualopt.distributed.")
 
 
 def unrefused(wanted, value, message):

@@ -172,6 +172,24 @@ def test_several_replicas_refuse_another_dtype_or_a_new_buffer(change, message):
         step(module)
 
 
+def test_a_buffer_that_forward_replaces_works_on_one_context_and_is_refused_on_two():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.register_buffer("total", dualopt.zeros([]))
+
+        def forward(self, x):
+            self.total = self.total + x.mean()
+            return super().forward(x)
+
+    alone = prepared(Module(net := Counting(), Loss()))
+    for _ in range(3):
+        step(alone)
+    assert net.total.item() == pytest.approx(3 * X.mean())
+    with pytest.raises(RuntimeError, match=r"\['total'\]"):
+        step(prepared(Module(Counting(), Loss(), context=TWO)))
+
+
 def test_without_a_change_each_replica_records_each_mode_once():
     calls = []
 
