@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import EAGER, Mode, Origin, changed_error, mode
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
@@ -106,6 +107,7 @@ def _fitting(tensor: Tensor, gradient: Any) -> Tensor:
     return gradient  # type: ignore[no-any-return]
 
 
+@checked
 def backward(loss: Tensor, grad_tensor: Any = None, retain_graph: bool = False) -> None:
     """Add this tensor's gradient to the `.grad` of each leaf that it depends on.
 
@@ -133,6 +135,7 @@ def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None
     to_the_end(lambda: mode.get().clear_gradients(tensors, set_to_zero=set_to_zero))
 
 
+@checked
 def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:
     """Take the gradient away. `set_to_zero` decides whether `.grad` reads as zeros or None."""
     clear_gradients([tensor], set_to_zero)

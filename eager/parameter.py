@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import depend_on
 from dualopt.eager.ops.creation import constant
 from dualopt.eager.tensor import Revision, Tensor, tick
@@ -80,6 +81,7 @@ class Parameter(Tensor):
         "_restarted",
     )
 
+    @checked
     def __init__(self, data: Any, trainable: bool = True, *, name: str | None = None) -> None:
         source = data if isinstance(data, Tensor) else constant(data)
         if trainable and source.dtype not in FLOATS:

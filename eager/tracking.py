@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.kernels.settings import Scope, Setting
 
 tracking = Setting("tracking", True)
@@ -18,6 +19,7 @@ def is_grad_enabled() -> bool:
 class set_grad_enabled(Scope):  # noqa: N801 - used like a function
     """Turn the noting of ops for autodiff on or off: from now on, for a body, or as a decorator."""
 
+    @checked
     def __init__(self, mode: bool) -> None:
         super().__init__((tracking, bool(mode)))
         self._before_the_call = tracking.get()

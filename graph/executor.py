@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Tensor
@@ -54,6 +55,7 @@ class Executor:
         self._workspace = Workspace(self._device)
         self.place = self._device.place
 
+    @checked
     def run(
         self,
         program: Program | None = None,

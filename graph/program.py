@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.op import Op
 from dualopt.eager.ops.training import ALIAS, WHEN_TRAINING
 from dualopt.eager.parameter import Parameter
@@ -129,6 +130,7 @@ class Program:
         found = [tensor for tensor in self._captured() if isinstance(tensor, Parameter)]
         return sorted(found, key=lambda parameter: parameter._born)
 
+    @checked
     def clone(self, for_test: bool = False) -> Program:
         """Return a program with the same ops, variables and parameters, that grows by itself.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.shapes import as_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
@@ -14,6 +15,7 @@ class InputSpec:
     InputSpec(shape=(-1, 3), dtype=float16, name=None)
     """
 
+    @checked
     def __init__(
         self, shape: Sequence[int | None], dtype: DTypeLike = "float32", name: str | None = None
     ) -> None:
@@ -22,6 +24,7 @@ class InputSpec:
         self.name = name
 
     @classmethod
+    @checked
     def from_tensor(cls, tensor: Tensor, name: str | None = None) -> "InputSpec":
         """Return the description of a tensor."""
         return cls(tensor.shape, tensor.dtype, name)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.caller import users_frame
 from dualopt.eager.capturing import attributes_of
 from dualopt.eager.dispatch import EAGER, mode
@@ -30,6 +31,7 @@ _STATES = 8  # programs for one signature: training or not, with gradients or wi
 _enabled = True
 
 
+@checked
 def enable_to_static(enable_to_static_bool: bool) -> None:
     """With False, every `to_static` function runs its own code eagerly, as for debugging."""
     global _enabled  # noqa: PLW0603
@@ -137,6 +139,7 @@ class StaticFunction:
         return f"to_static({getattr(self, '__qualname__', self.dygraph_function)})"
 
 
+@checked
 def to_static(
     function: Any = None,
     input_spec: Sequence[Any] | None = None,

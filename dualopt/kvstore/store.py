@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeAlias
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.ops.creation import constant
 from dualopt.eager.ops.transfer import convert
@@ -249,6 +250,7 @@ class KVStore:
         load_states(self._updating("load_optimizer_states"), fname)
 
 
+@checked
 def create(name: str = "local") -> KVStore:
     """Return a new store.
 

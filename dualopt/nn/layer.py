@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeVar
 
 from dualopt.eager import autodiff
+from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import attributes_of, watcher
 from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.ops.transfer import convert
@@ -151,6 +152,7 @@ class Layer:
         self._check_initialized()
         return self._full_name
 
+    @checked
     def create_parameter(
         self,
         shape: Any,
@@ -198,6 +200,7 @@ class Layer:
         self._add(name, sublayer, Layer)
         return sublayer
 
+    @checked
     def register_buffer(self, name: str, tensor: Tensor | None, persistable: bool = True) -> None:
         """Keep a tensor that is not trained. The state dict holds it if it is `persistable`."""
         if isinstance(tensor, Parameter):
@@ -227,6 +230,7 @@ class Layer:
         """Yield each layer directly below this one."""
         return (child for _, child in self.named_children())
 
+    @checked
     def named_sublayers(
         self, prefix: str = "", include_self: bool = False, *, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Layer]]:
@@ -234,6 +238,7 @@ class Layer:
         found = list(self._tree(prefix))[0 if include_self else 1 :]
         return _first_of_each(found) if remove_duplicate else iter(found)
 
+    @checked
     def sublayers(self, include_self: bool = False) -> list[Layer]:
         """Return each layer at any depth below this one."""
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
@@ -249,6 +254,7 @@ class Layer:
                 if saved or (tensor.is_leaf and (tensor._device is not None or watcher.get())):
                     yield _joined(path, name), tensor, saved
 
+    @checked
     def named_parameters(
         self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
@@ -257,10 +263,12 @@ class Layer:
         found = [(name, t) for name, t, _ in tensors if isinstance(t, Parameter)]
         return _first_of_each(found) if remove_duplicate else iter(found)
 
+    @checked
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
         """Return each parameter once."""
         return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
 
+    @checked
     def named_buffers(
         self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
@@ -269,10 +277,12 @@ class Layer:
         found = [(name, t) for name, t, _ in tensors if not isinstance(t, Parameter)]
         return _first_of_each(found) if remove_duplicate else iter(found)
 
+    @checked
     def buffers(self, include_sublayers: bool = True) -> list[Tensor]:
         """Return each buffer once."""
         return [buffer for _, buffer in self.named_buffers("", include_sublayers)]
 
+    @checked
     def state_dict(
         self, *, include_sublayers: bool = True, structured_name_prefix: str = ""
     ) -> dict[str, Tensor]:
@@ -283,6 +293,7 @@ class Layer:
         tensors = self._tensors("", include_sublayers)
         return {structured_name_prefix + name: tensor for name, tensor, saved in tensors if saved}
 
+    @checked
     def set_state_dict(
         self,
         state_dict: Mapping[str, Any],
@@ -328,6 +339,7 @@ class Layer:
         visit(self)
         return self
 
+    @checked
     def to(
         self,
         device: PlaceLike | None = None,
@@ -351,6 +363,7 @@ class Layer:
             self.apply(lambda layer: setattr(layer, "_dtype", chosen))
         return self
 
+    @checked
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         """Take the parameters' gradients away. `.grad` then reads as zeros, or else as None."""
         autodiff.clear_gradients(self.parameters(), set_to_zero)

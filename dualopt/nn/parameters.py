@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from dualopt.eager import dispatch, generator
+from dualopt.eager.arguments import checked
 from dualopt.eager.autodiff import clear_gradient
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.creation import float_dtype
@@ -29,6 +30,7 @@ def numbered(prefix: str) -> str:
     return f"{prefix}_{next(_serials[prefix])}"
 
 
+@checked
 @dataclass
 class ParamAttr:
     """How a parameter is named, initialized and trained.
@@ -148,6 +150,7 @@ def new_parameter(
     return parameter
 
 
+@checked
 def create_parameter(
     shape: Any,
     dtype: DTypeLike | None,
