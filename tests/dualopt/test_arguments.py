@@ -29,8 +29,9 @@ def public_callables(module):
 
 
 def parameters_that(wanted):
-    by_function = {function: path for path, function in public_callables(dualopt)}
-    for function, path in by_function.items():
+    # BucketingModule hands its calls on to Module's, which come later and stand for both.
+    once = {inspect.unwrap(f): (path, f) for path, f in public_callables(dualopt)}
+    for path, function in once.values():
         listed = list(inspect.signature(function).parameters.values())
         if not path.startswith(OWN_CHECKS):
             yield from ((path, function, listed, p) for p in listed if wanted(p))
