@@ -119,7 +119,8 @@ class Trace:
                 "a to_static function froze or unfroze a parameter after a step on it, which its "
                 "later runs would not repeat. Do that outside it, or use detach()."
             )
-        met = dict.fromkeys([*captured, *recorder.attributes.tensors, *recorder.values.guards])
+        read = (*captured, *recorder.attributes.tensors, *recorder.values.guards)
+        met = dict.fromkeys([*read, *recorder.incoming, *recorder.read_as_zeros, *self._outgoing])
         self._met = [tensor for tensor in met if not isinstance(tensor, Variable)]
         self._kinds, self._revision = list(map(_kind, self._met)), Revision.number
         self._frozen = [recorder.frozen_before.get(t, t.stop_gradient) for t in self._met]

@@ -213,6 +213,18 @@ def test_counters_lists_and_lazy_members_end_as_in_eager_code():
     assert_as_eager(script)
 
 
+def test_converting_a_parameter_of_which_only_the_gradient_is_read_is_followed():
+    def script(capture):
+        layer = nn.Linear(2, 2)
+        step = capture(optimizer.SGD(0.5, layer.parameters()).step)
+        for dtype in ("float32", "float64", "float32"):
+            layer.to(dtype=dtype)(do.randn([1, 2], dtype)).sum().backward()
+            step()
+        return layer.state_dict()
+
+    assert_as_eager(script)
+
+
 def test_a_free_size_is_left_as_a_number():
     layer = nn.Layer()
     note = jit.to_static(lambda x: setattr(layer, "rows", x.shape[0]), [static.InputSpec([None])])
