@@ -16,6 +16,11 @@ def is_grad_enabled() -> bool:
     return tracking.get()
 
 
+def tracked(enabled: bool) -> Scope:
+    """Note a body's ops or not. Unlike `set_grad_enabled`, it does nothing until entered."""
+    return Scope((tracking, enabled))
+
+
 class set_grad_enabled(Scope):  # noqa: N801 - used like a function
     """Turn the noting of ops for autodiff on or off: from now on, for a body, or as a decorator."""
 
@@ -42,5 +47,5 @@ def no_grad(func: Callable[..., Any] | None = None) -> Any:
     ...     (w * 2).stop_gradient
     True
     """
-    scope = Scope((tracking, False))
+    scope = tracked(False)
     return scope if func is None else scope(func)

@@ -8,7 +8,7 @@ from dualopt.eager import autodiff
 from dualopt.eager.ops.creation import ones_like
 from dualopt.eager.ops.transfer import to
 from dualopt.eager.tensor import Tensor
-from dualopt.eager.tracking import no_grad, set_grad_enabled
+from dualopt.eager.tracking import no_grad, tracked
 from dualopt.jit.function import StaticFunction
 from dualopt.kernels.device import Device
 from dualopt.kernels.places import making_on
@@ -76,7 +76,7 @@ class Replica:
         watched: bool,
     ) -> None:
         """Run the network. When it is `watched`, run it eagerly, and keep each layer's outputs."""
-        with making_on(self.device), _frozen(fixed), set_grad_enabled(tracking):
+        with making_on(self.device), _frozen(fixed), tracked(tracking):
             run = self._watch if watched else self._program
             self.outputs, self.loss = run(inputs, labels)
         self.inputs = inputs

@@ -144,12 +144,12 @@ _MISTAKES = {
 
 @pytest.mark.parametrize("mistake", _MISTAKES)
 def test_a_planted_mistake_in_a_launch_is_refused(mistake, monkeypatch):
-    (spoil, message), launch = _MISTAKES[mistake], modules.RawKernel.__call__
+    (spoil, message), launch = _MISTAKES[mistake], modules.Function.__call__
 
     def spoiled(kernel, grid, block, args):
         grid, args = spoil(grid, args)
         launch(kernel, grid, block, args)
 
-    monkeypatch.setattr(modules.RawKernel, "__call__", spoiled)
+    monkeypatch.setattr(modules.Function, "__call__", spoiled)
     with pytest.raises(RefusedError, match=message):
         Training(CASES[0]).step(0)
