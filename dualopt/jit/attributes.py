@@ -4,7 +4,7 @@ What it reads becomes a guard. What it sets is undone after the recording, and d
 """
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, repeat
@@ -109,6 +109,8 @@ class AttributeLog:
         self.guards: list[Guard] = []
         self.tensors: dict[Tensor, None] = {}
         """The tensors that the function has found in attributes."""
+        self.rebound: list[tuple[Attribute, Tensor]] = []
+        """After `undo`, each attribute whose tensor it read and replaced, with that tensor."""
         self._owners: dict[int, _Owner] = {}
         self._containers: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
@@ -177,13 +179,6 @@ class AttributeLog:
             written[name] = True
         written.setdefault(name, False)
 
-    def rebound(self) -> Iterator[tuple[Attribute, Tensor]]:
-        """Yield each attribute whose tensor the function read and replaced, with that tensor."""
-        for owner in self._owners.values():
-            for name in owner.written:
-                if name in owner.read and type(held := owner.before.get(name)) is Tensor:
-                    yield Attribute(owner.itself, name), held
-
     def undo(self) -> tuple[list[Change], list[Change]]:
         """Put all back. Return the changes to older objects, and what new objects were given."""
         changes, given = list[Change](), list[Change]()
@@ -193,6 +188,9 @@ class AttributeLog:
                 if attributes.get(name, MISSING) is not before.get(name, MISSING):
                     owner.written.setdefault(name, False)
             for name, deleted in owner.written.items():
+                held = before.get(name)
+                if name in owner.read and type(held) is Tensor and attributes.get(name) is not held:
+                    self.rebound.append((Attribute(owner.itself, name), held))
                 put = partial(_put, attributes, name, deleted)
                 (changes if before else given).append(Change(put, (attributes.get(name, MISSING),)))
                 if before:

@@ -100,7 +100,7 @@ class Trace:
         self._guards = Guards([*forms, *recorder.guards()])
         self._unsure = recorder.values.unsure(self.program._backward.written)
         read = {tensor._memory for tensor in recorder.values.guards}
-        rebound = (a for a, held in recorder.attributes.rebound() if held._memory not in read)
+        rebound = (a for a, held in recorder.attributes.rebound if held._memory not in read)
         self.rebound = [*self._carried, *rebound]
         """The attributes that a later trace should carry."""
         captured = self.program._captured()

@@ -192,6 +192,20 @@ def test_a_tensor_that_forward_replaces_is_fed_and_keeps_its_gradient():
     assert_as_eager(script)
 
 
+def test_a_tensor_that_is_only_put_back_stays_readable():
+    layer = nn.Layer()
+    layer.count = do.to_tensor(2)
+
+    @jit.to_static
+    def repeat(x):
+        layer.count = layer.count.astype("int64")
+        return x if layer.training else x * layer.count.item()
+
+    assert repeat(do.ones([])).item() == 1
+    layer.eval()
+    assert repeat(do.ones([])).item() == 2
+
+
 def test_counters_lists_and_lazy_members_end_as_in_eager_code():
     def script(capture):
         model = nn.Layer()
