@@ -6,6 +6,7 @@ PEERS := .venv-peers/bin
 CUDA := .venv-cuda/bin
 PYTHONS ?= python3.11 python3.12 python3.13
 LOWEST = $(shell grep -E '^(dependencies|dist) =' pyproject.toml | grep -oE '[a-z_0-9]+>=[0-9.]+' | tr '>' '=')
+PYTEST := -m pytest -n auto --dist worksteal
 DEVICE_SUITES := tests/kernels tests/eager tests/graph tests/dualopt
 
 # Packages are installed without bytecode, and Python writes it for the few files that it imports.
@@ -18,21 +19,21 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 # What CI leaves out for its time: the full matrix, the lowest versions, and the huge cases.
 test-all: lint
 	$(MAKE) test test-cuda test-peers test-lowest ARGS="--full-matrix $(ARGS)"
-	$(MAKE) test ARGS="-m huge $(ARGS)"
+	$(MAKE) test test-peers ARGS="-m huge $(ARGS)"
 
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/python -m pytest -n auto $(ARGS)
+	.venv-lowest/bin/python $(PYTEST) $(ARGS)
 
 test-pythons:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear .venv-other; \
 		.venv-other/bin/python $(INSTALL) --editable ".[test]"; \
-		.venv-other/bin/python -m pytest -n auto $(ARGS); \
+		.venv-other/bin/python $(PYTEST) $(ARGS); \
 	done
 
 docs: .venv-peers/installed
@@ -45,27 +46,27 @@ lint: .venv/installed .venv-peers/installed
 	$(PEERS)/mypy
 	$(BIN)/lint-imports
 
-# Naming the folder overrides the default options' --ignore.
+# Naming the folder overrides the default options' --ignore. Idle OpenMP threads would spin on the
+# cores that other workers need.
 test-peers: .venv-peers/installed .venv-mxnet/installed
-	$(PEERS)/python -m pytest -n auto tests/peers $(ARGS)
+	OMP_WAIT_POLICY=passive $(PEERS)/python $(PYTEST) tests/peers $(ARGS)
 
 # The CUDA path, without a GPU.
 test-cuda: .venv-cuda/installed
-	$(CUDA)/python -m pytest -n auto tests/cuda $(ARGS)
-	$(CUDA)/python -m pytest -n auto --device emulated $(DEVICE_SUITES) $(ARGS)
+	$(CUDA)/python $(PYTEST) tests/cuda $(ARGS)
+	$(CUDA)/python $(PYTEST) --device emulated $(DEVICE_SUITES) $(ARGS)
 
 # On a GPU, with the Python at hand. The first line fails at once if there is none.
 test-gpu:
 	$(PYTHON) -c "import dualopt; dualopt.set_device('gpu')"
 	$(PYTHON) -m dualopt check
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device gpu $(DEVICE_SUITES) $(ARGS)
+	$(PYTHON) $(PYTEST) --maxprocesses 8 --device gpu $(DEVICE_SUITES) $(ARGS)
 	$(PYTHON) -m benchmarks --device gpu
 
 bench: .venv-peers/installed
 	$(PEERS)/python -m benchmarks $(ARGS)
 
-# All that CI needs, for `make -j` to build side by side.
-environments: .venv-peers/installed .venv/installed .venv-cuda/installed .venv-mxnet/installed
+environments: .venv/installed .venv-peers/installed .venv-cuda/installed .venv-mxnet/installed
 
 .venv-demo/installed: EXTRAS := demo
 .venv/installed: EXTRAS := test,lint

@@ -107,6 +107,7 @@ def test_an_optimizers_kernels_are_sound(case, setup, architecture):
 
 
 @every_architecture
+@pytest.mark.in_turns("name")
 @pytest.mark.parametrize("name", POINTWISE)
 def test_an_ops_kernels_are_sound(name, architecture):
     device, kernels = device_at("cpu"), set()

@@ -106,10 +106,22 @@ def test_the_drop_in_targets(name, size, ratio, verdict):
     assert (len(row), row[-1]) == (table.header.count("|") + 1, verdict)
 
 
+def report(*options):
+    command = [sys.executable, "-m", "benchmarks", "--sizes", "tiny", "--rounds", "1", *options]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[2], encoding="utf-8")
+
+
+def test_a_report_of_some_tables_has_only_those_and_draws_their_bars(tmp_path):
+    printed = report("--tables", "step", "training", "--chart", tmp_path / "chart.svg")
+    assert f"| {Workload('tiny')} | fresh |" in printed and "| 4 tensors, 9,610 values |" in printed
+    assert "torch DDP" not in printed
+    chart = (tmp_path / "chart.svg").read_text()
+    assert "4 small tensors" in chart and "process start" not in chart
+
+
+@pytest.mark.huge
 def test_the_report_has_a_row_for_each_measurement_and_draws_the_chart(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--sizes", "tiny", "--rounds", "1"]
-    command += ["--models", "small", "--chart", tmp_path / "chart.svg"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], encoding="utf-8")
+    printed = report("--models", "small", "--chart", tmp_path / "chart.svg")
     for workload in (Workload("tiny"), Workload("tiny", mixed=True)):
         assert f"| {workload} | kept |" in printed
         assert f"| {workload} | fresh |" in printed

@@ -11,6 +11,7 @@ from dualopt import optimizer
 COUNT, STEPS, RATE = 8192, 3000, 1e-3
 
 
+@pytest.mark.in_turns("sigma")
 @pytest.mark.parametrize("sigma", [0, 1, 2.5])
 @pytest.mark.parametrize("name", ["Adagrad", "Adam"])
 def test_8_bits_end_at_most_half_as_far_from_32_as_bitsandbytes(name, sigma):
