@@ -20,6 +20,15 @@ from tests.eager.cases import CASES, DRAWS, FLOATS
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
+@pytest.fixture
+def floats(case, pytestconfig):
+    """The emulator is slow to compile, so there the dtypes beside float32 take turns among ops."""
+    if pytestconfig.getoption("device") != "emulated" or pytestconfig.getoption("full_matrix"):
+        return FLOATS
+    others = [dtype for dtype in FLOATS if dtype != "float32"]
+    return ["float32", others[len(case.name.partition(":")[0]) % len(others)]]
+
+
 def tensors_of(arrays, stop_gradient=False):
     return [do.to_tensor(array, stop_gradient=stop_gradient) for array in arrays]
 
@@ -50,8 +59,8 @@ def recorded(case, arrays, *, free):
 
 
 @each_case
-def test_values_follow_the_formula_in_each_precision(case):
-    for dtype in FLOATS:
+def test_values_follow_the_formula_in_each_precision(case, floats):
+    for dtype in floats:
         arrays = case.arrays(dtype)
         wide = [a.astype(float) if a.dtype.name in FLOATS else a for a in arrays]
         expected = np.asarray(case.formula(*wide))
@@ -91,8 +100,8 @@ def test_gradients_match_finite_differences(case):
 
 
 @each_case
-def test_a_program_gives_the_bits_of_eager_mode(case):
-    for dtype, free in [*((dtype, case.free) for dtype in FLOATS), ("float32", False)]:
+def test_a_program_gives_the_bits_of_eager_mode(case, floats):
+    for dtype, free in [*((dtype, case.free) for dtype in floats), ("float32", False)]:
         arrays = case.arrays(dtype)
         main, fetches = recorded(case, arrays, free=free)
         shape = np.shape(case.formula(*case.arrays("float64")))
