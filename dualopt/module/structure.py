@@ -33,22 +33,24 @@ def _is_part(item: Any) -> bool:
     return settings or any(isinstance(held, Layer | Tensor) for held in vars(item).values())
 
 
-def _contents(part: Any) -> Collection[Any]:
-    """Return all that a part holds, with the names or keys that it holds them under."""
-    if isinstance(part, Layer):
-        attributes = {**vars(part), _ON_EACH_BATCH: None}
-        return (*attributes, *attributes.values())
-    if isinstance(part, dict):
-        return (*part, *part.values())
+def _views(part: Any) -> tuple[Collection[Any], ...]:
+    """Return live views of what a part holds, and of the names or keys that it holds them under."""
     if isinstance(part, list | tuple | set):
-        return tuple(part)
+        return (part,)
     if isinstance(part, StaticFunction):
-        return (part.dygraph_function,)
+        return ([part.dygraph_function],)
     if isinstance(part, MethodType):
-        return (part.__self__,)
+        return ([part.__self__],)
     if isinstance(part, partial):
-        return (part.func, part.args, part.keywords)
-    return (*vars(part), *vars(part).values())
+        return ([part.func, part.args, part.keywords],)
+    named = part if isinstance(part, dict) else vars(part)
+    return named.keys(), named.values()
+
+
+def _contents(part: Any) -> list[Any]:
+    if isinstance(part, Layer):
+        part = {**vars(part), _ON_EACH_BATCH: None}
+    return list(chain.from_iterable(_views(part)))
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -60,7 +62,7 @@ class Structure:
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[Tensor] = []
-        self._parts: list[tuple[Any, Collection[Any]]] = []
+        self._parts: list[tuple[Any, list[Any]]] = []
         self._shared: dict[int, Any] = {}
         pending, seen = list(roots), set[int]()
         while pending:
@@ -75,15 +77,22 @@ class Structure:
             else:
                 self._shared[id(item)] = item
         self.layers = [part for part, _ in self._parts if isinstance(part, Layer)]
+        self._views = [view for part, _ in self._parts for view in _views(part)]
+        self._sizes, self._items = self._glance()
+
+    def _glance(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._views)), list(chain.from_iterable(self._views))
 
     def changed(self) -> Any:
         """Return an object that holds something else by now, or None."""
+        sizes, items = self._glance()
+        if sizes == self._sizes and all(map(is_, items, self._items)):
+            return None
         for part, before in self._parts:
             now = _contents(part)
-            if len(now) != len(before) or not (
-                all(map(is_, now, before)) or all(map(_alike, now, before))
-            ):
+            if len(now) != len(before) or not all(map(_alike, now, before)):
                 return part
+        self._sizes, self._items = sizes, items
         return None
 
     def copy(self, root: _Item, given: dict[Tensor, Tensor]) -> tuple[_Item, dict[int, Any]]:
