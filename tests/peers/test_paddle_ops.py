@@ -74,3 +74,22 @@ def test_set_grad_enabled_acts_without_a_with_block(library):
     with library.set_grad_enabled(True):
         library.set_grad_enabled(False)
         assert not library.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p, x: x.reshape(-1, 3),
+        lambda p, x: p.reshape(x, 4, 6),
+        lambda p, x: x[:1].expand(5, 3, 4),
+        lambda p, x: x.transpose(0, -1),
+        lambda p, x: p.ones(2, 3, dtype="int32"),
+        lambda p, x: p.zeros(2, 3),
+        lambda p, x: p.round(x, 2),
+        lambda p, x: x.round(decimals=-1),
+    ],
+)
+def test_separate_sizes_and_decimals_mean_what_they_do_in_paddle(call):
+    x = np.random.default_rng(0).normal(0, 30, (2, 3, 4)).astype("float32")
+    ours, theirs = (call(p, p.to_tensor(x)).numpy() for p in (dualopt, paddle))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
