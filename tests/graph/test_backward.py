@@ -114,6 +114,7 @@ def test_a_clone_grows_by_itself_and_repeats_no_name(net):
     assert later.name not in names and len(net.main) == length
 
 
+@pytest.mark.not_emulated
 def test_a_chain_of_10000_ops_gives_the_bits_of_eager_mode_and_is_freed():
     w, values = do.Parameter([0.9999, 1.0001]), np.float32([[1, 2], [3, 4]])
 
