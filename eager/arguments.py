@@ -9,6 +9,7 @@ _Target = TypeVar("_Target", bound=Callable[..., Any])
 
 Sizes: TypeAlias = Annotated[Any, "a list of integers, or the integers as separate arguments"]
 
+_Checks: TypeAlias = tuple[set[str], list[tuple[int, str]], int | None, int]
 _FLAGS = (bool, bool | None, "bool", "bool | None")
 
 
@@ -38,6 +39,19 @@ def _check(owner: str, parameter: str, value: Any) -> None:
         raise TypeError(f"{owner}(): {parameter} must be True or False, got {value!r}")
 
 
+def _read_signature(target: Callable[..., Any]) -> _Checks:
+    """Return the names to check, their positions, that of `Sizes`, and how many need no check."""
+    listed = list(inspect.signature(target).parameters.values())
+    guarded = {p.name for p in listed if p.name == "name" or p.annotation in _FLAGS}
+    positional = [p for p in listed if p.kind is p.POSITIONAL_OR_KEYWORD]
+    positions = [(at, p.name) for at, p in enumerate(positional) if p.name in guarded]
+    sizes = next((at for at, p in enumerate(positional) if p.annotation is Sizes), None)
+    unchecked = len(positional) if not positions else positions[0][0]
+    if sizes is not None:
+        unchecked = min(unchecked, sizes + 1)
+    return guarded, positions, sizes, unchecked
+
+
 def checked(target: _Target) -> _Target:
     """Have a function, or a class's constructor, hold its arguments to its signature.
 
@@ -48,18 +62,15 @@ def checked(target: _Target) -> _Target:
     if isinstance(target, type):
         target.__init__ = checked(target.__init__)  # type: ignore[misc]
         return cast(_Target, target)
-    listed = list(inspect.signature(target).parameters.values())
     owner = target.__qualname__.removesuffix(".__init__")
-    guarded = {p.name for p in listed if p.name == "name" or p.annotation in _FLAGS}
-    positional = [p for p in listed if p.kind is p.POSITIONAL_OR_KEYWORD]
-    positions = [(at, p.name) for at, p in enumerate(positional) if p.name in guarded]
-    sizes = next((at for at, p in enumerate(positional) if p.annotation is Sizes), None)
-    unchecked = len(positional) if not positions else positions[0][0]
-    if sizes is not None:
-        unchecked = min(unchecked, sizes + 1)
+    known: _Checks | None = None
 
     @wraps(target)
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal known
+        if known is None:  # reading every signature at import would slow each start
+            known = _read_signature(target)
+        guarded, positions, sizes, unchecked = known
         if len(args) > unchecked:
             if sizes is not None:
                 args = _gathered(args, sizes)

@@ -34,9 +34,9 @@ class Target:
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
     def machine(self) -> Any:
-        """Return a new LLVM target machine."""
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        """Return a new LLVM target machine. Only the host's architecture is set up here."""
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu, features=",".join(sorted(self.features)), **OPTIONS
         )

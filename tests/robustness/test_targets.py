@@ -37,6 +37,8 @@ SUPPLIED = {"memcpy", "memset"}
 
 
 def helpers(source, target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     machine = target.machine()
     elf = ELFFile(io.BytesIO(machine.emit_object(optimized(source, machine))))
     symbols = elf.get_section_by_name(".symtab").iter_symbols()
