@@ -23,7 +23,7 @@ REQUESTS = {
 
 @pytest.fixture(params=REQUESTS)
 def assert_refused(request, monkeypatch):
-    monkeypatch.setattr(places, "gpu", gpu.__wrapped__)  # forgets GPUs that were found before
+    monkeypatch.setattr(places, "_gpu", gpu.__wrapped__)  # forgets GPUs that were found before
 
     def check(message, name="gpu"):
         with pytest.raises(GpuUnavailableError, match=message):
