@@ -10,6 +10,7 @@ from benchmarks.optimizers import CASES
 from benchmarks.tables import Row, Table
 from benchmarks.timing import medians, verdict
 from benchmarks.workloads import LEARNING_RATE, Workload
+from dualopt.optimizer.base import custody_of
 from dualopt.optimizer.report import bytes_moved
 
 TARGET = 0.9
@@ -26,7 +27,7 @@ def _rows(size: str, rounds: int) -> Iterator[Row]:
     for name, case in CASES.items():
         gc.collect()  # a cycle could keep the last case's gigabytes
         opt = getattr(dualopt.optimizer, name)(LEARNING_RATE, parameters=parameters, **case.options)
-        jobs = {name: (bytes_moved(opt._engine) // workload.count, opt.step), **plain}
+        jobs = {name: (bytes_moved(custody_of(opt).engine) // workload.count, opt.step), **plain}
         times = medians({job: (lambda: None, step) for job, (_, step) in jobs.items()}, rounds)
         speeds = {
             job: moved * workload.count / times[job] / 1e6 for job, (moved, _) in jobs.items()

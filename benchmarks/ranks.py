@@ -29,6 +29,7 @@ from benchmarks.whole_steps import (
     torch_perceptron,
 )
 from dualopt import distributed, io, jit, module, nn, optimizer
+from dualopt.optimizer.base import custody_of
 
 HEADER = "library | steps per second | vs DDP | most state on a rank, MB | of unsharded | target"
 RANKS, PEER, _STEPS = 2, "torch DDP", 10
@@ -39,7 +40,8 @@ def _adamw(network: nn.Layer) -> optimizer.Optimizer:
 
 
 def _state_bytes(opt: optimizer.Optimizer) -> int:
-    states = map(opt._engine.store.of, opt._groups.parameters)
+    engine = custody_of(opt).engine
+    states = map(engine.store.of, engine.groups.parameters)
     return sum(tensor._data.nbytes for state in states for tensor in state.values())
 
 

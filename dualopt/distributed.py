@@ -9,11 +9,13 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.launch import Array
-from dualopt.kvstore.store import KVStore
-from dualopt.optimizer.base import Optimizer
-from dualopt.optimizer.engine import Update
+from dualopt.optimizer.base import Optimizer, custody_of
+from dualopt.optimizer.step.custody import Claim, Custody
+from dualopt.optimizer.step.gate import Scaling
 from dualopt.options import Choice, Number
-from dualopt.parallel.team import Team
+from dualopt.parallel.reducer import Reducer
+from dualopt.parallel.server import Server
+from dualopt.parallel.team import Named, Team
 from dualopt.parallel.world import world
 
 __all__ = ["distributed_optimizer", "get_rank", "get_world_size"]
@@ -33,38 +35,49 @@ def get_world_size() -> int:
 
 
 class _AcrossRanks:
-    """The route of a distributed optimizer."""
+    """Does an optimizer's steps on the mean of all ranks' gradients."""
 
     def __init__(
-        self, optimizer: Optimizer, shard: bool, buffers: Sequence[Tensor], rows: float | Tensor
+        self, custody: Custody, shard: bool, buffers: Sequence[Tensor], samples: float | Tensor
     ) -> None:
-        self._optimizer, self._shard, self._rows = optimizer, shard, rows
+        self._custody, self._shard, self._samples = custody, shard, samples
+        self._claim = Claim("distributed_optimizer", "step()", self)
         self._buffers = {f"buffer {at}": buffer for at, buffer in enumerate(buffers)}
         self._averaged = [name for name, buffer in self._buffers.items() if buffer.dtype in FLOATS]
         self._names: dict[Tensor, str] = {}
         self._team: Team | None = None
 
     def admit(self) -> None:
-        members = self._optimizer._groups.members
-        if len(members) != len(self._names):
-            names = {parameter: f"parameter {m.key}" for parameter, m in members.items()}
-            named = {name: parameter for parameter, name in names.items()} | self._buffers
-            with in_mode(EAGER):
-                self._team = Team(self._optimizer, [named], KVStore("dist_sync"), self._shard)
-            self._names = names
-            for parameter in names:
-                if isinstance(parameter, Parameter):
-                    parameter._restarted = _take_from_rank_0
-        self._optimizer._engine.route = self
+        custody, members = self._custody, self._custody.engine.groups.members
+        if not members:
+            custody.hand_over(custody.engine, self._claim)
+        if len(members) == len(self._names):
+            return
+        names = {parameter: f"parameter {member.key}" for parameter, member in members.items()}
+        named = {name: parameter for parameter, name in names.items()} | self._buffers
+        reducer = Reducer(next(iter(members))._device, world())
 
-    def take(self, parameters: Sequence[Tensor], gradients: list[Array], update: Update) -> None:
+        def serve(own: Named) -> Server:
+            values = {key: reducer.beside(parameter) for key, parameter in own.items()}
+            return Server(custody, self._claim, own, values, reducer)
+
+        with in_mode(EAGER):
+            self._team = Team(
+                custody, self._claim, [named], reducer, serve if self._shard else None
+            )
+        self._names = names
+        for parameter in names:
+            if isinstance(parameter, Parameter):
+                parameter._restarted = _take_from_rank_0
+
+    def step(self, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling) -> None:
         assert self._team is not None
-        rows = [float(_ROWS.checked("rows", self._rows))]
+        samples = [float(_ROWS.checked("rows", self._samples))]
         own = {
             self._names[p]: Tensor(g, p._device) for p, g in zip(parameters, gradients, strict=True)
         }
-        self._team.step(self._team.combine([own], rows), update.scale, update.still_scaled)
-        self._team.average(self._averaged, rows)
+        self._team.step(self._team.combine([own], samples), scaling)
+        self._team.average(self._averaged, samples)
 
 
 def _take_from_rank_0(parameter: Tensor) -> None:
@@ -84,7 +97,8 @@ def distributed_optimizer(
     """Make `step()` and `minimize()` use all ranks' mean gradient, and return the optimizer.
 
     Every rank calls this, and gets rank 0's parameters and buffers. From then on all ranks take
-    each step together, in either mode. `p.grad` stays the rank's own.
+    each step together, in either mode. `p.grad` stays the rank's own. Ranks whose rates, options
+    or weights come to differ get an error that names the difference.
 
     Args:
         shard: Whether each rank keeps and updates only its share of the state. The bits are the
@@ -108,5 +122,5 @@ def distributed_optimizer(
         raise TypeError("buffers must be a list of tensors, such as model.buffers()")
     options = Choice(False).checked("shard", shard), tensors, _ROWS.checked("rows", rows)
     world()
-    _AcrossRanks(optimizer, *options).admit()
+    _AcrossRanks(custody_of(optimizer), *options).admit()
     return optimizer

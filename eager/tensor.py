@@ -31,6 +31,9 @@ class Memory:
     holds_parameter = False
     conversions = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"written": min(self.written, 1)}  # another process has another clock
+
 
 class Revision:
     """Counts changes that may outdate a plan: a tensor's new array, a parameter's new attributes.

@@ -1,7 +1,7 @@
 """Staging: stores that may depend on sums over the whole tensor become a list of kernels.
 
 Each depth of `tensor_sum` costs one pass over the elements that only reads. All stores are done
-in the last stage, so a later pass computes again what it shares with an earlier one, and no
+in the last stage, so a later pass computes again what it shards with an earlier one, and no
 temporary of a tensor's size is needed. What is the same for a whole tensor is worked out by a
 scalar kernel before each pass, and handed over in a few scratch words.
 """
@@ -35,7 +35,7 @@ class Sum:
     result: Slot
 
 
-class Shares(NamedTuple):
+class Shards(NamedTuple):
     """For shards, which are runs of whole blocks: each one's start, and its tensor's size."""
 
     first: Words
@@ -67,11 +67,11 @@ class Pipeline:
         device: Device,
         sizes: Words,
         columns: Mapping[str, Column],
-        shares: Shares | None = None,
+        shards: Shards | None = None,
     ) -> list[Launch | Merge]:
         """Return the launches for tensors of these sizes, with scratch memory of their own.
 
-        With `shares`, a `Merge` comes before each sum, which is then that of the whole tensor.
+        With `shards`, a `Merge` comes before each sum, which is then that of the whole tensor.
         """
         scratch: list[Array] = []
 
@@ -81,7 +81,7 @@ class Pipeline:
             starts: Words = (np.cumsum(counts) - counts) * slot.dtype.itemsize
             return device.address(scratch[-1]) + starts
 
-        first, whole = shares or (np.zeros_like(sizes), sizes)
+        first, whole = shards or (np.zeros_like(sizes), sizes)
         bound = {**columns, FIRST.name: first, WHOLE_SIZE.name: whole}
         for slot, count in self.handover.items():
             bound[slot.name] = allot(slot, np.full_like(sizes, count))
@@ -93,7 +93,7 @@ class Pipeline:
             counts = count_blocks(whole)
             terms = allot(step.blocks, counts)
             bound[step.blocks.name] = terms + first // BLOCK * step.blocks.dtype.itemsize
-            if shares is not None:
+            if shards is not None:
                 terms = allot(step.blocks, counts)
                 launches.append(Merge(*scratch[-2:]))
             while counts.max(initial=0) > 1:

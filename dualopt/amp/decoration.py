@@ -7,7 +7,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.ops.transfer import convert
 from dualopt.kernels.dtypes import FLOAT32, DTypeLike
 from dualopt.nn import Layer
-from dualopt.optimizer.base import Optimizer
+from dualopt.optimizer.base import Optimizer, custody_of
 from dualopt.options import refuse
 
 
@@ -64,5 +64,5 @@ def decorate(
             if p not in kept and p.dtype == FLOAT32:
                 convert(p, None, half)
         for opt in opts:
-            opt._groups.set_default("multi_precision", master_weight is not False)
+            custody_of(opt).engine.groups.set_default("multi_precision", master_weight is not False)
     return models if optimizers is None else (models, optimizers)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dualopt.eager import autodiff
+from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.capturing import Watched
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
@@ -15,14 +16,17 @@ from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
 from dualopt.kernels.places import device_at
-from dualopt.optimizer.base import Optimizer
-from dualopt.optimizer.gate import LossScale, scalar
+from dualopt.kernels.settings import Scope
+from dualopt.optimizer.base import Optimizer, custody_of, under_scale
+from dualopt.optimizer.state.store import scalar
+from dualopt.optimizer.step.gate import LossScale, Scaling
 from dualopt.options import Choice, Number
 
 _SCALE = Number(at_least=2.0**-126, at_most=2.0**127)
 _COUNT, _PERIOD = Choice(0, at_least=0, at_most=2**62), Choice(1, at_least=1)
 
 
+@checked
 class GradScaler:
     """Multiplies the loss by a scale, and has the optimizer undo that and skip overflows.
 
@@ -84,12 +88,12 @@ class GradScaler:
         with casting(None):
             return var * self._shared.scale
 
-    def _stepping(self, optimizer: Optimizer) -> Any:
+    def _stepping(self, optimizer: Optimizer) -> Scope:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"a scaler steps one of dualopt's optimizers, got {optimizer!r}")
         still_scaled = weakref.ref(optimizer) not in self._unscaled
         self._unscaled -= {weakref.ref(optimizer)}
-        return optimizer._under_scale(self._shared if self._enabled else None, still_scaled)
+        return under_scale(optimizer, Scaling(loss_scale_of(self), still_scaled))
 
     def step(self, optimizer: Optimizer) -> None:
         """Step on the unscaled gradients, or skip the step whole if one is not finite."""
@@ -109,15 +113,22 @@ class GradScaler:
             return
         if weakref.ref(optimizer) in self._unscaled:
             raise RuntimeError("unscale_ has already been called for this optimizer's next step")
-        gradients = [g for g in autodiff.gradients(optimizer._groups.parameters) if g is not None]
-        with no_grad(), casting(None):
-            inverse = 1 / self._shared.scale.astype("float64")
-            for gradient in gradients:
-                wide = inverse.astype("float64" if gradient.dtype == "float64" else "float32")
-                overflow = ~assign(gradient * wide, gradient).isfinite().all()
-                for flag in (self._shared.overflowed, optimizer._engine.window().dropped):
-                    assign(flag | overflow, flag)
+        engine = custody_of(optimizer).engine
+        gradients = [g for g in autodiff.gradients(engine.groups.parameters) if g is not None]
+        if engine.groups.members:
+            with no_grad(), casting(None):
+                self._divide(gradients, engine.gate_state().unscale_overflowed)
         self._unscaled |= {weakref.ref(optimizer)}
+
+    def _divide(self, gradients: list[Tensor], flag: Tensor) -> None:
+        """Unscale gradients in place, and set `flag` to whether one is not finite."""
+        inverse, overflow = 1 / self._shared.scale.astype("float64"), zeros_like(flag)
+        for gradient in gradients:
+            wide = inverse.astype("float64" if gradient.dtype == "float64" else "float32")
+            overflow = overflow | ~assign(gradient * wide, gradient).isfinite().all()
+        assign(overflow, flag)
+        if gradients:
+            assign(self._shared.overflowed | overflow, self._shared.overflowed)
 
     def update(self) -> None:
         """Grow or shrink the scale, by whether a step has overflowed since the last update."""
@@ -167,14 +178,19 @@ class GradScaler:
                 f"a scaler's state has the keys {list(self._state)}, got {state_dict!r}"
             )
         try:
-            checked = {"scale": float(_SCALE.checked("scale", state_dict["scale"]))}
+            valid = {"scale": float(_SCALE.checked("scale", state_dict["scale"]))}
             for name in ("incr_count", "decr_count"):
-                checked[name] = _COUNT.checked(name, state_dict[name])
+                valid[name] = _COUNT.checked(name, state_dict[name])
             for name in ("overflowed", "skipped"):
-                checked[name] = Choice(False).checked(name, state_dict[name])
+                valid[name] = Choice(False).checked(name, state_dict[name])
         except TypeError as error:
             raise ValueError(f"in a scaler's state, {error}") from None
         for name, tensor in self._state.items():
-            tensor.set_value(checked[name])
+            tensor.set_value(valid[name])
 
     set_state_dict = load_state_dict
+
+
+def loss_scale_of(scaler: GradScaler) -> LossScale | None:
+    """Return what a scaler shares with a step, or None if it is turned off."""
+    return scaler._shared if scaler._enabled else None

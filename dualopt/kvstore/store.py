@@ -15,9 +15,12 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.dtypes import BOOL, FLOATS
-from dualopt.optimizer.base import Optimizer
+from dualopt.optimizer.base import Optimizer, custody_of
+from dualopt.optimizer.step.custody import Claim
+from dualopt.parallel.files import load_states, save_states
 from dualopt.parallel.reducer import Reducer, form_of, overwrite
-from dualopt.parallel.server import Server, load_states, save_states
+from dualopt.parallel.server import Server
+from dualopt.parallel.team import Named, Team
 from dualopt.parallel.world import world
 
 KINDS = ("local", "device", "dist_sync")
@@ -99,16 +102,13 @@ class KVStore:
             self._reducer = Reducer(CPU if on_host else first._device, self._world)  # type: ignore[union-attr]
         return self._reducer
 
-    def _beside(self, tensor: Tensor) -> Tensor:
-        """Return a tensor if it lies on the store's device, or else a copy that does."""
-        device = self._reducer_for(tensor).device
-        return tensor if tensor._device is device else constant(tensor.numpy(), place=device.place)
-
     def _serve(self, optimizer: Optimizer, members: Mapping[str, Tensor]) -> Server:
         """Update the values of some keys in the places of an optimizer's parameters."""
         values = {key: self._values[key] for key in members}
         reducer = self._reducer_for(next(iter(values.values())))
-        self._server, self._optimizer = Server(optimizer, members, values, reducer), optimizer
+        claim = Claim("a store", "push() or update()")
+        self._server = Server(custody_of(optimizer), claim, members, values, reducer)
+        self._optimizer = optimizer
         return self._server
 
     def init(self, key: Keys, value: Any) -> None:
@@ -162,10 +162,10 @@ class KVStore:
     def _current_server(self, optimizer: Optimizer) -> Server | None:
         """Return the server of all keys that the optimizer has, or takes if it was given none."""
         known = {} if self._server is None else self._server.members
-        groups = optimizer._groups
+        groups = custody_of(optimizer).engine.groups
         members = {member.key: parameter for parameter, member in groups.members.items()}
         new = {k: v for k, v in self._values.items() if k not in known and v.dtype in FLOATS}
-        if optimizer._adopts and (taken := [key for key in new if key not in members]):
+        if groups.adopts and (taken := [key for key in new if key not in members]):
             members |= {k: v if isinstance(v := new[k], Parameter) else Parameter(v) for k in taken}
             groups.add({"params": [(key, members[key]) for key in taken]})
         if found := {key: members[key] for key in new if key in members}:
@@ -193,7 +193,7 @@ class KVStore:
             [form_of(name, self._values[name]) for name in terms],
             self._reducer_for(None),
         )
-        sums = reducer.combine(forms, by_replica, [1] * len(replicas), "sum", shares=bool(server))
+        sums = reducer.combine(forms, by_replica, [1] * len(replicas), "sum", shards=bool(server))
         if server is not None:
             server.step(sums)
             return
@@ -248,6 +248,27 @@ class KVStore:
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
         """Load what any number of ranks, or a plain optimizer, saved."""
         load_states(self._updating("load_optimizer_states"), fname)
+
+
+def team_of(
+    optimizer: Optimizer, replicas: Sequence[Named], store: KVStore | None, *, on_store: bool
+) -> Team:
+    """Return the team of a module's replicas, whose gradients a store sums, if there is one.
+
+    Args:
+        on_store: Whether the store also holds the weights and updates them.
+    """
+    first = next(iter(replicas[0].values()))
+    reducer = Reducer(first._device, None) if store is None else store._reducer_for(first)
+
+    def serve(members: Named) -> Server:
+        assert store is not None
+        store._values |= {key: reducer.beside(parameter) for key, parameter in members.items()}
+        return store._serve(optimizer, members)
+
+    shared = len(replicas) > 1 or reducer.world is not None
+    claim = Claim("a Module's replicas", "update()") if shared else None
+    return Team(custody_of(optimizer), claim, replicas, reducer, serve if on_store else None)
 
 
 @checked

@@ -23,10 +23,10 @@ from dualopt.module.rows import joined
 from dualopt.module.updater import Updater
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
-from dualopt.optimizer.base import Optimizer
+from dualopt.optimizer.base import Optimizer, custody_of
 from dualopt.optimizer.lr import ReduceOnPlateau
 from dualopt.options import count as counted
-from dualopt.parallel.server import save_once
+from dualopt.parallel.files import save_once
 
 Callbacks: TypeAlias = Callable[..., object] | Sequence[Callable[..., object]] | None
 
@@ -287,7 +287,7 @@ class BaseModule(ABC):
         if self._updater is None or (chosen and optimizer is not self._updater.optimizer):
             self.init_optimizer(kvstore, optimizer, optimizer_params, **optimizer_options)
         updater = self._optimizing("fit")
-        scheduler = updater.optimizer._engine.rate.scheduler
+        scheduler = custody_of(updater.optimizer).engine.rate.scheduler
         if isinstance(scheduler, ReduceOnPlateau) and schedule_every is not None:
             raise ValueError("step ReduceOnPlateau in a callback, and pass schedule_every=None")
         if checkpoint is not None and (done := resuming.latest(checkpoint, end, updater)) > first:

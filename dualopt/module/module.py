@@ -307,7 +307,7 @@ class Module(BaseModule):
         weights.check_members(self.network, buffers=False)
         made = optimizer_from(optimizer, optimizer_params)
         store, on_store = store_from(kvstore, weights, update_on_kvstore)
-        if not made._groups.members:
+        if not any(group["params"] for group in made.param_groups):
             named = weights.replicas[0].items()
             own = [(n, p) for n, p in named if isinstance(p, Parameter) and p.is_floating_point()]
             made.add_param_group({"params": own})

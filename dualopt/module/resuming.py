@@ -11,7 +11,7 @@ from dualopt.eager.generator import get_rng_state, set_rng_state
 from dualopt.kernels.cpu.device import CPU
 from dualopt.module.updater import Updater
 from dualopt.options import count
-from dualopt.parallel.server import save_once
+from dualopt.parallel.files import save_once
 
 Prefix: TypeAlias = str | os.PathLike[str]
 

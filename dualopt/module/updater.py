@@ -6,15 +6,16 @@ from itertools import accumulate
 from typing import Any
 
 from dualopt import optimizer as optimizers
-from dualopt.amp.scaler import GradScaler
+from dualopt.amp.scaler import GradScaler, loss_scale_of
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.launch import Array
-from dualopt.kvstore.store import KVStore
+from dualopt.kvstore.store import KVStore, team_of
 from dualopt.module.weights import Weights
 from dualopt.optimizer.base import Optimizer
+from dualopt.optimizer.step.gate import Scaling
+from dualopt.parallel.files import load_states, save_states
 from dualopt.parallel.reducer import Weighing
-from dualopt.parallel.server import load_states, save_states
-from dualopt.parallel.team import Named, Team
+from dualopt.parallel.team import Named
 
 _LARGE = 2**24  # with a larger tensor, the host's update would keep the devices waiting
 _BY_NAME = {
@@ -77,8 +78,9 @@ class Updater:
             raise TypeError(f"scaler must be an amp.GradScaler, got {scaler!r}")
         self.optimizer, self.store, self.on_store, self.scaler = optimizer, store, on_store, scaler
         self._weights = weights
+        self._scaling = Scaling(None if scaler is None else loss_scale_of(scaler))
         weights.spread()
-        self._team = Team(optimizer, weights.replicas, store, on_store)
+        self._team = team_of(optimizer, weights.replicas, store, on_store=on_store)
         weights.settle()
         self.world, here = self._team.world, len(weights.devices)
         counts = [here] if self.world is None else self.world.poll("counting replicas", here)
@@ -89,7 +91,7 @@ class Updater:
     @property
     def scale(self) -> Tensor | None:
         """What the loss is multiplied by."""
-        return self.scaler._shared.scale if self.scaler and self.scaler.is_enable() else None
+        return None if (scale := self._scaling.loss_scale) is None else scale.scale
 
     def broadcast(self) -> None:
         """Give all replicas rank 0's weights."""
@@ -113,9 +115,7 @@ class Updater:
         if gradients is not None:
             sums = self._team.combine(gradients, rows, weighing)
         self._weights.spread()
-        self._team.step(
-            sums, self.scaler._shared if self.scaler and self.scale is not None else None
-        )
+        self._team.step(sums, self._scaling)
         self._added = {}
         self._team.average(self._weights.averaged, rows)
         self._weights.settle()

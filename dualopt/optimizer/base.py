@@ -1,30 +1,36 @@
 """The base of every optimizer: all that is written once, around a subclass's rule."""
 
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
+from dualopt.eager.caller import users_frame
 from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
+from dualopt.kernels.settings import Scope, Setting
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer import report, snapshot
-from dualopt.optimizer.checks import check_declarations
+from dualopt.optimizer import report
+from dualopt.optimizer import state_dict as saving
 from dualopt.optimizer.declarations import Accumulator
-from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
+from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.functional import Tensors, UpdateFunction
-from dualopt.optimizer.gate import LossScale
 from dualopt.optimizer.groups import Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
-from dualopt.optimizer.rate import Rate, RateSource
+from dualopt.optimizer.lr.source import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
-from dualopt.optimizer.tracing import Definition
+from dualopt.optimizer.step.custody import Custody
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.gate import UNSCALED, Scaling
+from dualopt.optimizer.step.op import FUSED_UPDATE, Update
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import Regularizer
+
+_scaled = Setting[tuple[object, Scaling]]("scaled", (None, UNSCALED))
 
 Parameters: TypeAlias = Iterable[Any] | None
 Decay: TypeAlias = float | Regularizer | None
@@ -36,6 +42,7 @@ class Optimizer:
 
     A step clips each gradient, adds the decay, applies the rule and stores the result, in one
     fused kernel. It leaves `p.grad` as it was, and skips parameters that are frozen or have none.
+    `copy.deepcopy((model, opt))` and `pickle` give a pair that goes on alone, to the same bits.
 
     Args:
         learning_rate: A number, a one-element tensor that is read at each step, or a scheduler.
@@ -79,26 +86,18 @@ class Optimizer:
         **options: Any,
     ) -> None:
         refuse_in_capture("making an optimizer", "Make it outside.")
-        check_declarations(self)
-        window = Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps)
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string or None, got {name!r}")
+        definition = Definition.of(self, _Borrowed(self), name, accumulate_steps)
         if weight_decay is not None:
             options["weight_decay"] = weight_decay
-        self._groups = Groups(self.hyperparameters, {**options, "grad_clip": grad_clip})
-        self._adopts = parameters is None
+        options["grad_clip"] = grad_clip
+        self._groups = Groups(self.hyperparameters, options, adopts=parameters is None)
         if parameters is not None:
             self._groups.add_all(parameters)
-        title = type(self).__name__ if name is None else str(name)
-        definition = Definition(
-            title,
-            _weakly(self.rule),
-            self.hyperparameters,
-            self.accumulators,
-            window,
-            generator.current().seed,
-        )
-        rate = RateSource(learning_rate)
-        self._engine = Engine(definition, self._groups, rate, _weakly(self.multipliers))
-        self._scaling: tuple[LossScale | None, bool] = (None, True)
+        self._rate = RateSource(learning_rate)
+        seed = generator.current().seed
+        self._custody = Custody(Engine(definition, self._groups, self._rate, seed))
         self._function: UpdateFunction | None = None
         self.state: Tensors | None = None
         """The first state for `get_function`, set by `init`. `step` has a state of its own."""
@@ -136,21 +135,10 @@ class Optimizer:
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         depend_on(self._groups, "layout_changes")
-        if gradients or self._engine.route is not None:  # other ranks wait for this one
-            apply_write(
-                FUSED_UPDATE,
-                gradients,
-                update=Update(self._engine, parameters, self, *self._scaling),
-            )
-
-    @contextmanager
-    def _under_scale(self, scale: LossScale | None, still_scaled: bool) -> Iterator[None]:
-        """Have the body's steps check, and perhaps unscale, their gradients."""
-        self._scaling = (scale, still_scaled)
-        try:
-            yield
-        finally:
-            self._scaling = (None, True)
+        if gradients or self._custody.claim is not None:  # other ranks wait for this one
+            whose, scaling = _scaled.get()
+            update = Update(self._custody, parameters, self, scaling if whose is self else UNSCALED)
+            apply_write(FUSED_UPDATE, gradients, update=update)
 
     def minimize(
         self,
@@ -174,12 +162,18 @@ class Optimizer:
         pairs = dict(parameter_gradients(loss, listed, left_out))
         members = self._groups.members
         if strangers := [p for p in pairs if p not in members]:
-            if self._adopts:
+            if self._groups.adopts:
                 self.add_param_group({"params": strangers})
             elif listed is not None:
                 raise ValueError("minimize was given a parameter that this optimizer does not have")
         if listed is None:  # as in step(), a gradient from an earlier backward() counts too
             pairs.update(parameter_gradients(loss, members, left_out))
+        if self._custody.claim is None and not any(p in members for p in pairs):
+            warnings.warn(
+                "minimize updates nothing: the loss depends on no trainable parameter of this "
+                "optimizer",
+                stacklevel=users_frame()[1],
+            )
         # Others' gradients go along, so that a recorded update serves a group that is added later.
         self._apply(list(pairs), list(pairs.values()))
         return [], [(p, pairs[p]) for p in members if p in pairs]
@@ -195,45 +189,40 @@ class Optimizer:
     @property
     def param_groups(self) -> tuple[ParamGroup, ...]:
         """The groups, as dicts. Setting a number in one acts from the next step, in both modes."""
-        return tuple(self._groups.groups)
+        return self._groups.as_tuple
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters with options of their own. They follow the rate, and start at step 1."""
-        with self._engine.stepping:
+        with self._custody.engine.lock:
             self._groups.add(param_group)
-            if self._engine.route is not None:
-                self._engine.route.admit()
+        if (claim := self._custody.claim) is not None and claim.wrapper is not None:
+            claim.wrapper.admit()
 
     def get_lr(self) -> float:
         """Return the rate of the next step, before any group's or parameter's multiplier."""
         refuse_in_capture("get_lr()", "Call it outside.")
-        return float(self._engine.rate.current())
+        return float(self._rate.current())
 
     def set_lr(self, value: float | Tensor) -> None:
         """Set the rate, for programs that are already recorded too."""
         refuse_in_capture("set_lr()", "Call it outside, or step a scheduler inside.")
-        if self._engine.rate.scheduler is not None:
+        if self._rate.scheduler is not None:
             raise RuntimeError("a scheduler sets this optimizer's rate; use set_lr_scheduler")
-        self._engine.rate.given = RATE.checked("learning_rate", value)
+        self._rate.set(RATE.checked("learning_rate", value))
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
         """Take the rate from a scheduler from now on."""
         refuse_in_capture("set_lr_scheduler()", "Call it outside.")
         if not isinstance(scheduler, LRScheduler):
             raise TypeError(f"scheduler must be an LRScheduler, got {scheduler!r}")
-        self._engine.rate.given = scheduler
-
-    @property
-    def _kind(self) -> str:
-        """The name of the class that has the rule, so that a preset's state loads into it."""
-        return next(kind.__name__ for kind in type(self).__mro__ if "rule" in vars(kind))
+        self._rate.set(scheduler)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each parameter and of the scheduler. The tensors are not copies.
 
         Sharded state is gathered into whole copies on the host, so all ranks must call this.
         """
-        return snapshot.take(self._engine, self._kind)
+        return saving.take(self._custody.engine)
 
     def set_state_dict(
         self, state_dict: Mapping[str, Any], *, strict: bool = True
@@ -247,7 +236,7 @@ class Optimizer:
             The keys that were not loaded, and the saved keys that were not used.
         """
         refuse_in_capture("set_state_dict()", "Call it outside.")
-        return snapshot.restore(self._engine, self._kind, state_dict, strict=strict)
+        return saving.restore(self._custody.engine, state_dict, strict=strict)
 
     def init(self, params: Any) -> Self:
         """Prepare `get_function` for these tensors or `InputSpec`s, set `state`, and return self.
@@ -260,7 +249,7 @@ class Optimizer:
         >>> params[0].item(), [tensor.item() for tensor in state]
         (-1.0, [1, 4.0])
         """
-        self._function = UpdateFunction(params, self._engine, self)
+        self._function = UpdateFunction.like(params, self._custody.engine, self)
         self.state = self._function.initial_state
         return self
 
@@ -270,28 +259,39 @@ class Optimizer:
             raise RuntimeError("call init(params) before get_function()")
         return self._function
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "an optimizer is bound to its parameters' memory, and cannot be copied or pickled. "
-            "Build another, and give it this one's state_dict()."
-        )
-
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
-        return report.explain(self._engine)
+        return report.explain(self._custody.engine)
 
     def kernel_sources(self, target: str = "llvm") -> dict[str, str]:
         """Return `{name: text}` for each kernel of a step, in "llvm" or "cuda", on any machine."""
-        return report.kernel_sources(self._engine, target)
+        return report.kernel_sources(self._custody.engine, target)
 
 
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a method without its hold on the optimizer, so that no cycle keeps the state alive."""
-    if not hasattr(method, "__self__"):
-        return method
-    found: Callable[[], Any] = weakref.WeakMethod(method)
+class _Borrowed:
+    """An optimizer's methods without a hold on it, so that no cycle keeps its state alive."""
 
-    def call(*args: Any) -> Any:
-        return found()(*args)
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
 
-    return call
+    def rule(self, *arguments: Any) -> Any:
+        return self._optimizer().rule(*arguments)
+
+    def multipliers(self, parameter: Tensor) -> Any:
+        return self._optimizer().multipliers(parameter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Borrowed, (self._optimizer(),)
+
+
+def custody_of(optimizer: Optimizer) -> Custody:
+    """Return an optimizer's engine and the claim on it, for the packages that drive it."""
+    return optimizer._custody
+
+
+def under_scale(optimizer: Optimizer, scaling: Scaling) -> Scope:
+    """Return the scope in which an optimizer's updates get `scaling` as their argument.
+
+    Users override `step` and `minimize`, so those two cannot take it themselves.
+    """
+    return Scope((_scaled, (optimizer, scaling)))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from dualopt.eager.dispatch import EAGER, apply_write, in_mode
 from dualopt.eager.ops.creation import clone, to_tensor, zeros
@@ -16,9 +16,12 @@ from dualopt.graph.replay import replay
 from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import INT64
-from dualopt.optimizer.engine import FUSED_UPDATE, Engine, Update
-from dualopt.optimizer.gate import scalar
 from dualopt.optimizer.groups import Groups
+from dualopt.optimizer.state.layout import MASTER, SEEN, STEP
+from dualopt.optimizer.state.store import scalar
+from dualopt.optimizer.step.custody import Custody
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.op import FUSED_UPDATE, Update
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 
@@ -53,11 +56,12 @@ def _engine_for(copies: Mapping[Tensor, Any], source: Engine) -> Engine:
         own = [(m.key, copy) for copy, m in members.items() if m is not None and m.group == number]
         groups.add({"params": own, **group.own_options})
     groups.add({"params": [copy for copy, member in members.items() if member is None]})
-
-    def multipliers(copy: Tensor) -> Mapping[str, float]:
-        return source.multipliers(copies[copy] if isinstance(copies[copy], Tensor) else copy)
-
-    return Engine(source.definition, groups, source.rate, multipliers)
+    multipliers = {
+        copy: source.multipliers(original if isinstance(original, Tensor) else copy)
+        for copy, original in copies.items()
+        if not copy.stop_gradient
+    }
+    return Engine(source.definition, groups, source.rate, source.seed, multipliers=multipliers)
 
 
 class UpdateFunction:
@@ -67,22 +71,29 @@ class UpdateFunction:
     fused update on them, and copies them out. Under a `program_guard`, it appends those ops.
     """
 
-    def __init__(self, params: Any, source: Engine, optimizer: object) -> None:
+    @classmethod
+    def like(cls, params: Any, source: Engine, optimizer: object) -> Self:
+        """Return the function for tensors or specs like `params`, with the options of `source`."""
         originals = _listed(params)
-        if not originals or len({id(p) for p in originals if isinstance(p, Tensor)}) < sum(
-            isinstance(p, Tensor) for p in originals
-        ):
+        tensors = [given for given in originals if isinstance(given, Tensor)]
+        if not originals or len(set(tensors)) < len(tensors):
             raise ValueError("init needs at least one parameter, and each of them once")
         with in_mode(EAGER):
-            self._params = [_working_copy(given) for given in originals]
-        self._engine = _engine_for(dict(zip(self._params, originals, strict=True)), source)
-        self._engine.prepare([p for p in self._params if p.trainable])
+            copies = [_working_copy(given) for given in originals]
+        if not (trainable := [copy for copy in copies if copy.trainable]):
+            raise ValueError("init needs a trainable parameter, but all are frozen (stop_gradient)")
+        engine = _engine_for(dict(zip(copies, originals, strict=True)), source)
+        engine.plan_for(trainable)
+        return cls(copies, engine, optimizer)
+
+    def __init__(self, params: list[Parameter], engine: Engine, optimizer: object) -> None:
+        self._params, self._engine, self._optimizer = params, engine, optimizer
         self._calling = threading.Lock()
 
         states = [self._engine.store.of(p) for p in self._params]
         names = dict.fromkeys(name for state in states for name in state)
-        derived = ("step", "seen")  # each is a function of num_steps
-        order = sorted((name for name in names if name not in derived), key=lambda n: n == "master")
+        derived = (STEP, SEEN)  # each is a function of num_steps
+        order = sorted((name for name in names if name not in derived), key=lambda n: n == MASTER)
         self._buffers = [state[name] for name in order for state in states if name in state]
         self._counts, self._seen = ([s[name] for s in states if name in s] for name in derived)
         with in_mode(EAGER):
@@ -96,29 +107,25 @@ class UpdateFunction:
                 kind: [data(f"{kind}{at}", t.shape, t.dtype) for at, t in enumerate(tensors)]
                 for kind, tensors in kinds.items()
             }
-            self._outputs = self._record(*self._inputs.values(), optimizer=optimizer)
+            self._outputs = self._record(*self._inputs.values())
 
     def _record(
-        self,
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: Sequence[Tensor],
-        *,
-        optimizer: object,
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], state: Sequence[Tensor]
     ) -> list[Tensor]:
-        num_steps, window = state[0], self._engine.definition.window
+        num_steps, steps = state[0], self._engine.definition.accumulate_steps
         for value, buffer in zip(
             [*params, *state[1:]], [*self._params, *self._buffers], strict=True
         ):
             assign(value, buffer)
-        updates = num_steps // window if window > 1 else num_steps
+        updates = num_steps // steps if steps > 1 else num_steps
         for count in self._counts:
             assign(updates, count)
-        if window > 1:
-            calls = assign(num_steps % window, self._engine.window().calls)
+        if steps > 1:
+            calls = assign(num_steps % steps, self._engine.gate_state().calls)
             for seen in self._seen:
                 assign(calls > 0, seen)
-        apply_write(FUSED_UPDATE, grads, update=Update(self._engine, self._params, optimizer))
+        update = Update(Custody(self._engine), self._params, self._optimizer)
+        apply_write(FUSED_UPDATE, grads, update=update)
         return [*map(clone, self._params), num_steps + 1, *map(clone, self._buffers)]
 
     def _bound(self, kind: str, given: Any) -> dict[Tensor, Tensor]:
@@ -151,3 +158,10 @@ class UpdateFunction:
         with self._calling, no_grad():
             outputs = replay(self.program, inputs, self._outputs)
         return tuple(outputs[: len(self._params)]), tuple(outputs[len(self._params) :])
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._params, self._engine, self._optimizer, self.initial_state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        UpdateFunction.__init__(self, *state[:3])  # a program cannot be copied, so record it again
+        self.initial_state = state[3]

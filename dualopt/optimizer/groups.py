@@ -8,22 +8,11 @@ from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.tensor import Revision, Tensor
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import FLOATS
+from dualopt.kernels.locks import cached_property
 from dualopt.nn.clip import GradientClip
+from dualopt.optimizer.declarations import SHARED_OPTIONS, Declared
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import L2Decay, Regularizer
-
-Declared = Mapping[str, Number | Choice]
-
-SHARED_OPTIONS: Declared = {
-    "multi_precision": Choice(False),
-    "stochastic_rounding": Choice(False),
-    "optim_bits": Choice(32),
-    "min_8bit_size": Choice(4096, at_least=0),
-    "block_wise": Choice(True),
-    "percentile_clipping": Choice(100, at_least=0, at_most=100),
-    "maximize": Choice(False),
-}
-"""What every optimizer and group takes, beside the rate, the clip and the decay."""
 
 
 def as_regularizer(value: Any, what: str = "weight_decay") -> Regularizer | None:
@@ -93,15 +82,12 @@ class ParamGroup(MutableMapping[str, Any]):
             raise ValueError(f"a group's {name!r} is fixed when the group is added")
         checked = checked_option(self._owner.declared, name, value)
         regrouped = name == "grad_clip" and not self.has_own_clip
-        if regrouped or (
-            name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
-        ):
-            self._owner.layout_changes += 1
-        if name in self.unused and not _is_zero(checked):
+        retyped = name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
+        now_used = name in self.unused and not _is_zero(checked)
+        if now_used:
             self.unused.remove(name)
-            self._owner.layout_changes += 1
         self._own[name] = checked
-        self._owner.changes += 1
+        self._owner.note_change(of_signatures=regrouped or retyped or now_used)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("a group's options can be set, but not removed")
@@ -133,6 +119,8 @@ class Member(NamedTuple):
     key: str
     """Its name in a state dict: the name that the user gave, or else its position."""
     group: int
+    position: int
+    """Its place among all the optimizer's parameters."""
 
 
 def _listed(given: Any, what: str) -> list[Any]:
@@ -159,9 +147,16 @@ def _named(item: Any) -> tuple[str | None, Tensor]:
 
 
 class Groups:
-    """An optimizer's groups, and its members in order."""
+    """An optimizer's groups, and its members in order.
 
-    def __init__(self, declared: Declared, options: Mapping[str, Any]) -> None:
+    Args:
+        adopts: Whether the optimizer was given no parameters, and takes those that it meets.
+    """
+
+    def __init__(
+        self, declared: Declared, options: Mapping[str, Any], *, adopts: bool = False
+    ) -> None:
+        self.adopts = adopts
         self.declared = {**declared, **SHARED_OPTIONS}
         defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
         defaults |= {name: kind.default for name, kind in self.declared.items()}  # type: ignore[misc]
@@ -174,10 +169,29 @@ class Groups:
         _check_storage(self.defaults)
         self.groups: list[ParamGroup] = []
         self.members: dict[Tensor, Member] = {}
-        self.parameters: list[Tensor] = []
+        self._keys: set[str] = set()
         self.changes = 0
+        """Counts all changes of options."""
+        self.signature_changes = 0
+        """Counts those that need other kernels, not just other numbers."""
         self.layout_changes = 0
-        """Counts the changes that need other kernels or rows, not just other numbers."""
+        """Counts those, and the groups that were added."""
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        """The members' parameters. Adding a group makes a new list, so identity tells it apart."""
+        return list(self.members)
+
+    @cached_property
+    def as_tuple(self) -> tuple[ParamGroup, ...]:
+        """The groups, for users."""
+        return tuple(self.groups)
+
+    def note_change(self, *, of_signatures: bool) -> None:
+        """Count a change of some option."""
+        self.changes += 1
+        self.signature_changes += of_signatures
+        self.layout_changes += of_signatures
 
     def set_default(self, name: str, value: Any) -> None:
         """Change a flag for each group that does not set it."""
@@ -185,7 +199,7 @@ class Groups:
         for options in (defaults, *(defaults | group.own_options for group in self.groups)):
             _check_storage(options)
         self.defaults = defaults
-        self.layout_changes += 1
+        self.note_change(of_signatures=True)
 
     def add_all(self, parameters: Any) -> None:
         """Add what the user passed as `parameters`: one list of parameters, or a list of groups."""
@@ -200,7 +214,7 @@ class Groups:
         if not isinstance(group, Mapping) or "params" not in group:
             raise ValueError("a group must be a dict with its parameters under 'params'")
         given = group["params"]
-        keys = {member.key for member in self.members.values()}
+        keys: set[str] = set()
         new: dict[Tensor, Member] = {}
         for name, tensor in map(
             _named, [given] if isinstance(given, Tensor) else _listed(given, "params")
@@ -208,16 +222,19 @@ class Groups:
             if tensor in self.members:
                 raise ValueError(f"parameter {self.members[tensor].key!r} is in two groups")
             if tensor not in new:  # tied weights are listed twice, and updated once
-                key = str(len(self.members) + len(new)) if name is None else name
-                if key in keys:
+                position = len(self.members) + len(new)
+                key = str(position) if name is None else name
+                if key in keys or key in self._keys:
                     raise ValueError(
                         f"two parameters have the name {key!r}, which keys their state"
                     )
                 keys.add(key)
-                new[tensor] = Member(tensor, key, len(self.groups))
+                new[tensor] = Member(tensor, key, len(self.groups), position)
         own = {name: value for name, value in group.items() if name != "params"}
         self.groups.append(ParamGroup(self, list(new), own))
         self.members.update(new)
-        self.parameters = list(self.members)
+        self._keys |= keys
+        for cached in ("parameters", "as_tuple"):
+            vars(self).pop(cached, None)
         self.layout_changes += 1
         Revision.number += 1  # a recorded update may now write more parameters

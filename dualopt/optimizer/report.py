@@ -1,17 +1,17 @@
 """What an optimizer would launch, as a report and as source text. Neither allocates any state."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.optimizer.engine import Engine
-from dualopt.optimizer.gate import GLOBAL_NORM, gate
-from dualopt.optimizer.plan import by_signature
-from dualopt.optimizer.rows import Row
-from dualopt.optimizer.tracing import Signature, Traced
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.gate import GLOBAL_NORM, gate
+from dualopt.optimizer.step.signature import NO_CLIP, Signature, Target
+from dualopt.optimizer.step.tracing import Traced
 
 _RENDERERS: dict[str, Callable[[Kernel], str]] = {
     "llvm": lambda kernel: llvm.render(kernel, host()),
@@ -19,8 +19,8 @@ _RENDERERS: dict[str, Callable[[Kernel], str]] = {
 }
 
 
-def _rows(engine: Engine) -> list[Row]:
-    return [engine.row(m) for p, m in engine.groups.members.items() if not p.stop_gradient]
+def _targets(engine: Engine) -> list[Target]:
+    return [engine.target(m) for p, m in engine.groups.members.items() if not p.stop_gradient]
 
 
 def _kernels(traced: Traced) -> list[Kernel]:
@@ -28,35 +28,24 @@ def _kernels(traced: Traced) -> list[Kernel]:
     return [*before, *filter(None, [traced.ranking]), *traced.update.kernels]
 
 
-def label(signature: Signature) -> str:
-    flags = {
-        "masters": signature.master,
-        "8-bit": signature.eight_bit,
-        "stochastic rounding": signature.stochastic,
-        f"percentile {signature.percentile}": signature.percentile < 100,
-        "maximize": signature.maximize,
-    }
-    parts = [signature.dtype.name, *(flag for flag, is_set in flags.items() if is_set)]
-    parts += [kind.__name__ for kind in (signature.clip, signature.decay) if kind is not None]
-    parts += [
-        name if value is True else f"{name}={value}"
-        for name, value in signature.choices
-        if value is not False and value is not None
-    ]
-    return ", ".join(parts)
+def _by_signature(targets: list[Target]) -> dict[Signature, list[Target]]:
+    alike = defaultdict(list)
+    for target in targets:
+        alike[target.signature].append(target)
+    return alike
 
 
 def kernels(engine: Engine) -> dict[str, Kernel]:
     """Return each distinct kernel of a step, under a name for people."""
-    rows = _rows(engine)
+    targets = _targets(engine)
     found: dict[Kernel, str] = {}
-    for signature in by_signature(rows):
+    for signature in _by_signature(targets):
         for kernel in _kernels(engine.traced(signature)):
-            found.setdefault(kernel, f"{kernel.name} [{label(signature)}]")
-    if any(row.clip_scope is not None for row in rows):
+            found.setdefault(kernel, f"{kernel.name} [{signature}]")
+    if any(target.global_clip != NO_CLIP for target in targets):
         found[GLOBAL_NORM] = GLOBAL_NORM.name
-    if engine.scaled or engine.definition.window > 1:
-        found[gate(engine.definition.window, scaled=engine.scaled)] = "gate"
+    if engine.scaled or engine.definition.accumulate_steps > 1:
+        found[gate(engine.definition.accumulate_steps, scaled=engine.scaled)] = "gate"
     return {name: kernel for kernel, name in found.items()}
 
 
@@ -83,26 +72,26 @@ def _traffic(kernel: Kernel) -> tuple[int, int]:
 
 def bytes_moved(engine: Engine) -> int:
     """Return how many bytes a step's passes over the elements read and write."""
-    return _moved(engine, _rows(engine))
+    return _moved(engine, _targets(engine))
 
 
-def _moved(engine: Engine, rows: list[Row]) -> int:
+def _moved(engine: Engine, targets: list[Target]) -> int:
     return sum(
-        sum(_traffic(kernel)) * row.share.tensor._data.size
-        for row in rows
-        for kernel in filter(_is_pass, _kernels(engine.traced(row.signature)))
+        sum(_traffic(kernel)) * target.shard.tensor._data.size
+        for target in targets
+        for kernel in filter(_is_pass, _kernels(engine.traced(target.signature)))
     )
 
 
 def explain(engine: Engine) -> str:
     """Return a report of a step's launches, the bytes that they move, and the state's size."""
-    rows = _rows(engine)
+    targets = _targets(engine)
     lines, state = [], 0
-    for signature, chosen in by_signature(rows).items():
+    for signature, chosen in _by_signature(targets).items():
         traced = engine.traced(signature)
-        shapes = [rows[at].share.tensor._shape for at in chosen]
+        shapes = [target.shard.tensor._shape for target in chosen]
         values = sum(map(math.prod, shapes))
-        lines.append(f"  {label(signature)}: {len(chosen):,} tensors, {values:,} values")
+        lines.append(f"  {signature}: {len(chosen):,} tensors, {values:,} values")
         for kernel in filter(_is_pass, _kernels(traced)):
             read, written = _traffic(kernel)
             lines.append(
@@ -111,11 +100,11 @@ def explain(engine: Engine) -> str:
             )
         small = sum(not _is_pass(kernel) for kernel in _kernels(traced))
         lines.append(f"    small launches, on a few numbers for each tensor or block: {small}")
-        for name, field in traced.fields.items():
-            size = sum(math.prod(field.shape(shape)) for shape in shapes) * field.dtype.itemsize
+        for name, spec in traced.layout.arrays.items():
+            size = sum(math.prod(spec.shape(shape)) for shape in shapes) * spec.dtype.itemsize
             state += size
-            lines.append(f"    state {name}: {field.dtype.name}, {_bytes(size)}")
-    values = sum(row.share.tensor.size for row in rows)
-    heading = f"{engine.definition.name}: {len(rows):,} tensors, {values:,} values"
-    total = f"  a step moves {_bytes(_moved(engine, rows))}; the state takes {_bytes(state)}"
+            lines.append(f"    state {name}: {spec.dtype.name}, {_bytes(size)}")
+    values = sum(target.shard.tensor.size for target in targets)
+    heading = f"{engine.definition.name}: {len(targets):,} tensors, {values:,} values"
+    total = f"  a step moves {_bytes(_moved(engine, targets))}; the state takes {_bytes(state)}"
     return "\n".join([heading, *lines, f"{total} ({state / max(values, 1):.2f} bytes per value)"])

@@ -1,6 +1,6 @@
-"""Flat buckets, in which each rank gets the terms of its share, and hands out the result.
+"""Flat buckets, in which each rank gets the terms of its shard, and hands out the result.
 
-A bucket has one slot for each rank. The slots of all buckets, end to end, hold that rank's share
+A bucket has one slot for each rank. The slots of all buckets, end to end, hold that rank's shard
 of each tensor. Sums are done by our own kernel, since MPI promises no order and has no bfloat16.
 """
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dualopt.kernels.device import Device, HostArray
 from dualopt.kernels.dtypes import UINT8, DType
 from dualopt.kernels.launch import Array
-from dualopt.optimizer.placement import span_of
+from dualopt.optimizer.state.placement import span_of
 from dualopt.parallel import world as mpi
 from dualopt.parallel.sums import add_up, copy_all
 
@@ -47,7 +47,7 @@ class _Bucket(NamedTuple):
 def _slots(
     forms: Sequence[Form], rank: int, ranks: int, room: int
 ) -> list[tuple[list[_Part], int]]:
-    """Lay a rank's shares into slots of `room` bytes: each slot's parts, and its bytes in use."""
+    """Lay a rank's shards into slots of `room` bytes: each slot's parts, and its bytes in use."""
     slots, parts, used = [], list[_Part](), 0
     for at, form in enumerate(forms):
         span = span_of(form.key, form.size, rank, ranks)
@@ -83,7 +83,7 @@ class Exchange:
         self._buffers = [device.empty((0,), UINT8)] * 2
         self._others = [rank for rank in range(world.size) if rank != world.rank]
 
-    def share(self, form: Form) -> slice:
+    def shard(self, form: Form) -> slice:
         """Return this rank's elements of a tensor."""
         return span_of(form.key, form.size, self._world.rank, self._world.size)
 
@@ -98,16 +98,16 @@ class Exchange:
         shape = (part.span.stop - part.span.start,)
         return self._device.carve(buffer, start, shape, forms[part.at].dtype)
 
-    def sum_shares(
+    def sum_shards(
         self,
         forms: tuple[Form, ...],
         own: Sequence[Array | None],
         weights: HostArray,
-        shares: Sequence[Array],
+        shards: Sequence[Array],
     ) -> None:
-        """Fill this rank's `shares` with the weighted sums of all ranks' `own`, in rank order."""
+        """Fill this rank's `shards` with the weighted sums of all ranks' `own`, in rank order."""
         device, me = self._device, self._world.rank
-        firsts = [self.share(form).start for form in forms]
+        firsts = [self.shard(form).start for form in forms]
 
         def given(part: _Part) -> Array | None:
             return None if (array := own[part.at]) is None else array[part.span]
@@ -124,13 +124,13 @@ class Exchange:
                 for rank in range(self._world.size)
             ]
             outs = [
-                shares[at][span.start - firsts[at] : span.stop - firsts[at]]
+                shards[at][span.start - firsts[at] : span.stop - firsts[at]]
                 for at, span, _ in parts
             ]
             add_up(device, outs, terms, weights[:, [part.at for part in parts]])
 
     def gather(self, forms: tuple[Form, ...], wholes: Sequence[Array]) -> None:
-        """Fill each array's other shares from the ranks that own them."""
+        """Fill each array's other shards from the ranks that own them."""
         device, me = self._device, self._world.rank
         for bucket in _buckets(forms, self._world.size, mpi.BUCKET_BYTES):
             slots = self._buffer(0, bucket)

@@ -1,6 +1,7 @@
 """Combining replicas' tensors: first those of this process, in order, and then the ranks'."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -17,12 +18,15 @@ from dualopt.parallel.world import World
 Terms: TypeAlias = Sequence[Sequence[Tensor | None]]
 """For each replica, its tensor of each key, or None where it has none."""
 Weighing: TypeAlias = Literal["sum", "batch", "given"]
-"""Whether a term counts once, by its part of all rows, or by its part of the rows that have one."""
+"""Whether a term counts once, by its part of all samples, or of the samples that have one."""
 
 
 def form_of(key: str, tensor: Tensor) -> Form:
     """Return how the ranks know a tensor."""
     return Form(key, tensor._data.shape, tensor._data.size, tensor._dtype)
+
+
+_described = lru_cache(maxsize=1 << 16)(Form.__str__)
 
 
 def dense_on(device: Device, tensor: Tensor) -> Array:
@@ -54,6 +58,11 @@ class Reducer:
         self.exchange = None if self.world is None else Exchange(device, self.world)
         self._buffers: dict[tuple[str, Form, int], Array] = {}
 
+    def beside(self, tensor: Tensor) -> Tensor:
+        """Return a tensor if it lies on this device, or else a copy that does."""
+        device = self.device
+        return tensor if tensor._device is device else Tensor(dense_on(device, tensor), device)
+
     def _buffer(self, use: str, form: Form, size: int) -> Array:
         if (use, form, size) not in self._buffers:
             self._buffers[use, form, size] = self.device.zeros((size,), form.dtype)
@@ -72,25 +81,29 @@ class Reducer:
         self,
         forms: Sequence[Form],
         terms: Terms,
-        rows: Sequence[float],
+        samples: Sequence[float],
         weighing: Weighing,
         *,
-        shares: bool = False,
+        shards: bool = False,
     ) -> dict[str, Array]:
-        """Return the sum of each key for which some replica with rows has a term.
+        """Return the sum of each key for which some replica with samples has a term.
 
-        The arrays hold until the next call. With `shares`, they are this rank's flat share alone.
+        The arrays hold until the next call. With `shards`, they are this rank's flat shard alone.
         """
         for own in terms:
             for form, term in zip(forms, own, strict=True):
                 if term is not None and (term._shape, term._dtype) != (form.shape, form.dtype):
                     raise ValueError(f"the replicas hold {form}, but got {form_of(form.key, term)}")
-        counts = np.array(rows, float) if weighing != "sum" else np.array(rows, bool).astype(float)
+        counts = (
+            np.array(samples, float) if weighing != "sum" else np.array(samples, bool).astype(float)
+        )
         given = np.array([[term is not None for term in own] for own in terms], bool)
         held = counts[:, None] * given
         by_rank = np.append(held.sum(0), counts.sum())[None]
         if self.world is not None:
-            self.world.meet(f"a sum of tensors, weighed by {weighing!r}", list(map(str, forms)))
+            self.world.meet(
+                f"a sum of tensors, weighed by {weighing!r}", list(map(_described, forms))
+            )
             by_rank = self.world.table(by_rank[0])
         wanted = np.flatnonzero(by_rank[:, :-1].any(0)).tolist()
         held, by_rank, total = held[:, wanted], by_rank[:, wanted], by_rank[:, -1].sum()
@@ -108,12 +121,12 @@ class Reducer:
                 sums = self._local(chosen, arrays, _quotient(held, whole))
             elif weighing == "sum":
                 summed = self._local(chosen, arrays, held)
-                sums = self._across(self.exchange, chosen, summed, by_rank > 0, shares=shares)
+                sums = self._across(self.exchange, chosen, summed, by_rank > 0, shards=shards)
             else:
                 summed = self._local(chosen, arrays, _quotient(held, held.sum(0)))
                 weights = _quotient(by_rank, whole)
-                sums = self._across(self.exchange, chosen, summed, weights, shares=shares)
-            if not (shares and self.exchange):
+                sums = self._across(self.exchange, chosen, summed, weights, shards=shards)
+            if not (shards and self.exchange):
                 sums = [total.reshape(form.shape) for form, total in zip(chosen, sums, strict=True)]
         return {form.key: total for form, total in zip(chosen, sums, strict=True)}
 
@@ -124,14 +137,14 @@ class Reducer:
         own: Sequence[Array | None],
         weights: HostArray,
         *,
-        shares: bool,
+        shards: bool,
     ) -> list[Array]:
-        spans = list(map(exchange.share, forms))
-        sizes = (s.stop - s.start if shares else f.size for f, s in zip(forms, spans, strict=True))
+        spans = list(map(exchange.shard, forms))
+        sizes = (s.stop - s.start if shards else f.size for f, s in zip(forms, spans, strict=True))
         outs = [self._buffer("all", form, size) for form, size in zip(forms, sizes, strict=True)]
-        filled = outs if shares else [out[span] for out, span in zip(outs, spans, strict=True)]
-        exchange.sum_shares(forms, own, weights, filled)
-        if not shares:
+        filled = outs if shards else [out[span] for out, span in zip(outs, spans, strict=True)]
+        exchange.sum_shards(forms, own, weights, filled)
+        if not shards:
             exchange.gather(forms, outs)
         return outs
 
@@ -141,8 +154,9 @@ class Reducer:
         if self.world is not None:
             self.world.meet(doing, [str(form_of(*item)) for item in named.items()])
             for key, tensor in named.items():
-                self.world.broadcast(host := tensor.numpy())
-                if host.tobytes() != tensor.numpy().tobytes():
+                before = (host := tensor.numpy()).tobytes()
+                self.world.broadcast(host)
+                if host.tobytes() != before:
                     overwrite(tensor, CPU, host)
                     changed.append(key)
         return changed

@@ -32,9 +32,9 @@ def _kernel(dtype: DType, count: int) -> Kernel:
 @lru_cache(maxsize=256)
 def _runner(device: Device, forms: tuple[tuple[int, DType], ...], count: int) -> Runner:
     """Return the runner whose live words are a column for each slot, one after another."""
-    rows: dict[DType, list[int]] = defaultdict(list)
+    entries: dict[DType, list[int]] = defaultdict(list)
     for at, (_, dtype) in enumerate(forms):
-        rows[dtype].append(at)
+        entries[dtype].append(at)
     starts = {name: len(forms) * k for k, name in enumerate(_slot_names(count))}
     return device.runner(
         [
@@ -43,7 +43,7 @@ def _runner(device: Device, forms: tuple[tuple[int, DType], ...], count: int) ->
                 np.array([forms[at][0] for at in chosen], np.int64),
                 {name: Live([start + at for at in chosen]) for name, start in starts.items()},
             )
-            for dtype, chosen in rows.items()
+            for dtype, chosen in entries.items()
         ]
     )
 

@@ -1,125 +1,132 @@
 """A team: replicas of one model, here and on other ranks, that take each step together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from dualopt.eager.dispatch import mark_written
-from dualopt.eager.interrupts import uninterrupted
 from dualopt.eager.tensor import Tensor, tick
+from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.launch import Array
-from dualopt.kvstore.store import KVStore
-from dualopt.optimizer.base import Optimizer
-from dualopt.optimizer.engine import Engine
-from dualopt.optimizer.gate import LossScale
-from dualopt.optimizer.placement import Placement
-from dualopt.optimizer.snapshot import copy_state
+from dualopt.optimizer.state.placement import IN_PLACE, Placement
+from dualopt.optimizer.state_dict import moved, twin
+from dualopt.optimizer.step.custody import Claim, Custody
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.gate import UNSCALED, LossScale, Scaling
+from dualopt.parallel.agreement import SameStep, SameWeights, agreed_seed
 from dualopt.parallel.reducer import Reducer, Weighing, dense_on, form_of, overwrite
-from dualopt.parallel.server import Server, Taken, agree, place
+from dualopt.parallel.server import Server
 
 Named: TypeAlias = Mapping[str, Tensor]
 
 
-class _OnStore:
-    """The store updates its values, and the replicas pull them."""
+class _OnServer:
+    """A server updates its values, and the replicas pull them."""
 
-    def __init__(
-        self, optimizer: Optimizer, members: Named, replicas: Sequence[Named], store: KVStore
-    ) -> None:
-        store._values |= {key: store._beside(parameter) for key, parameter in members.items()}
-        self._server: Server = store._serve(optimizer, members)
-        self._replicas, self._pulled_at = replicas, tick()
+    def __init__(self, server: Server, replicas: Sequence[Named]) -> None:
+        self._server, self._replicas, self._pulled_at = server, replicas, tick()
 
-    def step(self, sums: Mapping[str, Array], scale: LossScale | None, still_scaled: bool) -> None:
+    def step(self, sums: Mapping[str, Array], scaling: Scaling) -> None:
         values = self._server.values
         for key, parameter in self._server.members.items():
             if parameter._memory.written > self._pulled_at:  # as by loading weights
                 overwrite(values[key], parameter._device, parameter._data)
-        for key in self._server.step(sums, scale, still_scaled):
+        for key in self._server.step(sums, scaling):
             for replica in self._replicas:
                 overwrite(replica[key], values[key]._device, values[key]._data)
         self._pulled_at = tick()
 
 
 class _OnReplicas:
-    """Each replica updates itself, with a state of its own."""
+    """Each replica updates itself, with an engine of its own."""
 
     def __init__(
-        self, optimizer: Optimizer, members: Named, replicas: Sequence[Named], reducer: Reducer
+        self,
+        custody: Custody,
+        claim: Claim | None,
+        members: Named,
+        replicas: Sequence[Named],
+        reducer: Reducer,
     ) -> None:
+        self._custody, self._claim = custody, claim
         self._members, self._replicas, self._device = members, replicas, reducer.device
-        self._engine = engine = optimizer._engine
-        agree(optimizer, reducer.world)
-        place(engine, Placement())
-        self._placement = engine.placement
-        engine.route = Taken() if len(replicas) > 1 or reducer.world else None
-        self._twins = [engine.twin() for _ in replicas[1:]]
-        self._scales: dict[Engine, LossScale] = {}
+        engine = moved(custody.engine, IN_PLACE, agreed_seed(custody.engine, reducer.world))
+        self._same_step = None if reducer.world is None else SameStep(engine, reducer.world)
+        self._twins: list[Engine] = []
+        self._scales: dict[int, LossScale] = {}
         self._loads: int | None = None
+        custody.hand_over(engine, claim)
 
-    def _scale_of(self, twin: Engine, scale: LossScale | None) -> LossScale | None:
-        """Return a twin's own copy of the loss scale, whose flags nobody reads."""
-        if scale is None:
-            return None
-        if twin not in self._scales:
-            self._scales[twin] = LossScale(*(t.clone() for t in vars(scale).values()))
-        self._scales[twin].scale.set_value(scale.scale)
-        return self._scales[twin]
+    def _scaling_of(self, replica: int, scaling: Scaling) -> Scaling:
+        """Return a replica's scaling. All but the first have a copy, whose flags nobody reads."""
+        if not replica or (scale := scaling.loss_scale) is None:
+            return scaling
+        if replica not in self._scales:
+            self._scales[replica] = LossScale(*(t.clone() for t in vars(scale).values()))
+        self._scales[replica].scale.set_value(scale.scale)
+        return scaling._replace(loss_scale=self._scales[replica])
 
-    def step(self, sums: Mapping[str, Array], scale: LossScale | None, still_scaled: bool) -> None:
-        engine, members = self._engine, self._members
-        if engine.placement is not self._placement and (self._twins or engine.route):
-            raise RuntimeError("this optimizer has since been given to something else")
-        if self._loads != engine.loads:
-            for twin, replica in zip(self._twins, self._replicas[1:], strict=True):
-                copy_state(engine, twin, Placement({p: replica[k] for k, p in members.items()}))
-            self._loads = engine.loads
+    def step(self, sums: Mapping[str, Array], scaling: Scaling) -> None:
+        first, members = self._custody.engine_under(self._claim), self._members
+        if self._same_step is not None:
+            self._same_step.check(scaling)
+        if self._loads != first.loads:
+            places = ({p: own[key] for key, p in members.items()} for own in self._replicas[1:])
+            self._twins = [twin(first, Placement(stand_ins)) for stand_ins in places]
+            self._loads = first.loads
         if not (given := [key for key in sums if not members[key].stop_gradient]):
             return
         parameters = [members[key] for key in given]
-        scales = [scale, *(self._scale_of(twin, scale) for twin in self._twins)]
-        for one, replica, own in zip([engine, *self._twins], self._replicas, scales, strict=True):
+        for number, engine in enumerate([first, *self._twins]):
+            replica = self._replicas[number]
             device = replica[given[0]]._device
             gradients = [dense_on(device, Tensor(sums[key], self._device)) for key in given]
             mark_written([replica[key]._memory for key in members])
             with device.active():
-                one.step(device, parameters, gradients, own, still_scaled)
+                engine.step(device, parameters, gradients, self._scaling_of(number, scaling))
 
 
 class Team:
-    """Combines replicas' gradients, has the optimizer step once on them, and averages buffers.
+    """Combines replicas' gradients, steps an optimizer's engine once on them, and averages buffers.
 
     Args:
+        claim: How the team holds the optimizer. One replica in one process leaves it free.
         replicas: Each replica's tensors by name. The optimizer's parameters are the first one's.
-        on_store: Whether the store updates. Otherwise it, if there is one, only sums.
+        serve: Given those parameters, returns a server that updates for all replicas. Without it,
+            each replica updates itself.
     """
 
     def __init__(
-        self, optimizer: Optimizer, replicas: Sequence[Named], store: KVStore | None, on_store: bool
+        self,
+        custody: Custody,
+        claim: Claim | None,
+        replicas: Sequence[Named],
+        reducer: Reducer,
+        serve: Callable[[Named], Server] | None,
     ) -> None:
-        self.optimizer, self._replicas = optimizer, replicas
-        self._store = store if on_store else None
-        first = next(iter(replicas[0].values()))
-        self._reducer = Reducer(first._device, None) if store is None else store._reducer_for(first)
-        self.world, self.device = self._reducer.world, self._reducer.device
+        self._custody, self._claim, self._serve = custody, claim, serve
+        self._replicas, self._reducer = replicas, reducer
+        self.world, self.device = reducer.world, reducer.device
         self._admit()
         self.broadcast()
 
     def _admit(self) -> None:
         """Take in the optimizer's parameters."""
-        own, members = self._replicas[0], self.optimizer._groups.members
-        self._members = {key: tensor for key, tensor in own.items() if tensor in members}
-        found = set(self._members.values())
+        own, members = self._replicas[0], self._custody.engine.groups.members
+        named = {key: tensor for key, tensor in own.items() if tensor in members}
+        found = set(named.values())
         if strangers := [m.key for p, m in members.items() if p not in found]:
             raise ValueError(f"the optimizer's parameter {strangers[0]!r} is not the network's")
-        self._forms = [form_of(key, tensor) for key, tensor in self._members.items()]
+        self._same_weights = None
         if self.world is not None:
             self.world.meet("the start of training", [str(form_of(*item)) for item in own.items()])
-        joined = (self.optimizer, self._members, self._replicas)
+            if named:
+                self._same_weights = SameWeights(named, next(iter(found))._device, self.world)
         self._updater = (
-            _OnReplicas(*joined, self._reducer)
-            if self._store is None
-            else _OnStore(*joined, self._store)
+            _OnReplicas(self._custody, self._claim, named, self._replicas, self._reducer)
+            if self._serve is None
+            else _OnServer(self._serve(named), self._replicas)
         )
+        self._members, self._forms = named, [form_of(*item) for item in named.items()]
 
     def broadcast(self) -> None:
         """Give all replicas the tensors of rank 0's first."""
@@ -130,31 +137,31 @@ class Team:
         self._averaged_at = tick()
 
     def combine(
-        self, gradients: Sequence[Named], rows: Sequence[float], weighing: Weighing = "batch"
+        self, gradients: Sequence[Named], samples: Sequence[float], weighing: Weighing = "batch"
     ) -> dict[str, Array]:
         """Return the sums of the replicas' gradients, as `step` takes them."""
-        if len(self.optimizer._groups.members) != len(self._members):
+        if len(self._custody.engine.groups.members) != len(self._members):
             self._admit()
         terms = [list(map(own.get, self._members)) for own in gradients]
-        sharded = self._store is not None
-        return self._reducer.combine(self._forms, terms, rows, weighing, shares=sharded)
+        sharded = self._serve is not None
+        return self._reducer.combine(self._forms, terms, samples, weighing, shards=sharded)
 
-    def step(
-        self, sums: Mapping[str, Array], scale: LossScale | None = None, still_scaled: bool = True
-    ) -> None:
+    def step(self, sums: Mapping[str, Array], scaling: Scaling = UNSCALED) -> None:
         """Update all replicas."""
+        if self._same_weights is not None:
+            self._same_weights.check()
         with uninterrupted():
-            self._updater.step(sums, scale, still_scaled)
+            self._updater.step(sums, scaling)
 
-    def average(self, names: Sequence[str], rows: Sequence[float]) -> None:
-        """Give each of these tensors that a replica has written the replicas' mean, by rows."""
+    def average(self, names: Sequence[str], samples: Sequence[float]) -> None:
+        """Give each of these tensors that a replica has written the replicas' mean, by samples."""
         if names and (len(self._replicas) > 1 or self.world is not None):
             since, forms = self._averaged_at, [form_of(n, self._replicas[0][n]) for n in names]
             terms = [
                 [own[name] if own[name]._memory.written > since else None for name in names]
                 for own in self._replicas
             ]
-            for name, mean in self._reducer.combine(forms, terms, rows, "given").items():
+            for name, mean in self._reducer.combine(forms, terms, samples, "given").items():
                 for own in self._replicas:
                     overwrite(own[name], self._reducer.device, mean)
             self._averaged_at = tick()

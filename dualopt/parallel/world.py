@@ -5,7 +5,7 @@ that have come apart therefore get an error, where MPI alone would hang or mix u
 """
 
 import atexit
-import ctypes
+import os
 import sys
 import time
 import zlib
@@ -21,6 +21,7 @@ import numpy as np
 
 from dualopt.kernels.device import Device, HostArray
 from dualopt.kernels.launch import Array
+from dualopt.options import one_of
 
 BUCKET_BYTES = 32 << 20
 """The most that one call hands to MPI."""
@@ -45,9 +46,13 @@ def _load_mpi() -> Any:
         ) from error
 
 
-def _is_cuda_aware(mpi: Any) -> bool:
-    query = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and query() == 1
+def _is_cuda_aware() -> bool:
+    """Return whether the user says that MPI takes device pointers.
+
+    Asking MPI would not do: `MPIX_Query_cuda_support` may tell only how the library was built.
+    """
+    name = "DUALOPT_CUDA_AWARE_MPI"
+    return one_of(name, os.environ.get(name, "0"), "0", "1") == "1"
 
 
 def _difference(doings: Sequence[tuple[str, Sequence[str]]]) -> str:
@@ -70,7 +75,7 @@ class World:
         self._comm = self._mpi.COMM_WORLD.Dup()
         self.rank: int = self._comm.rank
         self.size: int = self._comm.size
-        self._cuda_aware = _is_cuda_aware(self._mpi)
+        self._cuda_aware = _is_cuda_aware()
         if self.size > 1:
             self._earlier_hook, sys.excepthook = sys.excepthook, self._end_job
             atexit.register(self._leave)
@@ -103,11 +108,11 @@ class World:
         if difference := self._compare(doing, about):
             raise RuntimeError(difference)
 
-    def table(self, row: HostArray) -> HostArray:
-        """Return each rank's row, after a meeting."""
-        rows = np.empty((self.size, *row.shape), row.dtype)
-        self._comm.Allgather(row, rows)
-        return rows
+    def table(self, own: HostArray) -> HostArray:
+        """Return all ranks' arrays, stacked, after a meeting."""
+        stacked = np.empty((self.size, *own.shape), own.dtype)
+        self._comm.Allgather(own, stacked)
+        return stacked
 
     def poll(self, doing: str, item: _Item) -> list[_Item]:
         """Return a small Python value from each rank."""

@@ -1,7 +1,6 @@
 """The base of our `torch.optim.Optimizer` subclasses."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from operator import is_
 from typing import Any, ClassVar
 
@@ -9,7 +8,11 @@ import torch
 
 from dualopt import optimizer
 from dualopt.nn.clip import ClipGradByGlobalNorm
-from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.optimizer.definition import Definition
+from dualopt.optimizer.groups import Groups
+from dualopt.optimizer.lr.source import RateSource
+from dualopt.optimizer.step.engine import Engine
 from dualopt.options import refuse
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.memory import from_torch, on_stream_of
@@ -58,8 +61,17 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, {"maximize": False, **defaults, **_OURS, **options})
         self._checked(self.defaults)
 
-    def _new_inner(self, **options: Any) -> optimizer.Optimizer:
-        return self._rule(1.0, **options)
+    def _new_engine(self, options: dict[str, Any]) -> Engine:
+        """Return an engine with no groups yet, and with these options for all of them."""
+        methods = object.__new__(self._rule)  # our own rules read nothing from their instance
+        groups = Groups(methods.hyperparameters, self._options(self.defaults) | options)
+        return Engine(
+            Definition.of(methods, methods), groups, RateSource(1.0), torch.initial_seed()
+        )
+
+    def _empty_engine(self) -> Engine:
+        clip = _clip(self.defaults["max_grad_norm"])
+        return self._new_engine({} if clip is None else {"grad_clip": clip})
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return a group's options under our names."""
@@ -75,8 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         return options
 
     def _checked(self, group: Mapping[str, Any]) -> None:
-        inner = self._new_inner(grad_clip=_clip(self.defaults["max_grad_norm"]))
-        inner.add_param_group({"params": [], **self._options(group)})
+        self._empty_engine().groups.add({"params": [], **self._options(group)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as torch does, if its options are valid."""
@@ -87,10 +98,9 @@ class Optimizer(torch.optim.Optimizer):
     def _new_bridge(
         self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], earlier: Bridge | None
     ) -> Bridge:
-        inner = self._new_inner(grad_clip=_clip(self.defaults["max_grad_norm"]))
-        inner._engine.definition = replace(inner._engine.definition, seed=torch.initial_seed())
         dialect = Dialect(self._state_names, self._counts)
-        bridge = Bridge(inner, [(g["params"], self._options(g)) for g in groups], dialect)
+        listed = [(group["params"], self._options(group)) for group in groups]
+        bridge = Bridge(self._empty_engine(), listed, dialect)
         bridge.take_state(state, earlier)
         return bridge
 

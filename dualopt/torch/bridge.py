@@ -1,4 +1,4 @@
-"""The bridge: one of our optimizers on the memory of a torch optimizer's parameters.
+"""The bridge: an engine on the memory of a torch optimizer's parameters.
 
 It is built from torch's `param_groups` and `state`, and publishes its own state back into them as
 views. Whenever either is changed from outside, the adapter builds a new bridge from what is there.
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.base import Optimizer
-from dualopt.optimizer.plan import UpdatePlan
-from dualopt.optimizer.state import Layout
+from dualopt.optimizer.state.layout import MASTER, Layout
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.gradients import Located
 from dualopt.options import Choice
 from dualopt.torch.link import Link, link_to
 from dualopt.torch.memory import check_supported, to_torch
@@ -52,21 +52,21 @@ def _links(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, Link]:
 
 
 class Bridge:
-    """Steps torch's parameters with `inner`, an optimizer that has no parameters yet."""
+    """Steps torch's parameters with an engine that has no parameters yet."""
 
     def __init__(
         self,
-        inner: Optimizer,
+        engine: Engine,
         groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]],
         dialect: Dialect,
     ) -> None:
-        self._inner, self._engine, self._dialect = inner, inner._engine, dialect
+        self._engine, self._dialect = engine, dialect
         self.parameters = [p for parameters, _ in groups for p in parameters]
         links = _links(self.parameters)
         self._unlinked = [p for p in self.parameters if p not in links]
         for parameters, options in groups:
             ours = [links[p].ours for p in parameters if p in links]
-            inner.add_param_group({"params": ours, **options})
+            engine.groups.add({"params": ours, **options})
         self._options = [options for _, options in groups]
         self._sizes = [len(parameters) for parameters, _ in groups]
         self._links, self.distinct = list(links.values()), list(links)
@@ -79,11 +79,11 @@ class Bridge:
         self._edits = Edits()
         self._fit_the_kernels = form_guard([p.detach() for p in self.distinct])
         self._published: list[Any] = []
-        self._published_from: UpdatePlan | None = None
+        self._published_at: int | None = None
         self._views: dict[torch.Tensor, Tensor] = {}
 
-    def _fields(self, link: Link) -> Layout:
-        return self._engine.fields(self._engine.groups.members[link.ours])
+    def _layout(self, link: Link) -> Layout:
+        return self._engine.layout(self._engine.groups.members[link.ours])
 
     def take_state(self, state: Mapping[torch.Tensor, Any], earlier: "Bridge | None") -> None:
         """Take torch's state as ours, or raise if it is unfit. Nothing of torch's changes."""
@@ -91,12 +91,12 @@ class Bridge:
             if state.get(parameter):
                 link_to(parameter)  # raises, with the reason
         views = {} if earlier is None else earlier._views
-        optional, states = [*self._inner.accumulators, "master"], {}
+        optional, states = [*self._engine.definition.accumulators, MASTER], {}
         for link in self._links:
             if (entry := state.get(link.theirs, {})) != {}:
-                fields, member = self._fields(link), self._engine.groups.members[link.ours]
-                given = self._dialect.read(entry, fields, optional)
-                states[member.parameter] = taken(member.key, link, given, fields, views)
+                layout, member = self._layout(link), self._engine.groups.members[link.ours]
+                given = self._dialect.read(entry, layout, optional)
+                states[member.parameter] = taken(member.key, link, given, layout, views)
         self._engine.replace_state(states)
 
     def publish(self, state: TorchState) -> None:
@@ -104,19 +104,19 @@ class Bridge:
         known, self._views = {id(ours): view for view, ours in self._views.items()}, {}
         for link in self._links:
             if own := self._engine.store.of(link.ours):
-                fields, entry = self._fields(link), state[link.theirs]
+                layout, entry = self._layout(link), state[link.theirs]
                 entry.clear()
                 for name, tensor in own.items():
                     view = known.get(id(tensor))
                     if view is None:
                         view = to_torch(tensor)
-                        view = link.outward(view) if fields[name].per == "element" else view
+                        view = link.outward(view) if layout.arrays[name].per == "element" else view
                     entry[self._dialect.theirs(name)] = view
                     self._views[view] = tensor
         for parameter, given in state.items():
             state[parameter] = given if isinstance(given, WatchedDict) else WatchedDict(given)
             state[parameter].edits = self._edits
-        self._edits.seen = False
+        self._edits.seen, self._published_at = False, self._engine.store.changes
         self._published = [*state, *state.values()]
 
     def fits(self, groups: Sequence[Mapping[str, Any]], state: TorchState) -> bool:
@@ -136,7 +136,7 @@ class Bridge:
 
     def set_options(self, number: int, options: dict[str, Any]) -> bool:
         """Change a group's numbers. Return False if the change needs a new bridge."""
-        old, group = self._options[number], self._inner.param_groups[number]
+        old, group = self._options[number], self._engine.groups.groups[number]
         if options.keys() != old.keys():
             return False
         changed = {
@@ -188,13 +188,13 @@ class Bridge:
             if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
                 raise RuntimeError("a gradient has no memory: it was freed, or is a wrapper")
             addresses = [address or 1 for address in addresses]  # empty, but not missing
-        with self._engine.stepping:
-            plan, positions = self._engine.prepare(ours)
-            if plan is not self._published_from:
+        engine = self._engine
+        with engine.lock:
+            engine.plan_for(ours)  # makes the state, which torch must have before it changes
+            if engine.store.changes != self._published_at:
                 self.publish(state)
-                self._published_from = plan
             torch.autograd.graph.increment_version(theirs)
-            plan.run(plan.spread(positions, addresses))
+            engine.step(ours[0]._device, ours, Located(addresses))
         return True
 
 

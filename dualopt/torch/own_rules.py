@@ -1,9 +1,14 @@
 """A user's own rule as a torch optimizer."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from dualopt import optimizer
-from dualopt.optimizer.groups import SHARED_OPTIONS
+from dualopt.optimizer.base import custody_of
+from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.optimizer.step.engine import Engine
 from dualopt.options import refuse
 from dualopt.torch.adapter import Optimizer
 
@@ -43,7 +48,7 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             )
             ours = {k: options.pop(k) for k in (*SHARED_OPTIONS, "max_grad_norm") if k in options}
             self._arguments = options
-            found = self._new_inner()._groups.defaults
+            found = self._new_engine({}).groups.defaults
             defaults = {name: found[name] for name in names} | {
                 "lr": lr,
                 "maximize": ours.pop("maximize", False),
@@ -54,10 +59,12 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 )
             super().__init__(params, defaults, ours)
 
-        def _new_inner(self, **options: Any) -> optimizer.Optimizer:
-            return rule(
-                1.0, **self._arguments, **{k: v for k, v in options.items() if v is not None}
-            )
+        def _new_engine(self, options: dict[str, Any]) -> Engine:
+            # Only the user's constructor knows what the rule's methods read from their instance.
+            methods = rule(1.0, **self._arguments, **options)
+            own = custody_of(methods).engine
+            definition = replace(own.definition, methods=methods)
+            return Engine(definition, own.groups, own.rate, torch.initial_seed())
 
         def __getstate__(self) -> dict[str, Any]:
             return {**super().__getstate__(), "_arguments": self._arguments}

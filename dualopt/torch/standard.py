@@ -32,8 +32,8 @@ class _EitherDecay(Optimizer):
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         options = super()._options(group)
         if group["decoupled_weight_decay"]:
-            options["decoupled_decay"] = options.pop("weight_decay")
-        return options
+            return options | {"decoupled_decay": options["weight_decay"], "weight_decay": None}
+        return options | {"decoupled_decay": 0.0}
 
 
 class SGD(Optimizer):

@@ -8,15 +8,16 @@ With `n` = 255 codes, or 127 under a sign bit, code 0 is zero and code `c` has t
 bits are `top - (n - c) * gap`. The ranges hold each block's `top`, and then each block's `gap`.
 """
 
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from dualopt.kernels.codecs.plain import Plain
-from dualopt.kernels.device import Device, HostArray
+from dualopt.kernels.codecs.codec import ArraySpec
+from dualopt.kernels.codecs.noise import dither
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
-from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Slot, Store, node
+from dualopt.kernels.ir.nodes import BLOCK, Level, Slot, Store, node
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import (
     Operand,
@@ -29,7 +30,6 @@ from dualopt.kernels.ir.trace import (
     typed,
     where,
 )
-from dualopt.kernels.launch import Array, Launch, count_blocks
 
 RANGE = ".range"
 """Added to the name of an array of codes, it names the ranges."""
@@ -45,14 +45,34 @@ class EightBit:
         signed: If False the codes span up to 48 octaves, and a smaller value rounds *up*, so that
             a second moment never vanishes. If True they span 24, and a smaller value becomes 0.
         dither: Uniform in [0, 1) for stochastic rounding, or 0.5 for the nearest code.
-        layer: Which of several tensors that lie end to end in the slots is meant.
+        page: Which of several tensors that lie end to end in the slots is meant.
     """
 
     name: str
     dtype: DType
     signed: bool
     dither: Operand = 0.5
-    layer: Operand = 0
+    page: Operand = 0
+
+    is_exact = False
+
+    @property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The codes, and the ranges."""
+        return {"": ArraySpec(UINT8), RANGE: ArraySpec(INT32, "block", (2,))}
+
+    def constant(self, value: float) -> dict[str, Any]:
+        """Return the code, and a column of the ranges, of a tensor that is full of `value`."""
+        code = 0 if value == 0 else 127 if self.signed and value > 0 else 255
+        return {"": code, RANGE: [[np.float32(abs(value)).view(INT32)], [1]]}
+
+    def named(self, name: str) -> Self:
+        """Return the same codec in other slots."""
+        return replace(self, name=name)
+
+    def at(self, page: Operand, noise: Callable[[], Value]) -> Self:
+        """Return the codec of one of several tensors, which rounds at random."""
+        return replace(self, dither=dither(noise()), page=page)
 
     @property
     def _codes(self) -> int:
@@ -60,8 +80,8 @@ class EightBit:
 
     def _stored(self) -> tuple[Value, Value, Value]:
         blocks, ranges = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + RANGE, INT32)
-        code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.layer)
-        top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.layer + k)) for k in (0, 1))
+        code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.page)
+        top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.page + k)) for k in (0, 1))
         return code, top, gap
 
     def _decode(self, code: Value, top: Value, gap: Value) -> Value:
@@ -104,37 +124,3 @@ class EightBit:
     def write(self, value: Operand) -> list[Store]:
         """Return the stores of the element's code and of its block's range."""
         return [store(*pair) for pair in zip(self._stored(), self._encode(value), strict=True)]
-
-
-def ranges_shape(count: int) -> tuple[int, int]:
-    """Return the shape of the ranges of a tensor of `count` values."""
-    return 2, count_blocks(count)
-
-
-def constant(value: float, *, signed: bool) -> tuple[int, HostArray]:
-    """Return the code, and a column that broadcasts to the ranges, of a tensor full of `value`."""
-    code = 0 if value == 0 else 127 if signed and value > 0 else 255
-    return code, np.array([[np.float32(abs(value)).view(INT32)], [1]], INT32)
-
-
-@cache
-def _recoding(dtype: DType, *, signed: bool, encode: bool) -> Kernel:
-    plain, packed = Plain("values", dtype), EightBit("codes", dtype, signed)
-    return Kernel(
-        "recode", tuple(packed.write(plain.read()) if encode else plain.write(packed.read()))
-    )
-
-
-def recode(
-    device: Device, values: Array, codes: Array, ranges: Array, *, signed: bool, encode: bool
-) -> None:
-    """Fill the codes and ranges from the values, or the values from them. All are C-contiguous."""
-    if values.size:
-        layers = np.arange(ranges.size // (2 * ranges.shape[-1]))
-        arrays = {"values": values, "codes": codes, "codes" + RANGE: ranges}
-        columns = {
-            k: device.address(a) + layers * (a.nbytes // len(layers)) for k, a in arrays.items()
-        }
-        sizes = np.full(len(layers), values.size // len(layers))
-        kernel = _recoding(values.dtype, signed=signed, encode=encode)
-        device.runner([Launch(kernel, sizes, columns)]).run([])

@@ -1,31 +1,73 @@
-"""What a codec is, and the plain one, which keeps one item for each element."""
+"""The plain codecs, which keep each value as one item."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
 
 from dualopt.kernels.codecs import halves
+from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.dtypes import HALVES, UINT16, DType, compute_dtype
 from dualopt.kernels.ir.nodes import Level, Slot, Store
-from dualopt.kernels.ir.trace import Operand, Value, load, store, typed
-
-
-class Codec(Protocol):
-    """A way to read an element from its slots, and to write it back."""
-
-    def read(self) -> Value:
-        """Return the element's value."""
-
-    def write(self, value: Operand) -> list[Store]:
-        """Return the stores that keep `value` as the element."""
+from dualopt.kernels.ir.trace import Operand, Value, load, size, store, typed
 
 
 @dataclass(frozen=True)
-class Plain:
-    """One item of `dtype` for each element, from `offset` on. Half precision reads as float32."""
+class _Exact:
+    """A codec of one array of `dtype`, as `StateCodec` describes it."""
 
     name: str
     dtype: DType
+
+    is_exact = True
+
+    def constant(self, value: float) -> dict[str, float]:
+        return {"": value}
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def rounded(self, value: Value) -> Value:
+        return value
+
+
+@dataclass(frozen=True)
+class PerTensor(_Exact):
+    """One item for the whole tensor, or an array of them of shape `items`."""
+
+    items: tuple[int, ...] = ()
+
+    @property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The one array."""
+        return {"": ArraySpec(self.dtype, "tensor", self.items)}
+
+    def at(self, page: Operand, noise: Callable[[], Value]) -> Self:
+        """Return itself: it has no pages."""
+        return self
+
+    def read(self) -> Value:
+        """Return the first item."""
+        return load(Slot(self.name, self.dtype), Level.TENSOR)
+
+    def write(self, value: Operand) -> list[Store]:
+        """Return the store that keeps `value` as the first item."""
+        return [store(self.read(), value)]
+
+
+@dataclass(frozen=True)
+class Plain(_Exact):
+    """One item of `dtype` for each element, from `offset` on. Half precision reads as float32."""
+
     offset: Operand = 0
+
+    @property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The one array."""
+        return {"": ArraySpec(self.dtype)}
+
+    def at(self, page: Operand, noise: Callable[[], Value]) -> Self:
+        """Return the codec of one of several tensors that lie end to end."""
+        return replace(self, offset=page * size()) if isinstance(page, Value) or page else self
 
     @property
     def slot(self) -> Slot:

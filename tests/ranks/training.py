@@ -149,7 +149,9 @@ def state_bytes(sharded):
     net = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 7)).to(dtype="bfloat16")
     opt = optimizer.AdamW(parameters=net.parameters(), multi_precision=True)
     distributed_optimizer(opt, sharded).minimize(net(dualopt.ones([1, 300], "bfloat16")).sum())
-    return sum(t._data.nbytes for p in net.parameters() for t in opt._engine.store.of(p).values())
+    return sum(
+        t._data.nbytes for p in net.parameters() for t in opt._custody.engine.store.of(p).values()
+    )
 
 
 RUNS = {

@@ -75,11 +75,11 @@ def test_a_step_stays_inside_parameters_gradients_and_state(setup, data):
             parameter.grad = gradient
         with warnings.catch_warnings(action="ignore"):
             opt.step()
-        for own in map(opt._engine.store.of, parameters if results else []):
+        for own in map(opt._custody.engine.store.of, parameters if results else []):
             for name, tensor in own.items():
                 state.append(Fenced(tensor.numpy()))
                 own[name] = state[-1].tensor
-        opt._engine.replace_state({})
+        opt._custody.engine.replace_state({})
         for _ in range(3):
             opt.step()
         results.append(runs.everything(opt))

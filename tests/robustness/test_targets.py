@@ -52,8 +52,8 @@ def update_kernels(rules):
         for setup, (dtype, _, _) in runs.SETUPS.items():
             if case.id == "Lamb" or (case in rules and ("value" in setup or "8bit" in setup)):
                 opt, _ = runs.build(case, setup, runs.parameters([(300,)] * 3, dtype))
-                opt._engine._scale = object() if "scaled" in setup else None
-                kernels += report.kernels(opt._engine).values()
+                opt._custody.engine._loss_scale = object() if "scaled" in setup else None
+                kernels += report.kernels(opt._custody.engine).values()
     return list(dict.fromkeys(kernels))
 
 

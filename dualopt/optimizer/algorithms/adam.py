@@ -6,7 +6,7 @@ from typing import Any
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, maximum, sqrt
 from dualopt.options import Choice, Number, callback, refuse
 

@@ -6,7 +6,7 @@ from typing import Any
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON, MOMENTS, corrected_root, moments
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, norm, where
 from dualopt.options import Choice, Number, callback
 
@@ -33,6 +33,7 @@ class Lamb(Optimizer):
         "always_adapt": Choice(False),
     }
     accumulators = MOMENTS
+    _spared: Callable[[Any], bool] | None = None
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, sign
 from dualopt.options import Number
 

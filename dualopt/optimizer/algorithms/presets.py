@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from dualopt.optimizer.algorithms.adagrad import Adagrad
 from dualopt.optimizer.algorithms.adam import Adam, AdamW
 from dualopt.optimizer.base import Decay, Parameters
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.options import refuse
 
 

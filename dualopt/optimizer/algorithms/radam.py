@@ -5,7 +5,7 @@ from typing import Any
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON, MOMENTS, moments
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, sqrt, where
 
 

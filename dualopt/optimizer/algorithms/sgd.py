@@ -4,7 +4,7 @@ from typing import Any
 
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
-from dualopt.optimizer.rate import Rate
+from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, where
 from dualopt.options import Choice, Number
 

@@ -137,7 +137,7 @@ def test_numbers_change_between_steps_without_a_new_plan(mode):
         change()
         step(mode, [np.float32([1])])
         seen.append(w.item())
-        plans.add(opt._engine._plan)
+        plans.add(opt._custody.engine._plan)
     assert seen == [-1, -3, -7, -9, -9.5, -0.5, -0.5]
     assert (len(plans), opt.get_lr()) == (1, 8)
 

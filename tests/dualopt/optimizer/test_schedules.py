@@ -10,7 +10,8 @@ import pytest
 
 import dualopt
 from dualopt import optimizer
-from dualopt.optimizer import engine, lr
+from dualopt.optimizer import lr
+from dualopt.optimizer.step import engine
 from tests.dualopt.optimizer.catalog import both_modes
 from tests.dualopt.optimizer.runs import Stepper, parameters
 

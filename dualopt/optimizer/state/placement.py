@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.ir.nodes import BLOCK
-from dualopt.kernels.launch import count_blocks
-from dualopt.optimizer.fields import Field
+from dualopt.kernels.launch import Array, count_blocks
 from dualopt.optimizer.groups import Member
 
 
@@ -35,19 +35,23 @@ def span_of(key: str, size: int, rank: int, ranks: int) -> slice:
     return slice(first, end)
 
 
-class Share(NamedTuple):
-    """The tensor that a kernel updates, and where in the whole parameter it starts."""
+class Shard(NamedTuple):
+    """What one process updates of a parameter, which is all of it unless the state is sharded."""
 
     tensor: Tensor
-    first: int = 0
+    """A tensor of its own, which keeps its array if another thread converts the parameter."""
+    first: int
+    """Where in the whole parameter it starts."""
+    sources: tuple[tuple[Tensor, Array], ...]
+    """The tensors that it was taken from, each with the array that it had then."""
 
 
-def _part(whole: HostArray, kept: Field, span: slice) -> HostArray:
+def _part(whole: HostArray, kept: ArraySpec, span: slice) -> HostArray:
     """Return a view of the items of a whole array of state that belong to some elements."""
     if kept.per == "block":
         return whole[..., count_blocks(span.start) : count_blocks(span.stop)]
-    per_layer = whole.size // int(np.prod(kept.leading))
-    return whole.reshape(*kept.leading, per_layer)[..., span]
+    per_page = whole.size // int(np.prod(kept.leading))
+    return whole.reshape(*kept.leading, per_page)[..., span]
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,18 @@ class Placement:
 
     Attributes:
         stand_ins: The tensors that are updated in the places of parameters.
-        ranks: If given, this process updates only its share of each tensor.
+        ranks: If given, this process updates only its shard of each tensor.
         keys: What the ranks call parameters, where that is not their key in the state.
     """
 
     stand_ins: Mapping[Tensor, Tensor] = field(default_factory=dict)
     ranks: Ranks | None = None
     keys: Mapping[Tensor, str] = field(default_factory=dict)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether each parameter is updated whole, where it lies."""
+        return not self.stand_ins and self.ranks is None
 
     def whole(self, parameter: Tensor) -> Tensor:
         """Return the tensor that holds a parameter's values."""
@@ -72,23 +81,27 @@ class Placement:
         key = self.keys.get(member.parameter, member.key)
         return span_of(key, member.parameter._data.size, ranks.rank, ranks.size)
 
-    def share(self, member: Member) -> Share:
+    def shard(self, member: Member) -> Shard:
         """Return what this process updates of a parameter."""
-        whole = self.whole(member.parameter)
-        if whole._dtype != member.parameter._dtype:
-            raise ValueError(
-                f"parameter {member.key!r} is now {member.parameter.dtype}, but its replicas are "
-                f"{whole.dtype}. Convert a model before it is replicated."
-            )
+        parameter, holder = member.parameter, self.whole(member.parameter)
+        whole = holder.detach()
+        sources: tuple[tuple[Tensor, Array], ...] = ((holder, whole._data),)
+        if holder is not parameter:
+            sources += ((parameter, parameter._data),)
+            if whole._dtype != parameter._dtype:
+                raise ValueError(
+                    f"parameter {member.key!r} is now {parameter.dtype}, but its replicas are "
+                    f"{whole.dtype}. Convert a model before it is replicated."
+                )
         if self.ranks is None:
-            return Share(whole)
+            return Shard(whole, 0, sources)
         if not whole._data.flags.c_contiguous:
             raise ValueError(f"parameter {member.key!r} must be C-contiguous to be sharded")
         span = self._span(member, self.ranks)
-        return Share(Tensor(whole._data.reshape(-1)[span], whole._device), span.start)
+        return Shard(Tensor(whole._data.reshape(-1)[span], whole._device), span.start, sources)
 
-    def cut(self, member: Member, saved: Mapping[str, Any], layout: Mapping[str, Field]) -> Any:
-        """Return this process's share of a parameter's whole state."""
+    def cut(self, member: Member, saved: Mapping[str, Any], specs: Mapping[str, ArraySpec]) -> Any:
+        """Return this process's shard of a parameter's whole state."""
         if self.ranks is None:
             return saved
         span = self._span(member, self.ranks)
@@ -96,15 +109,18 @@ class Placement:
             name: saved[name]
             if kept.per == "tensor"
             else _part(np.asarray(saved[name]), kept, span)
-            for name, kept in layout.items()
+            for name, kept in specs.items()
             if name in saved
         }
 
-    def joined(self, member: Member, own: Tensor, kept: Field) -> HostArray:
-        """Return a whole array of state from each rank's share of it. All ranks must call this."""
+    def joined(self, member: Member, own: Tensor, kept: ArraySpec) -> HostArray:
+        """Return a whole array of state from each rank's shard of it. All ranks must call this."""
         assert self.ranks is not None
         if kept.per == "tensor":
             return own.numpy()
         whole = np.zeros(kept.shape(member.parameter._shape), own.dtype)
         _part(whole, kept, self._span(member, self.ranks))[...] = own.numpy()
         return self.ranks.merge(whole, "state_dict()")
+
+
+IN_PLACE = Placement()

@@ -5,12 +5,14 @@ from typing import Any
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
-from dualopt.optimizer.engine import Engine
+from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.groups import Member
-from dualopt.optimizer.placement import Placement
-from dualopt.optimizer.state import State, as_saved, check_saved, loaded
+from dualopt.optimizer.state.loading import check_saved, loaded
+from dualopt.optimizer.state.placement import Placement
+from dualopt.optimizer.state.store import State
+from dualopt.optimizer.step.engine import Engine
 
-_SCHEDULER, _WINDOW = "LR_Scheduler", "accumulation"
+_SCHEDULER, _ACCUMULATION = "LR_Scheduler", "accumulation"
 
 
 def _whole_state(engine: Engine, member: Member) -> State:
@@ -18,49 +20,58 @@ def _whole_state(engine: Engine, member: Member) -> State:
     if engine.placement.ranks is None or not own:
         return {name: tensor.detach() for name, tensor in own.items()}
     return {
-        name: Tensor(engine.placement.joined(member, own[name], field), CPU)
-        for name, field in engine.fields(member).items()
+        name: Tensor(engine.placement.joined(member, own[name], spec), CPU)
+        for name, spec in engine.layout(member).arrays.items()
         if name in own
     }
 
 
 def _own_state(engine: Engine, member: Member, whole: Mapping[str, Any]) -> State:
-    share = engine.placement.share(member).tensor
+    shard = engine.placement.shard(member).tensor
     if not whole:
         return {}
-    fields = engine.fields(member)
-    return loaded(engine.placement.cut(member, whole, as_saved(whole, fields)), share, fields)
+    layout = engine.layout(member)
+    return loaded(engine.placement.cut(member, whole, layout.as_saved(whole).arrays), shard, layout)
 
 
-def copy_state(source: Engine, engine: Engine, placement: Placement) -> None:
-    """Give an engine a placement, and a copy of the state of `source`, which may be itself."""
-    members = engine.groups.members
-    whole = {p: _whole_state(source, member) for p, member in members.items()}
-    placed = engine.twin()
-    placed.placement = placement
-    states = {p: _own_state(placed, member, whole[p]) for p, member in members.items()}
-    engine.placement = placement
-    engine.replace_state(states)
-    if members and source is not engine:
-        for target, value in zip(engine.window(), source.window(), strict=True):
-            target.set_value(value.item())
+def _fill(engine: Engine, source: Engine) -> Engine:
+    members = source.groups.members.items()
+    engine.replace_state({p: _own_state(engine, m, _whole_state(source, m)) for p, m in members})
+    return engine
 
 
-def take(engine: Engine, kind: str) -> dict[str, Any]:
+def moved(source: Engine, placement: Placement, seed: int) -> Engine:
+    """Return an engine that takes over the work and the state of `source`, in another place."""
+    if placement.is_in_place and source.placement.is_in_place and seed == source.seed:
+        return source
+    gate_state = source.gate_state() if source.groups.members else None
+    return _fill(source.sibling(placement, seed, gate_state), source)
+
+
+def twin(source: Engine, placement: Placement) -> Engine:
+    """Return an engine that goes on beside `source`, with a copy of its state."""
+    engine = _fill(source.sibling(placement), source)
+    for target, value in zip(engine.gate_state(), source.gate_state(), strict=True):
+        target.set_value(value.item())
+    return engine
+
+
+def take(engine: Engine) -> dict[str, Any]:
     """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
     state = {member.key: _whole_state(engine, member) for member in engine.groups.members.values()}
-    taken: dict[str, Any] = {"optimizer": kind, "state": state}
-    if engine.definition.window > 1:
-        begun = any(state.values())
-        calls, dropped = (tensor.item() for tensor in engine.window()) if begun else (0, False)
-        taken[_WINDOW] = {"steps": engine.definition.window, "calls": calls, "dropped": dropped}
+    taken: dict[str, Any] = {"optimizer": engine.definition.kind, "state": state}
+    if (steps := engine.definition.accumulate_steps) > 1:
+        taken[_ACCUMULATION] = {"steps": steps, "calls": 0, "dropped": False}
+        if any(state.values()):
+            gate = engine.gate_state()
+            taken[_ACCUMULATION] |= {"calls": gate.calls.item(), "dropped": gate.dropped.item()}
     if engine.rate.scheduler is not None:
         taken[_SCHEDULER] = engine.rate.scheduler.state_dict()
     return taken
 
 
-def _checked_window(engine: Engine, saved: Any) -> tuple[int, bool]:
-    steps = engine.definition.window
+def _checked_accumulation(engine: Engine, saved: Any) -> tuple[int, bool]:
+    steps = engine.definition.accumulate_steps
     fitting = (
         [{"steps": steps, "calls": saved.get("calls"), "dropped": flag} for flag in (False, True)]
         if isinstance(saved, Mapping)
@@ -71,20 +82,20 @@ def _checked_window(engine: Engine, saved: Any) -> tuple[int, bool]:
     return int(saved["calls"]), bool(saved["dropped"])
 
 
-def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
+def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
     """Load a state dict, and return the keys that were not loaded and those that were not used."""
     if not isinstance(given, Mapping) or not isinstance(given.get("state"), Mapping):
         raise ValueError("this is not an optimizer's state dict: it has no 'state'")
-    if given.get("optimizer") != kind:
+    if given.get("optimizer") != (kind := engine.definition.kind):
         raise ValueError(f"the state dict is of {given.get('optimizer')!r}, but this is {kind!r}")
     if not engine.groups.members:
         raise ValueError("this optimizer has no parameters yet: record minimize() before loading")
     saved, fitting = given["state"], {}
     for parameter, member in engine.groups.members.items():
         if member.key in saved:
-            fields = engine.fields(member)
+            layout = engine.layout(member)
             try:
-                check_saved(member.key, saved[member.key], parameter, fields)
+                check_saved(member.key, saved[member.key], parameter, layout)
             except ValueError:
                 if strict:
                     raise
@@ -94,8 +105,8 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
     unused = [key for key in saved if key not in fitting]
     scheduler = engine.rate.scheduler
     used = {"optimizer", "state", *([] if scheduler is None else [_SCHEDULER])}
-    if engine.definition.window > 1:
-        used.add(_WINDOW)
+    if engine.definition.accumulate_steps > 1:
+        used.add(_ACCUMULATION)
     missing += sorted(used - set(given))
     unused += [key for key in given if key not in used]
     if strict and (missing or unused):
@@ -103,12 +114,15 @@ def restore(engine: Engine, kind: str, given: Any, *, strict: bool) -> tuple[lis
             f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "
             "Pass strict=False to load what matches."
         )
-    window = _checked_window(engine, given[_WINDOW]) if _WINDOW in used & set(given) else None
+    accumulation = None
+    if _ACCUMULATION in used & set(given):
+        accumulation = _checked_accumulation(engine, given[_ACCUMULATION])
     states = {m.parameter: _own_state(engine, m, saved[key]) for key, m in fitting.items()}
     if scheduler is not None and _SCHEDULER in given:
         scheduler.set_state_dict(given[_SCHEDULER])  # the last thing that can fail
-    engine.replace_state(states)
-    if window is not None:
-        for tensor, value in zip(engine.window(), window, strict=True):
-            tensor.set_value(value)
+    with uninterrupted(), engine.lock:
+        engine.replace_state(states)
+        if accumulation is not None:
+            engine.gate_state().calls.set_value(accumulation[0])
+            engine.gate_state().dropped.set_value(accumulation[1])
     return missing, unused

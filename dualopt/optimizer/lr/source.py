@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
-from dualopt.optimizer.lr import LRScheduler
+from dualopt.optimizer.lr.scheduler import LRScheduler
 from dualopt.options import RATE
 
 Rate: TypeAlias = float | Tensor | LRScheduler
@@ -14,6 +14,10 @@ class RateSource:
     """Holds the rate, for all that steps on one optimizer's behalf."""
 
     def __init__(self, rate: Rate) -> None:
+        self.set(rate)
+
+    def set(self, rate: Rate) -> None:
+        """Take the rate from somewhere else, from the next step on."""
         self.given = rate if isinstance(rate, LRScheduler) else RATE.checked("learning_rate", rate)
 
     @property

@@ -6,7 +6,7 @@ from itertools import groupby
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Launch, Runner, Words
 from dualopt.kernels.pipeline import Merge
-from dualopt.optimizer.placement import Ranks
+from dualopt.optimizer.state.placement import Ranks
 
 
 class _Merging(Runner):

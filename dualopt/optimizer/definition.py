@@ -1,0 +1,126 @@
+"""A definition: an update rule with its declarations, which is all that an engine needs of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from numbers import Real
+from typing import Any, Protocol, Self
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.kernels.locks import cached_property
+from dualopt.optimizer.declarations import SHARED_OPTIONS, Accumulator, Declared
+from dualopt.optimizer.rules import Fields, Updated, Value
+from dualopt.optimizer.state.layout import RESERVED
+from dualopt.options import Choice, Number
+
+
+class Methods(Protocol):
+    """The two methods of `Optimizer` that its subclasses define."""
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        """Return an element's new value, and its accumulators that change."""
+
+    def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
+        """Return by what "lr", or any `Number`, is multiplied for one parameter."""
+
+
+class Builtin(Enum):
+    """The run-time numbers that every step has. No name of a user's can equal one."""
+
+    CLIP_LOW = "the clip's lower limit"
+    CLIP_HIGH = "the clip's upper limit"
+    DECAY = "the coefficient of the group's regularizer"
+    OWN_DECAY = "the coefficient of a parameter's own regularizer"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An optimizer's rule with its declarations.
+
+    Attributes:
+        name: What reports and programs call the optimizer.
+        kind: The name of the class that has the rule, so that a preset's state loads into it.
+        accumulate_steps: How many calls' gradients are averaged for one update.
+    """
+
+    name: str
+    kind: str
+    methods: Methods
+    hyperparameters: Declared
+    accumulators: Mapping[str, Accumulator]
+    accumulate_steps: int = 1
+
+    @classmethod
+    def of(
+        cls, source: Any, methods: Methods, name: str | None = None, accumulate_steps: int = 1
+    ) -> Self:
+        """Return the definition that an instance of an `Optimizer` subclass declares."""
+        _check_declarations(source.hyperparameters, source.accumulators)
+        kind = next(base for base in type(source).__mro__ if "rule" in vars(base))
+        return cls(
+            type(source).__name__ if name is None else name,
+            kind.__name__,
+            methods,
+            dict(source.hyperparameters),
+            dict(source.accumulators),
+            Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps),
+        )
+
+    @cached_property
+    def numbers(self) -> list[str | Builtin]:
+        """The run-time numbers of a group, in the order in which kernels find them."""
+        return [*_number_names(self.hyperparameters), *Builtin]
+
+
+def _number_names(hyperparameters: Declared) -> list[str]:
+    return ["lr", *(name for name, kind in hyperparameters.items() if isinstance(kind, Number))]
+
+
+def _check_declarations(hyperparameters: Any, accumulators: Any) -> None:
+    """Raise a TypeError that names what is wrong with `hyperparameters` or `accumulators`."""
+    for attribute, given in (("hyperparameters", hyperparameters), ("accumulators", accumulators)):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{attribute} must be a dict of declarations, got {given!r}")
+    taken = {"lr", "step", "params", "learning_rate", "grad_clip", "accumulate_steps"}
+    taken |= set(SHARED_OPTIONS)
+    for name, kind in hyperparameters.items():
+        if not isinstance(kind, Number | Choice) or name in taken or not name.isidentifier():
+            raise TypeError(
+                f"hyperparameter {name!r} must be a Number or a Choice, named by an identifier "
+                f"other than {sorted(taken)}"
+            )
+    for name, declared in accumulators.items():
+        if (
+            not isinstance(declared, Accumulator)
+            or not isinstance(name, str)
+            or name in RESERVED
+            or name.endswith(RANGE)
+        ):
+            raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
+        _check_accumulator(name, declared, hyperparameters, accumulators)
+
+
+def _check_accumulator(
+    name: str, declared: Accumulator, hyperparameters: Declared, others: Mapping[str, Any]
+) -> None:
+    numbers = _number_names(hyperparameters)
+    if not isinstance(declared.initial, Real) and declared.initial not in numbers:
+        raise TypeError(f"accumulator {name!r} must start from a number or one of {numbers}")
+    pages = hyperparameters.get(declared.history or "")
+    if declared.history and (
+        declared.scalar or not isinstance(pages, Choice) or not pages.at_least
+    ):
+        raise TypeError(
+            f"the history of accumulator {name!r} must name a Choice with at_least=1, "
+            "and cannot be scalar"
+        )
+    exact = declared.exact
+    if isinstance(exact, str) and not isinstance(hyperparameters.get(exact), Choice):
+        raise TypeError(f"exact of accumulator {name!r} must be a bool or name a Choice")
+    summed = others.get(declared.sum_of or "")
+    if declared.sum_of and not (exact and getattr(summed, "history", None)):
+        raise TypeError(
+            f"accumulator {name!r} must be exact, and its sum_of must name an accumulator "
+            "with a history"
+        )

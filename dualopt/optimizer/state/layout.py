@@ -1,0 +1,84 @@
+"""Layouts: which quantities a parameter's state has, and which codec keeps each."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from dualopt.kernels.codecs.codec import ArraySpec, StateCodec
+from dualopt.kernels.locks import cached_property
+
+STEP, MASTER, NOISE = "step", "master", "noise"
+ACCUMULATED, SEEN = "accumulated", "seen"
+NORMS, NORM_RANKS = "norms", "norm_ranks"
+RESERVED = (STEP, MASTER, ACCUMULATED, SEEN, NOISE, NORMS, NORM_RANKS)
+"""The names of the state that the engine keeps beside a rule's accumulators."""
+
+
+class Initial(Enum):
+    """First values that are not numbers. A saved state may lack a quantity that starts so."""
+
+    PARAMETER = "the parameter's values"
+    NOISE_KEY = "a key that the seed and the parameter's name decide"
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """One quantity of a parameter's state, such as an accumulator or the step count.
+
+    Attributes:
+        initial: Its first value. A string names the hyperparameter that has it.
+        pages: `(n,)` for an accumulator with a history of n steps.
+        others: The other codecs in which it may have been saved.
+        sum_of: The quantity whose pages this one adds up.
+    """
+
+    codec: StateCodec
+    initial: float | str | Initial = 0.0
+    pages: tuple[int, ...] = ()
+    others: tuple[StateCodec, ...] = ()
+    sum_of: str | None = None
+
+    @cached_property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The arrays, by the suffix that their names have after the quantity's."""
+        specs = self.codec.arrays.items()
+        return {end: spec._replace(leading=(*self.pages, *spec.leading)) for end, spec in specs}
+
+    def kept_by(self, codec: StateCodec) -> "Quantity":
+        """Return the same quantity in another of its codecs."""
+        others = tuple(other for other in (self.codec, *self.others) if other is not codec)
+        return replace(self, codec=codec, others=others)
+
+    def as_saved(self, name: str, saved: Collection[str]) -> "Quantity":
+        """Return the quantity in the codec whose arrays best match those that were saved."""
+
+        def fit(codec: StateCodec) -> int:
+            return sum(1 if name + suffix in saved else -1 for suffix in codec.arrays)
+
+        return self.kept_by(max((self.codec, *self.others), key=fit))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A parameter's quantities, by name."""
+
+    quantities: Mapping[str, Quantity]
+
+    @cached_property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """Every array, by its name in a state dict."""
+        return {
+            name + suffix: spec
+            for name, quantity in self.quantities.items()
+            for suffix, spec in quantity.arrays.items()
+        }
+
+    def as_saved(self, saved: Collection[str]) -> "Layout":
+        """Return the layout that a saved state with these array names must have."""
+        return Layout(
+            {
+                name: quantity.as_saved(name, saved)
+                for name, quantity in self.quantities.items()
+                if name in saved or not isinstance(quantity.initial, Initial)
+            }
+        )

@@ -1,0 +1,102 @@
+"""Custody: which engine an optimizer has, and who steps it.
+
+An optimizer steps its own engine, until ranks, a store or a module's replicas take it over. They
+wrap an engine of their own, and the optimizer keeps it only to save, load and explain it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.launch import Array
+from dualopt.optimizer.step.engine import Engine, is_frozen
+from dualopt.optimizer.step.gate import Scaling
+
+
+class Wrapper(Protocol):
+    """What does an optimizer's own `step()` around an engine, such as across ranks."""
+
+    def admit(self) -> None:
+        """Take in the parameters that the optimizer has got since the last call."""
+
+    def step(self, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling) -> None:
+        """Do a step, even one with no gradients."""
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """Who has taken over an optimizer.
+
+    Attributes:
+        holder: Its name, for errors.
+        call: The call with which the user now steps.
+        wrapper: What the optimizer's `step()` goes to. Without one, that is an error.
+    """
+
+    holder: str
+    call: str
+    wrapper: Wrapper | None = None
+
+
+class Custody:
+    """An optimizer's engine, and the claim on it. Recorded updates follow a change of either."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.claim: Claim | None = None
+
+    def hand_over(self, engine: Engine, claim: Claim | None) -> None:
+        """Replace the engine with one that has its state, and say who steps that."""
+        self.engine, self.claim = engine, claim
+        Revision.number += 1  # a recorded update may now write other tensors
+
+    def engine_under(self, claim: Claim | None) -> Engine:
+        """Return the engine to the holder of a claim, unless another has taken it since."""
+        if self.claim is claim:
+            return self.engine
+        later = "a Module on one device" if self.claim is None else self.claim.holder
+        raise RuntimeError(
+            f"this optimizer has since been given to {later}, and can serve only one. "
+            "Build an optimizer for each."
+        )
+
+    def written(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the parameters that a step with gradients for these may change."""
+        groups = self.engine.groups
+        if parameters is groups.parameters:
+            return parameters
+        if self.claim is not None or self.engine.definition.accumulate_steps > 1:
+            return groups.parameters  # another rank or call may have had a gradient for any
+        return [parameter for parameter in parameters if parameter in groups.members]
+
+    def step(
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling
+    ) -> None:
+        """Update those of the parameters that are the optimizer's and not frozen."""
+        groups, claim = self.engine.groups, self.claim
+        if parameters is not groups.parameters or any(map(is_frozen, parameters)):
+            members = groups.members
+            kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
+            if len(kept) < len(parameters):
+                parameters = [parameters[at] for at in kept]
+                gradients = [gradients[at] for at in kept]
+        if claim is None:
+            if parameters:
+                self.engine.step(device, parameters, gradients, scaling)
+        elif claim.wrapper is not None:
+            claim.wrapper.step(parameters, gradients, scaling)
+        else:
+            raise RuntimeError(
+                f"this optimizer updates {claim.holder}, so step it with {claim.call}. "
+                "To go on without that, load its state_dict() into a new optimizer."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.claim is not None:
+            raise TypeError(
+                f"this optimizer serves {self.claim.holder}, so a copy could not go on alone. "
+                "Build another, and give it this one's state_dict()."
+            )
+        return object.__new__, (Custody,), vars(self)

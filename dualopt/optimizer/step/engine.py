@@ -1,0 +1,250 @@
+"""The engine of an optimizer: it owns the state, keeps a plan that fits, and runs it."""
+
+import threading
+import warnings
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from dualopt.eager.caller import users_frame
+from dualopt.eager.ops.transfer import convert
+from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.codecs.noise import derive
+from dualopt.kernels.device import Call, Device
+from dualopt.kernels.dtypes import HALVES
+from dualopt.kernels.ir.nodes import Slot
+from dualopt.kernels.locks import fork_safe
+from dualopt.optimizer.definition import Definition
+from dualopt.optimizer.groups import Groups, Member
+from dualopt.optimizer.lr.source import RateSource
+from dualopt.optimizer.state.layout import SEEN, Initial, Layout
+from dualopt.optimizer.state.placement import IN_PLACE, Placement
+from dualopt.optimizer.state.store import State, StateStore
+from dualopt.optimizer.step.entries import Entries
+from dualopt.optimizer.step.gate import UNSCALED, GateState, LossScale, Scaling
+from dualopt.optimizer.step.gradients import Gradients, misfit_error
+from dualopt.optimizer.step.numbers import group_numbers
+from dualopt.optimizer.step.plan import UpdatePlan
+from dualopt.optimizer.step.signature import Signature, Target, target_of
+from dualopt.optimizer.step.tracing import Traced, trace
+
+is_frozen = attrgetter("stop_gradient")
+
+
+class Engine:
+    """Steps some groups of parameters by one definition. Every update goes through `step`.
+
+    Args:
+        seed: The seed of the rounding noise.
+        placement: Which memory is updated for each parameter.
+        multipliers: Those of some parameters, for which the rule's method is then not asked.
+        gate_state: That of an engine whose work this one takes over.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        groups: Groups,
+        rate: RateSource,
+        seed: int,
+        placement: Placement = IN_PLACE,
+        multipliers: Mapping[Tensor, Mapping[str, float]] | None = None,
+        gate_state: GateState | None = None,
+    ) -> None:
+        self.definition, self.groups, self.rate = definition, groups, rate
+        self.seed, self.placement = seed, placement
+        self.store = StateStore()
+        self.lock = fork_safe(threading.RLock())
+        self.loads = 0
+        """Counts how often state was replaced."""
+        self._multipliers = multipliers or {}
+        self._gate_state = gate_state
+        self._traced: dict[Signature, Traced] = {}
+        self._entries: Entries | None = None
+        self._plan: UpdatePlan | None = None
+        self._loss_scale: LossScale | None = None
+        self._checked_at: tuple[int, int] | None = None
+        self._signatures_at: int | None = None
+        self._warned = False
+
+    def step(
+        self,
+        device: Device,
+        parameters: Sequence[Tensor],
+        gradients: Gradients,
+        scaling: Scaling = UNSCALED,
+    ) -> None:
+        """Update some members' shards, by gradients of those shards that lie on `device`."""
+        with self.lock:
+            self.prepare(device, parameters, gradients, scaling)()
+
+    def prepare(
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, scaling: Scaling
+    ) -> Call:
+        """Do the host's part of `step`, and return its launches. Hold `lock` around both."""
+        plan = self.plan_for(parameters, scaling.loss_scale)
+        if device is not plan.device:
+            raise misfit_error()
+        return plan.prepare(gradients, self.rate.current(), scaling.still_scaled)
+
+    def plan_for(
+        self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
+    ) -> UpdatePlan:
+        """Return the plan of a step on these parameters, and make what state they lack."""
+        now = Revision.number, self.groups.layout_changes
+        if now != self._checked_at or loss_scale is not self._loss_scale:
+            self._drop_what_is_stale(loss_scale)
+            self._checked_at = now
+        entries = self._entries
+        if self.definition.accumulate_steps > 1 and (
+            entries and any(map(is_frozen, entries.by_parameter))
+        ):  # the gradients that it had before it was frozen would update it
+            self._entries = self._plan = None
+        if (plan := self._plan) is None or not plan.select(parameters):
+            plan = self._replan(parameters)
+            plan.select(parameters)
+        return plan
+
+    def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
+        """Some tensor or group in the process has changed. See whether it was one of ours."""
+        if self._entries is not None and not (
+            self._signatures_at == self.groups.signature_changes
+            and (loss_scale is None) == (self._loss_scale is None)
+            and self._entries.are_current()
+        ):
+            self._entries = self._plan = None
+        if self._plan is not None and not (
+            loss_scale is self._loss_scale and self._plan.is_current()
+        ):
+            self._plan = None
+        self._loss_scale = loss_scale
+
+    def _replan(self, parameters: Sequence[Tensor]) -> UpdatePlan:
+        entries, members = self._entries, self.groups.members
+        self._entries = self._plan = None  # until all is whole again
+        if entries is None:
+            joining = self._start_over(parameters)
+        else:
+            joining = [members[p] for p in parameters if p not in entries.by_parameter]
+        targets = list(map(self.target, joining))
+        entries = entries or Entries(targets[0])
+        for target in targets:
+            entries.claim(target)
+        kernels = [self.traced(target.signature) for target in targets]
+        self._warn_of_lost_updates(targets)
+        states = [self._complete(t, k.layout) for t, k in zip(targets, kernels, strict=True)]
+        entries.add(list(zip(targets, kernels, states, strict=True)))
+        gate_tensors = self._gate_tensors(entries.device)
+        plan = UpdatePlan(self.definition, self.groups, entries, gate_tensors, self.placement.ranks)
+        self._entries, self._plan = entries, plan
+        return plan
+
+    def _start_over(self, updating: Sequence[Tensor]) -> list[Member]:
+        """Return the members to plan for: these, and the others that have state and may be next."""
+        members, chosen = self.groups.members, set(updating)
+        has_stepped = self._signatures_at is not None
+        self._signatures_at = self.groups.signature_changes
+        if self.definition.accumulate_steps > 1:
+            if has_stepped and not any(map(self.store.of, members)):  # after a startup program
+                self.gate_state().calls.set_value(0)
+                self.gate_state().dropped.set_value(False)
+            for state in filter(None, map(self.store.of, filter(is_frozen, members))):
+                state[SEEN].set_value(False)
+        return [
+            member
+            for p, member in members.items()
+            if p in chosen or (self.store.of(p) and not p.stop_gradient)
+        ]
+
+    def _complete(self, target: Target, layout: Layout) -> State:
+        first_value = partial(self._first_value, target)
+        return self.store.complete(
+            target.member.parameter, target.shard.tensor, layout, first_value
+        )
+
+    def _first_value(self, target: Target, name: str | Initial) -> float:
+        if isinstance(name, Initial):  # kept with the state, so that a resumed run rounds alike
+            return derive(self.seed, zlib.crc32(target.member.key.encode())) >> 1
+        at, group = self.definition.numbers.index(name), self.groups.groups[target.member.group]
+        value = float(group_numbers(self.definition, group)[at]) * target.multipliers[at]
+        return float(self.rate.current()) * value if name == "lr" else value
+
+    def _gate_tensors(self, device: Device) -> dict[Slot, Tensor]:
+        if self._loss_scale is None and self.definition.accumulate_steps == 1:
+            return {}
+        tensors = self.gate_state().by_slot()
+        tensors |= {} if self._loss_scale is None else self._loss_scale.by_slot()
+        for tensor in tensors.values():
+            convert(tensor, device, None)
+        return tensors
+
+    def _warn_of_lost_updates(self, targets: Sequence[Target]) -> None:
+        for signature in (target.signature for target in targets):
+            bare = signature.dtype in HALVES and not (signature.master or signature.stochastic)
+            if bare and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{self.definition.name} updates {signature.dtype} parameters without "
+                    "masters, so small updates are rounded away. Pass multi_precision=True, or for "
+                    "bfloat16 stochastic_rounding=True.",
+                    stacklevel=users_frame()[1],
+                )
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the last step was under a loss scaler."""
+        return self._loss_scale is not None
+
+    def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
+        """Return by what the rule multiplies its numbers for one parameter."""
+        given = self._multipliers.get(parameter)
+        return self.definition.methods.multipliers(parameter) if given is None else given
+
+    def target(self, member: Member) -> Target:
+        """Return a parameter as a step would see it now."""
+        shard, group = self.placement.shard(member), self.groups.groups[member.group]
+        scales = self.multipliers(member.parameter)
+        return target_of(self.definition, member, shard, group, scales, scaled=self.scaled)
+
+    def traced(self, signature: Signature) -> Traced:
+        """Return the kernels of a signature, tracing the rule on first use."""
+        if (found := self._traced.get(signature)) is None:
+            found = self._traced[signature] = trace(self.definition, signature)
+        return found
+
+    def layout(self, member: Member) -> Layout:
+        """Return the layout of a parameter's state."""
+        return self.traced(self.target(member).signature).layout
+
+    def gate_state(self) -> GateState:
+        """Return what the gate remembers, which is made on first use."""
+        if self._gate_state is None:
+            first = self.placement.whole(self.groups.parameters[0])
+            self._gate_state = GateState.new(first._device)
+        return self._gate_state
+
+    def replace_state(self, states: Mapping[Tensor, State]) -> None:
+        """Give parameters other state."""
+        with self.lock:
+            self._entries, self._plan, self.loads = None, None, self.loads + 1
+            for parameter, state in states.items():
+                self.store.put(parameter, state)
+
+    def sibling(
+        self, placement: Placement, seed: int | None = None, gate_state: GateState | None = None
+    ) -> "Engine":
+        """Return an engine with this one's definition, groups and rate, and no state yet."""
+        shared = self.definition, self.groups, self.rate, self.seed if seed is None else seed
+        return Engine(*shared, placement, self._multipliers, gate_state)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # A copied parameter has another name and identity, by which a rule may choose multipliers.
+        multipliers = {p: dict(self.multipliers(p)) for p in self.groups.members}
+        shared = self.definition, self.groups, self.rate, self.seed
+        return self.store, *shared, self.placement, multipliers, self._gate_state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Engine.__init__(self, *state[1:])
+        self.store = state[0]

@@ -1,0 +1,71 @@
+"""Checking a step's gradients against their parameters, and finding their addresses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.launch import Array, Words
+from dualopt.optimizer.step.entries import Entries
+
+
+class Located(NamedTuple):
+    """Gradients of another library, which has checked that each lies as its parameter does."""
+
+    addresses: list[int]
+
+
+Gradients: TypeAlias = list[Array] | Located
+
+
+def misfit_error() -> ValueError:
+    """Return the error for gradients that the kernels would misread."""
+    return ValueError(
+        "the gradients no longer have their parameters' dtypes and device. After "
+        "converting a model, compute its gradients, or record its program, again."
+    )
+
+
+class Selection:
+    """The parameters that have a gradient in one step, and most often in the next."""
+
+    def __init__(self, entries: Entries, parameters: Sequence[Tensor], members: int) -> None:
+        self.parameters, self._device, self._members = parameters, entries.device, members
+        self._entries = [entries.by_parameter[parameter] for parameter in parameters]
+        self._locate = self._device.locator([entry.dense for entry in self._entries])
+        positions = [entry.target.member.position for entry in self._entries]
+        is_whole = len(positions) == members and positions == list(range(members))
+        self._positions = None if is_whole else np.array(positions, np.intp)
+
+    def addresses(self, gradients: Gradients, copies: list[Array]) -> list[int] | Words:
+        """Return each member's gradient's address, or 0 for none, which the kernels skip.
+
+        A strided gradient is copied, and the copy is appended to `copies`.
+        """
+        found: list[int] | Words | None
+        if isinstance(gradients, Located):
+            found = gradients.addresses
+        elif (found := self._locate(gradients)) is None:
+            found = self._checked(gradients, copies)
+        if self._positions is None:
+            return found
+        spread = np.zeros(self._members, np.int64)
+        spread[self._positions] = found
+        return spread
+
+    def _checked(self, gradients: list[Array], copies: list[Array]) -> list[int]:
+        for (target, dense, _), gradient in zip(self._entries, gradients, strict=True):
+            if gradient.dtype != dense.dtype:
+                raise misfit_error()
+            if gradient.shape != dense.shape:
+                raise ValueError(
+                    f"the gradient of {target.member.key!r} has shape {gradient.shape}, "
+                    f"but the parameter has {dense.shape}"
+                )
+        found = self._device.addresses(gradients)
+        if 0 in found:
+            for at in [at for at, address in enumerate(found) if not address]:
+                copies.append(self._device.copy(gradients[at]))
+                found[at] = self._device.address(copies[-1]) or 1  # empty, but not missing
+        return found

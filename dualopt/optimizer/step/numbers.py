@@ -1,0 +1,91 @@
+"""The run-time numbers of a step. Kernels load them, so changing one compiles nothing."""
+
+import numpy as np
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.ir.nodes import Slot
+from dualopt.kernels.launch import Words
+from dualopt.optimizer.definition import Builtin, Definition
+from dualopt.optimizer.groups import Groups, ParamGroup
+from dualopt.optimizer.step import slots
+from dualopt.regularizer import Regularizer
+
+_RATE, _STILL_SCALED, _GROUPS = range(3)
+
+
+def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Tensor]:
+    """Return a group's run-time numbers, in the order of `definition.numbers`."""
+    clip, decay = group["grad_clip"], group["weight_decay"]
+    low, high = (0.0, 0.0) if clip is None else clip.limits
+    shared = {
+        "lr": group["learning_rate"],
+        Builtin.CLIP_LOW: low,
+        Builtin.CLIP_HIGH: high,
+        Builtin.DECAY: decay.coeff if isinstance(decay, Regularizer) else 0.0,
+        Builtin.OWN_DECAY: 1.0,
+    }
+    return [shared[name] if name in shared else group[str(name)] for name in definition.numbers]
+
+
+class Numbers:
+    """The rate, whether gradients are still scaled, and each group's numbers, in one array."""
+
+    def __init__(self, device: Device, definition: Definition, groups: Groups) -> None:
+        self._device, self._definition, self._groups = device, definition, groups
+        self._width, self._count = len(definition.numbers), len(groups.groups)
+        self._mirror = device.mirror(np.zeros(_GROUPS + self._count * self._width))
+        self._rate: float | Tensor | None = None
+        self._still_scaled: bool | None = None
+        self._changes: int | None = None
+        self._on_host: dict[int, Tensor] = {}
+        self.on_device: dict[int, Tensor] = {}
+        """The numbers that are tensors of this device, which `copy_tensors` reads."""
+
+    def columns(self, groups: Words) -> dict[Slot, int | Words]:
+        """Return the numbers' addresses, for parameters of these groups."""
+        start = self._device.address(self._mirror.array)
+        return {
+            slots.RATE: start + 8 * _RATE,
+            slots.STILL_SCALED: start + 8 * _STILL_SCALED,
+            slots.GROUP: start + 8 * (_GROUPS + self._width * groups),
+        }
+
+    def is_current(self) -> bool:
+        """Return whether each group has room, and the tensors on the device are still there."""
+        tensors = self.on_device.values()
+        return len(self._groups.groups) == self._count and all(
+            tensor._device is self._device for tensor in tensors
+        )
+
+    def _set(self, at: int, value: float | Tensor) -> None:
+        self._on_host.pop(at, None)
+        self.on_device.pop(at, None)
+        if isinstance(value, Tensor):
+            (self.on_device if value._device is self._device else self._on_host)[at] = value
+            # The device's copy is about to differ, so whatever number comes next must be sent.
+            value = np.nan
+        self._mirror.host[at] = value
+
+    def prepare(self, rate: float | Tensor, still_scaled: bool) -> None:
+        """Bring the device's copy up to date."""
+        if self._changes != (changes := self._groups.changes):
+            for number, group in enumerate(self._groups.groups):
+                first = _GROUPS + number * self._width
+                for at, value in enumerate(group_numbers(self._definition, group), first):
+                    self._set(at, value)
+            self._changes = changes
+        if rate is not self._rate or still_scaled is not self._still_scaled:
+            self._rate = None  # so that an interrupt cannot pair the old rate with a new array
+            self._set(_RATE, rate)
+            self._mirror.host[_STILL_SCALED] = still_scaled
+            self._still_scaled, self._rate = still_scaled, rate
+        for at, tensor in self._on_host.items():
+            self._mirror.host[at] = tensor.item()
+        if not self._device.is_host:
+            self._mirror.push()
+
+    def copy_tensors(self) -> None:
+        """Read the numbers that lie on the device, without waiting for it."""
+        for at, tensor in self.on_device.items():
+            self._mirror.array[at : at + 1] = tensor._data.reshape(1)

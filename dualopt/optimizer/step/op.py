@@ -1,0 +1,43 @@
+"""The op `fused_update`: a whole step, so that no optimizer knows which mode it is in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dualopt.eager.op import Op
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
+from dualopt.kernels.launch import Array
+from dualopt.optimizer.step.custody import Custody
+from dualopt.optimizer.step.gate import UNSCALED, Scaling
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """The attribute of a `fused_update` op, whose inputs are these parameters' gradients."""
+
+    custody: Custody
+    parameters: Sequence[Tensor]
+    optimizer: object
+    """Kept alive for its rule, for as long as a program holds the op."""
+    scaling: Scaling = UNSCALED
+
+    def written(self) -> Sequence[Tensor]:
+        """Return the tensors that the op may change."""
+        parameters, scale = self.custody.written(self.parameters), self.scaling.loss_scale
+        return parameters if scale is None else [*parameters, scale.overflowed, scale.skipped]
+
+    def __str__(self) -> str:
+        names = ", ".join(repr(getattr(p, "name", "tensor")) for p in self.parameters)
+        return f"{self.custody.engine.definition.name}({names})"
+
+
+def _fused_update(device: Device, out: None, *gradients: Array, update: Update) -> None:
+    update.custody.step(device, update.parameters, list(gradients), update.scaling)
+
+
+FUSED_UPDATE = Op(
+    "fused_update",
+    forward=_fused_update,
+    writes=lambda *gradients, update: update.written(),
+    trains=True,
+)

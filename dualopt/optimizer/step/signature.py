@@ -1,0 +1,115 @@
+"""Each parameter as a step sees it, with its own attributes and its group's options merged."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, HALVES, DType
+from dualopt.nn.clip import GradientClip
+from dualopt.optimizer.definition import Builtin, Definition
+from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
+from dualopt.optimizer.state.placement import Shard
+from dualopt.options import RATE, Choice
+from dualopt.regularizer import Regularizer
+
+NO_CLIP, OPTIMIZERS_CLIP = -2, -1
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that makes two parameters need different kernels."""
+
+    dtype: DType
+    master: bool
+    clip: type[GradientClip] | None
+    decay: type[Regularizer] | None
+    choices: tuple[tuple[str, Any], ...]
+    scaled: bool
+    eight_bit: bool
+    stochastic: bool
+    percentile: int
+    maximize: bool
+
+    @property
+    def needs_norm(self) -> bool:
+        """Whether the gradient is measured before the update."""
+        by_norm = self.clip is not None and self.clip.norm_over is not None
+        return self.scaled or by_norm or self.percentile < 100
+
+    def __str__(self) -> str:
+        flags = {
+            "masters": self.master,
+            "8-bit": self.eight_bit,
+            "stochastic rounding": self.stochastic,
+            f"percentile {self.percentile}": self.percentile < 100,
+            "maximize": self.maximize,
+        }
+        parts = [self.dtype.name, *(flag for flag, is_set in flags.items() if is_set)]
+        parts += [kind.__name__ for kind in (self.clip, self.decay) if kind is not None]
+        parts += [
+            name if value is True else f"{name}={value}"
+            for name, value in self.choices
+            if value is not False and value is not None
+        ]
+        return ", ".join(parts)
+
+
+class Target(NamedTuple):
+    """What a step needs to know of one parameter."""
+
+    member: Member
+    shard: Shard
+    signature: Signature
+    multipliers: tuple[float, ...]
+    """By what each of the group's numbers is multiplied for this parameter."""
+    global_clip: int
+    """Whose global norm clips it: a group's number, `OPTIMIZERS_CLIP` or `NO_CLIP`."""
+
+
+def target_of(
+    definition: Definition,
+    member: Member,
+    shard: Shard,
+    group: ParamGroup,
+    scales: Mapping[str, float],
+    *,
+    scaled: bool,
+) -> Target:
+    """Merge a parameter's attributes, its group's options and the rule's `multipliers`."""
+    parameter, dtype = member.parameter, shard.tensor.dtype
+    multipliers = dict.fromkeys(definition.numbers, 1.0) | {Builtin.OWN_DECAY: 0.0}
+    for name, scale in scales.items():
+        if name not in multipliers:
+            raise ValueError(f"multipliers() gave {name!r}, which is neither 'lr' nor a Number")
+        multipliers[name] = float(RATE.checked(f"the multiplier of {name}", scale))
+    multipliers["lr"] *= getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+
+    decay = as_regularizer(getattr(parameter, "regularizer", None), "a parameter's regularizer")
+    if decay is not None:
+        multipliers |= {Builtin.DECAY: 0.0, Builtin.OWN_DECAY: decay.coeff}
+    elif isinstance(group["weight_decay"], Regularizer):
+        decay = group["weight_decay"]
+    clip = group["grad_clip"] if getattr(parameter, "need_clip", True) else None
+    choices = [
+        name for name, kind in definition.hyperparameters.items() if isinstance(kind, Choice)
+    ]
+    if group["stochastic_rounding"] and dtype == FLOAT16:
+        raise ValueError(f"stochastic_rounding is for bfloat16, but {member.key!r} is float16")
+    signature = Signature(
+        dtype=dtype,
+        master=group["multi_precision"] and dtype in HALVES,
+        clip=None if clip is None else type(clip),
+        decay=None if decay is None else type(decay),
+        choices=(
+            *((name, group[name]) for name in choices),
+            *((name, None) for name in sorted(group.unused)),
+        ),
+        scaled=scaled,
+        eight_bit=group["optim_bits"] == 8 and parameter.size >= group["min_8bit_size"],
+        stochastic=group["stochastic_rounding"] and dtype == BFLOAT16,
+        percentile=group["percentile_clipping"],
+        maximize=group["maximize"],
+    )
+    whose = member.group if group.has_own_clip else OPTIMIZERS_CLIP
+    global_clip = whose if clip and clip.norm_over == "all" else NO_CLIP
+    return Target(member, shard, signature, tuple(multipliers.values()), global_clip)

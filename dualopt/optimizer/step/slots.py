@@ -1,0 +1,45 @@
+"""The slots through which a step's kernels find their memory, each declared once.
+
+`tracing` reads them in the kernels, and `plan` gives each its address.
+"""
+
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from dualopt.kernels.ir.nodes import Level, Slot
+from dualopt.kernels.ir.trace import Value, load
+
+# Their dtype is the parameter's, so only the names are fixed.
+PARAMETER, GRADIENT = "parameter", "gradient"
+
+# The run-time numbers. `GROUP` and `MULTIPLIERS` have an item for each of `Definition.numbers`.
+RATE = Slot("rate", FLOAT64)
+STILL_SCALED = Slot("still scaled", FLOAT64)
+GROUP = Slot("group", FLOAT64)
+MULTIPLIERS = Slot("multipliers", FLOAT64)
+
+# What is measured of each gradient. All tensors' sums of squares stand side by side.
+SQUARES = Slot("squares", FLOAT64)
+SHRUNK_SQUARES = Slot("shrunk squares", FLOAT64)
+GLOBAL_NORM = Slot("global norm", FLOAT64)
+PERCENTILE_LIMIT = Slot("percentile limit", FLOAT64)
+
+# The gate's own state, which `gate.GateState` describes, and its verdict on this call.
+CALLS = Slot("calls", INT64)
+DROPPED = Slot("dropped", BOOL)
+UNSCALE_OVERFLOWED = Slot("unscale overflowed", BOOL)
+UPDATES = Slot("updates", BOOL)
+CLOSED = Slot("closed", BOOL)
+
+# A loss scaler's, which `gate.LossScale` describes.
+SCALE = Slot("scale", FLOAT32)
+OVERFLOWED = Slot("overflowed", BOOL)
+SKIPPED = Slot("skipped", BOOL)
+
+
+def state_slot(name: str) -> str:
+    """Return the name of the slot of an array of state. No slot above begins like it."""
+    return f"state {name}"
+
+
+def cell(slot: Slot, at: int = 0) -> Value:
+    """Return a number that is the same for the whole tensor."""
+    return load(slot, Level.TENSOR, at)

@@ -1,0 +1,220 @@
+"""Tracing a step: a rule, with the clip, decay and storage around it, becomes kernels.
+
+This is the only place that says what a step computes.
+"""
+
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+from dualopt.kernels.codecs.codec import Codec, StateCodec
+from dualopt.kernels.codecs.low_bit import EightBit
+from dualopt.kernels.codecs.masters import Mastered, StochasticBfloat16
+from dualopt.kernels.codecs.noise import derive, rounding_bits
+from dualopt.kernels.codecs.plain import PerTensor, Plain
+from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, compute_dtype
+from dualopt.kernels.ir.nodes import Kernel, Level, Store
+from dualopt.kernels.ir.reductions import Squares
+from dualopt.kernels.ir.trace import FIRST, TraceError, Value, index, store, typed, where, word
+from dualopt.kernels.pipeline import Pipeline, stage
+from dualopt.optimizer.definition import Builtin, Definition
+from dualopt.optimizer.rules import Fields, Updated
+from dualopt.optimizer.state import layout
+from dualopt.optimizer.state.layout import Initial, Layout, Quantity
+from dualopt.optimizer.step import gate, percentile, slots
+from dualopt.optimizer.step.gate import SQUARES
+from dualopt.optimizer.step.signature import Signature
+from dualopt.optimizer.step.slots import cell, state_slot
+
+
+class Traced(NamedTuple):
+    """The kernels for parameters of one signature, and the state that they use."""
+
+    before_gate: list[Pipeline]
+    """The accumulation and the measuring of gradients, where there are any."""
+    ranking: Kernel | None
+    """The upkeep of the last norms, for percentile clipping."""
+    update: Pipeline
+    layout: Layout
+
+
+class _Step:
+    """The tracing of one signature's step."""
+
+    def __init__(self, definition: Definition, signature: Signature) -> None:
+        self.definition, self.signature = definition, signature
+        self.choices, self.calls = dict(signature.choices), definition.accumulate_steps
+        self.dtype = compute_dtype(signature.dtype)
+        self.quantities: dict[str, Quantity] = {}
+        self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
+        given = Plain(slots.GRADIENT, signature.dtype)
+        self.given = word(given.slot) != 0
+        self.unscaled = given.read() * gate.UNSCALE if signature.scaled else given.read()
+        self.gradient, self.present = self.unscaled, self.given
+        if self.calls > 1:
+            self.sum = self.keep(layout.ACCUMULATED, Plain("", self.dtype))
+            self.gradient = self.sum.read() / self.calls
+            self.present = self.keep(layout.SEEN, PerTensor("", BOOL)).read()
+        gated = signature.scaled or self.calls > 1
+        self.updating = self.present & gate.UPDATES if gated else self.present
+
+    def keep(self, name: str, codec: StateCodec, **described: Any) -> StateCodec:
+        """Add a quantity to the state, and return its codec in the slots that the plan fills."""
+        self.quantities[name] = Quantity(codec, **described)
+        return codec.named(state_slot(name))
+
+    def number(self, name: str | Builtin) -> Value:
+        """Return a group's number times the parameter's own multiplier of it."""
+        at = self.definition.numbers.index(name)
+        value = cell(slots.GROUP, at) * cell(slots.MULTIPLIERS, at)
+        return cell(slots.RATE) * value if name == "lr" else value
+
+    def hyper(self, name: str) -> Any:
+        if name == "step":
+            return self.count + 1
+        return self.choices[name] if name in self.choices else self.number(name)
+
+    def noise(self, stream: str) -> Value:
+        """Return random bits that depend on the seed, parameter, step, stream and element."""
+        own = self.keep(layout.NOISE, PerTensor("", INT64), initial=Initial.NOISE_KEY).read()
+        key = derive(own.view(UINT64), self.count.view(UINT64))
+        key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
+        return rounding_bits(key, word(FIRST), index())
+
+    def parameter(self) -> Codec:
+        plain = Plain(slots.PARAMETER, self.signature.dtype)
+        if self.signature.stochastic:
+            return StochasticBfloat16(plain, self.noise(plain.name))
+        if not self.signature.master:
+            return plain
+        master = self.keep(layout.MASTER, Plain("", FLOAT32), initial=Initial.PARAMETER)
+        return Mastered(plain, master.name)
+
+    def accumulator(self, name: str) -> StateCodec:
+        declared = self.definition.accumulators[name]
+        if declared.scalar:
+            return self.keep(name, PerTensor("", FLOAT64), initial=declared.initial)
+        codecs: list[StateCodec] = [Plain("", self.dtype)]
+        exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
+        if not exact:
+            low_bit = EightBit("", self.dtype, signed=not declared.nonnegative)
+            codecs.insert(0 if self.signature.eight_bit else 1, low_bit)
+        pages = () if declared.history is None else (self.choices[declared.history],)
+        codec = self.keep(
+            name,
+            codecs[0],
+            others=tuple(codecs[1:]),
+            initial=declared.initial,
+            pages=pages,
+            sum_of=declared.sum_of,
+        )
+        return codec.at(self.count % pages[0] if pages else 0, partial(self.noise, codec.name))
+
+    def write(self, name: str, value: Value | float) -> list[Store]:
+        codec = self.accumulator(name)
+        if not self.definition.accumulators[name].scalar:
+            return codec.write(value)
+        new = typed(value, FLOAT64)
+        if new.node.level is not Level.TENSOR:
+            raise TraceError(
+                f"the accumulator {name!r} is one number for a tensor, but the rule gave it "
+                "one for each element. Reduce them with total, mean or norm."
+            )
+        return codec.write(where(self.updating, new, codec.read()))  # no guard skips this store
+
+    def clipped(self, x: Value) -> Value:
+        clip = self.signature.clip
+        if clip is None:
+            return x
+        norm = cell(slots.GLOBAL_NORM) if clip.norm_over == "all" else SQUARES.root()
+        return clip.clipped(x, self.number(Builtin.CLIP_LOW), self.number(Builtin.CLIP_HIGH), norm)
+
+    def norm_after_scaling(self) -> Value:
+        """Return the norm that percentile clipping sees: after a norm clip, before a value clip."""
+        by_norm = self.signature.clip is not None and self.signature.clip.norm_over is not None
+        return self.clipped(SQUARES.root()) if by_norm else SQUARES.root()
+
+    def prepared_gradient(self, p: Value) -> Value:
+        """Return the gradient as the rule sees it: clipped, then with the decay added."""
+        g, decay = self.gradient, self.signature.decay
+        if self.signature.percentile < 100:
+            g = g * percentile.factor(self.norm_after_scaling())
+        g = -self.clipped(g) if self.signature.maximize else self.clipped(g)
+        if decay is not None:
+            g = g + (self.number(Builtin.DECAY) + self.number(Builtin.OWN_DECAY)) * decay.slope(p)
+        return g
+
+    def ranking(self) -> Kernel:
+        kept = PerTensor("", FLOAT64, (percentile.KEPT,))
+        names = self.keep(layout.NORMS, kept).name, self.keep(layout.NORM_RANKS, kept).name
+        percent = self.signature.percentile
+        return percentile.ranking(
+            self.norm_after_scaling(), percent, self.count, names, self.updating
+        )
+
+    def accumulate(self) -> Pipeline:
+        # A dropped accumulation starts its sum again, so that each call's overflow shows alone.
+        continues = self.present & ~gate.DROPPED
+        total = where(continues, self.sum.read() + self.unscaled, self.unscaled)
+        stores = [store(self.present, continues | self.given), *self.sum.write(total)]
+        return stage("accumulate", stores, self.given)
+
+    def measure(self) -> Pipeline:
+        wanted = self.present
+        if self.calls > 1 and not self.signature.scaled:
+            wanted = wanted & gate.closes(self.calls)
+        squares = zip(SQUARES, Squares.of(self.gradient), strict=True)
+        return stage(
+            "measure", [store(at, where(wanted, value, 0)) for at, value in squares], wanted
+        )
+
+    def update(self) -> Pipeline:
+        definition, parameter = self.definition, self.parameter()
+        p = parameter.read()
+        names = list(definition.accumulators)
+        state = Fields(
+            "accumulators",
+            names,
+            lambda name: self.accumulator(name).read(),
+            as_stored=lambda name, value: self.accumulator(name).rounded(value),
+        )
+        hyper = Fields("hyperparameters", ["lr", "step", *definition.hyperparameters], self.hyper)
+        g = self.prepared_gradient(p)
+        new_p, changed = self.checked(definition.methods.rule(p, g, state, hyper))
+        stores = [store(self.count, self.count + self.updating), *parameter.write(new_p)]
+        for name, value in changed.items():
+            stores.extend(self.write(name, value))
+        if self.calls > 1:
+            stores.append(store(self.present, self.present & ~gate.CLOSED))
+        return stage("update", stores, self.updating)
+
+    def checked(self, result: Any) -> Updated:
+        name, declared = self.definition.name, self.definition.accumulators
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise TraceError(
+                f"{name}.rule must return the new parameter and a dict of the new accumulators, "
+                f"got {result!r}"
+            )
+        if unknown := [key for key in result[1] if key not in declared]:
+            raise TraceError(
+                f"{name}.rule returned {unknown[0]!r}, but `accumulators` declares {list(declared)}"
+            )
+        returned = {f"accumulator {key!r}": value for key, value in result[1].items()}
+        for what, value in {"parameter": result[0], **returned}.items():
+            if not isinstance(value, Value | Real):
+                raise TraceError(
+                    f"{name}.rule returned {value!r} for the {what}, "
+                    "which takes a traced value or a number"
+                )
+        return result
+
+
+def trace(definition: Definition, signature: Signature) -> Traced:
+    """Run a rule once on traced values, and return the kernels of its step."""
+    step = _Step(definition, signature)
+    before = [step.accumulate()] if definition.accumulate_steps > 1 else []
+    before += [step.measure()] if signature.needs_norm else []
+    ranking = step.ranking() if signature.percentile < 100 else None
+    return Traced(before, ranking, step.update(), Layout(step.quantities))
