@@ -90,3 +90,37 @@ def test_a_scaler_loads_its_state_whole_or_not_at_all():
     assert scaler.get_scale() == 2**16
     scaler.load_state_dict(state | {"incr_count": 7})
     assert scaler.state_dict() == state | {"incr_count": 7}
+
+
+@pytest.mark.parametrize(("accumulate_steps", "expected"), [(1, 0.0), (2, 0.5)])
+def test_the_step_after_one_that_the_user_skipped_is_taken(accumulate_steps, expected):
+    w, scaler = dualopt.Parameter([1.0]), amp.GradScaler(init_loss_scaling=4.0)
+    opt = optimizer.SGD(0.25, [w], accumulate_steps=accumulate_steps)
+    for slope in (1.0, np.inf, 3.0):
+        scaler.scale((w * slope).sum()).backward()
+        if slope != 3.0:  # the last step does without unscale_
+            scaler.unscale_(opt)
+        if w.grad.isfinite().all():
+            scaler.step(opt)
+        scaler.update()
+        opt.clear_grad()
+    assert (w.item(), scaler.get_scale(), scaler.last_step_skipped()) == (expected, 2.0, False)
+
+
+def test_a_step_that_a_subclass_overrides_is_still_unscaled():
+    class Counting(optimizer.SGD):
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+            super().step()
+
+    w, scaler = dualopt.Parameter([1.0]), amp.GradScaler()
+    scaler.scale(w.sum()).backward()
+    scaler.step(opt := Counting(0.25, [w]))
+    assert (w.item(), opt.steps) == (0.75, 1)
+
+
+def test_a_word_is_not_a_flag():
+    with pytest.raises(TypeError, match="enable must be True or False"):
+        amp.GradScaler("False")
