@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.parameter import Parameter
@@ -87,6 +88,7 @@ def _take_from_rank_0(parameter: Tensor) -> None:
     parameter.set_value(host)
 
 
+@checked
 def distributed_optimizer(
     optimizer: _Optimizer,
     shard: bool = False,

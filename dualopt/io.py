@@ -30,7 +30,7 @@ class DataDesc(_Pair):
 
     Args:
         dtype: With None, that of the first batch.
-        layout: A letter for each axis, of which "N" marks the rows. An input without one goes
+        layout: A letter for each axis, of which "N" marks the samples. An input without one goes
             whole to each replica.
 
     >>> dualopt.io.DataDesc("words", (35, 8), "int64", "TN").batch_axis
@@ -55,7 +55,7 @@ class DataDesc(_Pair):
 
     @property
     def batch_axis(self) -> int | None:
-        """The axis of the rows, if there is one."""
+        """The axis of the samples, if there is one."""
         return self.layout.index("N") if "N" in self.layout else None
 
     def __repr__(self) -> str:
@@ -68,8 +68,8 @@ class DataBatch:
 
     Args:
         data, label: Lists of NumPy arrays or tensors.
-        pad: How many rows at the end only fill the batch up.
-        index: Each row's number in the data set.
+        pad: How many samples at the end only fill the batch up.
+        index: Each sample's number in the data set.
         bucket_key: Which of a `BucketingModule`'s networks takes the batch.
         provide_data, provide_label: The arrays' descriptions, where they differ between batches.
     """
@@ -106,7 +106,7 @@ class NDArrayIter:
     Args:
         data, label: An array, a list of arrays, or a dict of them by name.
         shuffle: Whether each pass has a new order, drawn from dualopt's generator.
-        last_batch_handle: What becomes of the rows that fill no batch. "pad" fills the batch up
+        last_batch_handle: What becomes of the samples that fill no batch. "pad" fills the batch up
             from the start and sets its `pad`, "discard" leaves them out, and "roll_over" puts
             them first in the next pass.
         layout: As in `DataDesc`, for all the arrays.
@@ -135,12 +135,14 @@ class NDArrayIter:
             raise ValueError("an iterator needs at least one data array, and an N in its layout")
         self._axis, self._layout = layout.index("N"), layout
         self.provide_data, self.provide_label = map(self._described, (self._data, self._label))
-        rows = {k: a.shape[self._axis] for k, a in (*self._data.items(), *self._label.items())}
-        if len(set(rows.values())) > 1:
-            raise ValueError(f"all arrays must have the same number of rows, got {rows}")
-        self._rows = next(iter(rows.values()))
-        if self._last == "discard" and self._rows < self.batch_size:
-            raise ValueError(f"{self._rows} rows fill no batch of {batch_size}, so all would go")
+        samples = {k: a.shape[self._axis] for k, a in (*self._data.items(), *self._label.items())}
+        if len(set(samples.values())) > 1:
+            raise ValueError(f"all arrays must have the same number of samples, got {samples}")
+        self._samples = next(iter(samples.values()))
+        if self._last == "discard" and self._samples < self.batch_size:
+            raise ValueError(
+                f"{self._samples} samples fill no batch of {batch_size}, so all would go"
+            )
         self.hard_reset()
 
     def _described(self, arrays: Mapping[str, HostArray]) -> list[DataDesc]:
@@ -149,7 +151,7 @@ class NDArrayIter:
         return [DataDesc(d.name, s, d.dtype, d.layout) for d, s in zip(descs, shapes, strict=True)]
 
     def hard_reset(self) -> None:
-        """Start a pass, without the rows that the last one left over."""
+        """Start a pass, without the samples that the last one left over."""
         self._left_over: list[int] = []
         self.reset()
 
@@ -159,15 +161,15 @@ class NDArrayIter:
         self._at = 0
 
     def _new_order(self) -> HostArray:
-        order: HostArray = np.arange(self._rows)
+        order: HostArray = np.arange(self._samples)
         if self._shuffles:
             with in_mode(EAGER), making_on(CPU):
-                order = randperm(self._rows).numpy()
+                order = randperm(self._samples).numpy()
         return np.concatenate([np.array(self._left_over, order.dtype), order])
 
     def __len__(self) -> int:
-        rows = self._rows + len(self._left_over) if self._order is None else len(self._order)
-        return -(-rows // self.batch_size) if self._last == "pad" else rows // self.batch_size
+        samples = self._samples + len(self._left_over) if self._order is None else len(self._order)
+        return -(-samples // self.batch_size) if self._last == "pad" else samples // self.batch_size
 
     def __iter__(self) -> Self:
         return self
@@ -195,8 +197,10 @@ class NDArrayIter:
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start a pass from what `state_dict` returned."""
-        rows = state_dict.get("left_over") if isinstance(state_dict, Mapping) else None
-        if not isinstance(rows, list) or any(row not in range(self._rows) for row in rows):
-            raise ValueError(f"this is no state of an iterator over {self._rows} rows")
-        self._left_over = list(rows)
+        samples = state_dict.get("left_over") if isinstance(state_dict, Mapping) else None
+        if not isinstance(samples, list) or any(
+            sample not in range(self._samples) for sample in samples
+        ):
+            raise ValueError(f"this is no state of an iterator over {self._samples} samples")
+        self._left_over = list(samples)
         self.reset()

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.variable import Variable
 
 
+@checked
 @dataclass(frozen=True)
 class Number:
     """A hyperparameter that the kernel reads at each step, so that changing it compiles nothing.

@@ -19,7 +19,7 @@ from dualopt.module.epoch import pass_over, said, steps
 from dualopt.module.inputs import shapes_in
 from dualopt.module.monitor import Monitor
 from dualopt.module.resuming import Prefix, checkpoint_path
-from dualopt.module.rows import joined
+from dualopt.module.samples import joined
 from dualopt.module.updater import Updater
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.layer import Layer
@@ -87,11 +87,11 @@ class BaseModule(ABC):
 
     @abstractmethod
     def _real_outputs(self) -> tuple[list[Tensor], list[int]]:
-        """Return the last batch's outputs without its padding, and each one's axis of rows."""
+        """Return the last batch's outputs without its padding, and each one's axis of samples."""
 
     @abstractmethod
-    def _forward_without_rows(self) -> None:
-        """Take part in a training step that only other ranks have rows for."""
+    def _forward_without_samples(self) -> None:
+        """Take part in a training step that only other ranks have samples for."""
 
     def _optimizing(self, call: str) -> Updater:
         if self._updater is None:
@@ -166,7 +166,7 @@ class BaseModule(ABC):
         reset: bool = True,
         epoch: int = 0,
     ) -> list[tuple[str, float]]:
-        """Return each metric's `(name, value)` over this process's rows, padding apart."""
+        """Return each metric's `(name, value)` over this process's samples, padding apart."""
         metric, done = create(eval_metric), 0
         after_batch, after_all = _as_one(batch_end_callback), _as_one(score_end_callback)
         metric.reset()
@@ -181,7 +181,7 @@ class BaseModule(ABC):
     def iter_predict(
         self, eval_data: Iterable[DataBatch], num_batch: int | None = None, reset: bool = True
     ) -> Iterator[tuple[list[Tensor], int, DataBatch]]:
-        """Yield each batch's outputs without its padding rows, its number, and the batch."""
+        """Yield each batch's outputs without its padding samples, its number, and the batch."""
         for number, batch in enumerate(pass_over(eval_data, reset, num_batch)):
             self.forward(batch, False)
             yield self._real_outputs()[0], number, batch
@@ -195,7 +195,7 @@ class BaseModule(ABC):
         reset: bool = True,
         always_output_list: bool = False,
     ) -> Any:
-        """Return the outputs for some batches, or for one array, without padding rows.
+        """Return the outputs for some batches, or for one array, without padding samples.
 
         One output comes bare, unless `always_output_list`. Without `merge_batches`, the result is a
         list with each batch's list of outputs.
@@ -245,7 +245,7 @@ class BaseModule(ABC):
         """Do whichever of `bind`, `init_params` and `init_optimizer` are still to do, and train.
 
         A terminal shows a progress bar. Each epoch's metrics go to the logger "dualopt", at INFO.
-        A rank whose batches end early takes part in the others' steps with no rows.
+        A rank whose batches end early takes part in the others' steps with no samples.
 
         Args:
             train_data: An iterator with `reset()`, or a list of batches.
@@ -324,7 +324,7 @@ class BaseModule(ABC):
         if monitor is not None:
             monitor.tic()
         if batch is None:
-            self._forward_without_rows()
+            self._forward_without_samples()
         else:
             self.forward(batch, True)
             self.update_metric(metric, batch.label)

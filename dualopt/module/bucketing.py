@@ -123,8 +123,8 @@ class BucketingModule(BaseModule):
     def _real_outputs(self) -> tuple[list[Tensor], list[int]]:
         return self._current._real_outputs()
 
-    def _forward_without_rows(self) -> None:
-        self._current._forward_without_rows()
+    def _forward_without_samples(self) -> None:
+        self._current._forward_without_samples()
 
     init_params = _on_default(Module.init_params)
     get_params = _on_default(Module.get_params)

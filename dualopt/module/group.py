@@ -14,7 +14,7 @@ from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.module.copies import Copies
 from dualopt.module.replica import Replica
-from dualopt.module.rows import Deal, joined, part, total
+from dualopt.module.samples import Deal, joined, part, total
 from dualopt.module.updater import Updater
 from dualopt.module.weights import Weights
 from dualopt.nn.layer import Layer
@@ -50,7 +50,7 @@ class Group:
 
     @property
     def has_loss(self) -> bool:
-        """Whether each replica with rows has computed a loss."""
+        """Whether each replica with samples has computed a loss."""
         return all(replica.loss is not None for replica in self._busy)
 
     def _generators(self, updater: Updater | None) -> Iterator[AbstractContextManager[None]]:
@@ -73,7 +73,7 @@ class Group:
         training: bool,
         **options: bool,
     ) -> None:
-        """Run each replica that has rows, on its part of the data, the states and the labels."""
+        """Run each replica that has samples, on its part of the data, the states and the labels."""
         self.deal = self.weighing = None
         for replica in self._replicas:
             replica.forget()
@@ -124,15 +124,17 @@ class Group:
         return by_replica
 
     def outputs(self) -> list[list[Tensor]]:
-        """Return each output's parts, from the replicas that have rows."""
+        """Return each output's parts, from the replicas that have samples."""
         by_output = zip(*(replica.outputs for replica in self._busy), strict=True)
         return [[tensor.detach() for tensor in parts] for parts in by_output]
 
     def _of_whole_batch(self, gradient: Tensor, replica: Replica) -> Tensor:
         """Return a replica's gradient as its term in that of this process's whole batch."""
         assert self.deal is not None
-        rows = self.deal.rows
-        share = rows[self._replicas.index(replica)] / sum(rows) if self.weighing == "batch" else 1
+        samples = self.deal.samples
+        share = (
+            samples[self._replicas.index(replica)] / sum(samples) if self.weighing == "batch" else 1
+        )
         scale = to(self._scale, gradient.place) if isinstance(self._scale, Tensor) else self._scale
         return (gradient * share / scale).astype(gradient.dtype)
 

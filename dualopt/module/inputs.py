@@ -10,7 +10,7 @@ from dualopt.eager.ops.creation import constant, full, host_array
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch, DataDesc
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, FLOATS, DType
-from dualopt.module.rows import joined, resized
+from dualopt.module.samples import joined, resized
 
 
 def described(shapes: Any, what: str) -> dict[str, DataDesc]:
@@ -86,15 +86,15 @@ class Inputs:
         return read
 
 
-def count_rows(descs: Sequence[DataDesc]) -> tuple[int, int]:
-    """Return the number of rows that inputs agree on, and their axis in the first that has any."""
+def count_samples(descs: Sequence[DataDesc]) -> tuple[int, int]:
+    """Return how many samples the inputs agree on, and their axis in the first that has any."""
     axes = [(desc, desc.batch_axis) for desc in descs if desc.batch_axis is not None]
-    rows = {desc.name: desc.shape[axis] for desc, axis in axes}
-    if len(set(rows.values())) != 1:
+    samples = {desc.name: desc.shape[axis] for desc, axis in axes}
+    if len(set(samples.values())) != 1:
         raise ValueError(
-            f"the inputs must agree on their rows, along the N of their layouts: got {rows}"
+            f"the inputs must agree on their samples, along the N of their layouts: got {samples}"
         )
-    return next(iter(rows.values())), axes[0][1]
+    return next(iter(samples.values())), axes[0][1]
 
 
 class States:
@@ -134,8 +134,8 @@ class States:
         ):
             self.descs[name], self._values[name] = checked
 
-    def read(self, rows: int) -> list[tuple[DataDesc, Any]]:
-        """Return each state for a batch of so many rows. Rows that it lacks are zeros."""
+    def read(self, samples: int) -> list[tuple[DataDesc, Any]]:
+        """Return each state for a batch of so many samples. Samples that it lacks are zeros."""
         read = []
         for name, value in self._values.items():
             if name not in self.descs:
@@ -146,10 +146,10 @@ class States:
             desc = self.descs[name]
             tensor = value if isinstance(value, Tensor) else None
             if tensor is None:
-                shape = [rows if at == desc.batch_axis else n for at, n in enumerate(desc.shape)]
+                shape = [samples if at == desc.batch_axis else n for at, n in enumerate(desc.shape)]
                 tensor = full(shape, value, desc.dtype)
             elif desc.batch_axis is not None:
-                tensor = resized(tensor, desc.batch_axis, rows)
+                tensor = resized(tensor, desc.batch_axis, samples)
             read.append((DataDesc(name, tensor.shape, tensor.dtype, desc.layout), tensor))
         return read
 

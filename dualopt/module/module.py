@@ -21,10 +21,10 @@ from dualopt.kvstore.store import KVStore
 from dualopt.metric.running import EvalMetric
 from dualopt.module.base import BaseModule
 from dualopt.module.group import Group
-from dualopt.module.inputs import Inputs, States, count_rows, described
+from dualopt.module.inputs import Inputs, States, count_samples, described
 from dualopt.module.monitor import Monitor
 from dualopt.module.resuming import Prefix, checkpoint_path
-from dualopt.module.rows import Deal, part, rows_along
+from dualopt.module.samples import Deal, part, samples_along
 from dualopt.module.updater import Updater, optimizer_from, store_from
 from dualopt.module.weights import Weights
 from dualopt.nn.initializer import Initializer
@@ -55,7 +55,7 @@ class Module(BaseModule):
         loss: `loss(outputs, labels)` gives the batch's mean. Each is a list, or a bare tensor
             where there is one. Without a loss, `backward` needs the outputs' gradients.
         context: A device or a list of them. "cpu:N" is the host, for any N.
-        work_load_list: Each context's share of a batch's rows, in proportion.
+        work_load_list: Each context's share of a batch's samples, in proportion.
         fixed_param_names: Parameters that are not trained, by their keys in the state dict.
         state_names: Inputs that `set_states` sets, not the batch.
 
@@ -171,7 +171,7 @@ class Module(BaseModule):
         data.descs = data.ordered(given)
         if self.label_names:
             labels.descs = labels.ordered(described(label_shapes or [], "label_shapes"))
-        count_rows([*data.descs, *labels.descs])
+        count_samples([*data.descs, *labels.descs])
         return data, labels, states
 
     def _group_on(self, other: Module | None) -> Group:
@@ -327,7 +327,7 @@ class Module(BaseModule):
 
     @checked
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
-        """Run the network. In training, padding rows are left out, and their outputs are zeros.
+        """Run the network. In training, padding samples are left out, and their outputs are zeros.
 
         Args:
             is_train: Whether dropout drops and `backward` may follow; by default, `for_training`.
@@ -342,9 +342,9 @@ class Module(BaseModule):
 
         data = self._data.read(data_batch.data, field("provide_data"))
         labels = self._labels.read(field("label"), field("provide_label"))
-        size, axis = count_rows([desc for desc, _ in (*data, *labels)])
+        size, axis = count_samples([desc for desc, _ in (*data, *labels)])
         if (pad := field("pad") or 0) not in range(size + 1):
-            raise ValueError(f"pad must be from 0 to the batch's {size} rows, got {pad!r}")
+            raise ValueError(f"pad must be from 0 to the batch's {size} samples, got {pad!r}")
         deal = Deal.of(size, size - pad, size - pad if training else size, axis, self._loads)
         self._run(deal, (data, self._states.read(size), labels if training else []), training)
         self._given_labels, self._provided_labels = field("label"), field("provide_label")
@@ -370,7 +370,7 @@ class Module(BaseModule):
         if monitor is not None and monitor.activated:
             monitor._source = group.watched
 
-    def _forward_without_rows(self) -> None:
+    def _forward_without_samples(self) -> None:
         self._run(Deal.of(0, 0, 0, 0, self._loads), ([], [], []), True)
 
     def backward(self, out_grads: Any = None) -> None:
@@ -389,10 +389,10 @@ class Module(BaseModule):
         updater = self._optimizing("backward") if self._grad_req == "add" else self._updater
         group.backward(out_grads, None if updater is None else updater.scale)
         if self._grad_req == "add" and updater is not None and group.weighing is not None:
-            updater.add(group.gradients(), deal.rows, group.weighing)
+            updater.add(group.gradients(), deal.samples, group.weighing)
 
     def update(self) -> None:
-        """Step once, on the replicas' gradients weighted by their rows, and average the buffers."""
+        """Step once, on the replicas' gradients weighted by samples, and average the buffers."""
         updater = self._optimizing("update")
         group, deal = self._ran("update")
         if self._grad_req == "null":
@@ -402,13 +402,13 @@ class Module(BaseModule):
         if group.weighing is None or not self._tracked:
             raise RuntimeError("call forward and backward before update")
         updater.step(
-            None if self._grad_req == "add" else group.gradients(), deal.rows, group.weighing
+            None if self._grad_req == "add" else group.gradients(), deal.samples, group.weighing
         )
         self._tracked = False
 
     @checked
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
-        """Return each output, or for each a list with the part of each replica that had rows."""
+        """Return each output, or for each a list with the part of each replica that had samples."""
         group, deal = self._ran("get_outputs")
         return [deal.whole(p, deal.size) if merge_multi_context else p for p in group.outputs()]
 
@@ -431,7 +431,7 @@ class Module(BaseModule):
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
         """Return each state, as `get_outputs` does outputs."""
         self._ready("get_states")
-        size, axis = count_rows(self._data.descs)
+        size, axis = count_samples(self._data.descs)
         states = self._states.read(size)
         if merge_multi_context:
             return [tensor.clone() for _, tensor in states]
@@ -449,7 +449,7 @@ class Module(BaseModule):
         self._states.set(states, value)
 
     def update_metric(self, eval_metric: EvalMetric, labels: Sequence[Any]) -> None:
-        """Count the last batch, without its padding rows."""
+        """Count the last batch, without its padding samples."""
         (_, deal), (outputs, _) = self._ran("update_metric"), self._real_outputs()
         if not isinstance(labels, list | tuple | None):
             raise TypeError(f"labels must be a list of arrays, got {type(labels).__name__}")
@@ -457,7 +457,7 @@ class Module(BaseModule):
         real = [
             array
             if desc.batch_axis is None
-            else array[rows_along(desc.batch_axis, slice(deal.real))]
+            else array[samples_along(desc.batch_axis, slice(deal.real))]
             for desc, array in self._labels.read(labels, provided)
         ]
         if outputs:

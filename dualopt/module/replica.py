@@ -39,7 +39,7 @@ def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
 
 
 class Replica:
-    """Runs a network on its rows of each batch."""
+    """Runs a network on its samples of each batch."""
 
     def __init__(self, network: Layer, loss: Callable[..., Tensor] | None, device: Device) -> None:
         def compute(inputs: list[Tensor], labels: list[Tensor]) -> tuple[list[Tensor], Any]:

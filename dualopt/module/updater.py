@@ -98,26 +98,26 @@ class Updater:
         self._team.broadcast()
         self._weights.settle()
 
-    def add(self, gradients: Sequence[Named], rows: Sequence[int], weighing: Weighing) -> None:
+    def add(self, gradients: Sequence[Named], samples: Sequence[int], weighing: Weighing) -> None:
         """Add a batch's gradient to what the next step uses."""
         device = self._team.device
-        for name, total in self._team.combine(gradients, rows, weighing).items():
+        for name, total in self._team.combine(gradients, samples, weighing).items():
             with device.active():
                 self._added[name] = (
                     self._added[name] + total if name in self._added else total.copy()
                 )
 
     def step(
-        self, gradients: Sequence[Named] | None, rows: Sequence[int], weighing: Weighing
+        self, gradients: Sequence[Named] | None, samples: Sequence[int], weighing: Weighing
     ) -> None:
         """Update by these gradients, or with None by those that were added."""
         sums: Mapping[str, Array] = self._added
         if gradients is not None:
-            sums = self._team.combine(gradients, rows, weighing)
+            sums = self._team.combine(gradients, samples, weighing)
         self._weights.spread()
         self._team.step(sums, self._scaling)
         self._added = {}
-        self._team.average(self._weights.averaged, rows)
+        self._team.average(self._weights.averaged, samples)
         self._weights.settle()
         if self.scaler is not None:
             self.scaler.update()

@@ -99,7 +99,7 @@ class Layer:
     ([6.0], ['by'])
     """
 
-    training: bool
+    training: bool = True
     """Whether dropout drops, and batch normalization uses the batch's statistics."""
     _keeps_float32: ClassVar[bool] = False  # whether `amp.decorate` spares its parameters
 

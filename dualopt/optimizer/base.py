@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
+from dualopt.eager.arguments import checked
 from dualopt.eager.caller import users_frame
 from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
@@ -37,6 +38,7 @@ Decay: TypeAlias = float | Regularizer | None
 Clip: TypeAlias = GradientClip | None
 
 
+@checked
 class Optimizer:
     """An optimizer is its hyperparameters, its accumulators and one pure function, `rule`.
 
@@ -86,8 +88,6 @@ class Optimizer:
         **options: Any,
     ) -> None:
         refuse_in_capture("making an optimizer", "Make it outside.")
-        if not isinstance(name, str | None):
-            raise TypeError(f"name must be a string or None, got {name!r}")
         definition = Definition.of(self, _Borrowed(self), name, accumulate_steps)
         if weight_decay is not None:
             options["weight_decay"] = weight_decay
@@ -178,6 +178,7 @@ class Optimizer:
         self._apply(list(pairs), list(pairs.values()))
         return [], [(p, pairs[p]) for p in members if p in pairs]
 
+    @checked
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Take the gradients away. `set_to_zero` decides whether `p.grad` reads as zeros or None.
 
@@ -224,6 +225,7 @@ class Optimizer:
         """
         return saving.take(self._custody.engine)
 
+    @checked
     def set_state_dict(
         self, state_dict: Mapping[str, Any], *, strict: bool = True
     ) -> tuple[list[str], list[str]]:

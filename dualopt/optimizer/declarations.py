@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dualopt.eager.arguments import checked
 from dualopt.options import Choice, Number
 
 Declared = Mapping[str, Number | Choice]
@@ -19,6 +20,7 @@ SHARED_OPTIONS: Declared = {
 """What every optimizer and group takes, beside the rate, the clip and the decay."""
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Accumulator:
     """State that a rule keeps for each parameter. One that the rule never touches takes no memory.

@@ -16,6 +16,7 @@ from dualopt.graph.replay import replay
 from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.state.layout import MASTER, SEEN, STEP
 from dualopt.optimizer.state.store import scalar
@@ -88,7 +89,7 @@ class UpdateFunction:
 
     def __init__(self, params: list[Parameter], engine: Engine, optimizer: object) -> None:
         self._params, self._engine, self._optimizer = params, engine, optimizer
-        self._calling = threading.Lock()
+        self._calling = fork_safe(threading.Lock())
 
         states = [self._engine.store.of(p) for p in self._params]
         names = dict.fromkeys(name for state in states for name in state)

@@ -10,8 +10,6 @@ from dualopt import nn, static
 from tests.bits import assert_same_bits
 from tests.dualopt.nn.checks import recorded
 
-OWN_CHECKS = ("dualopt.optimizer.", "dualopt.amp.GradScaler", "dualopt.distributed.")
-
 
 def public_callables(module):
     """Yield each function, method and constructor below a module, with its public name."""
@@ -33,8 +31,7 @@ def parameters_that(wanted):
     once = {inspect.unwrap(f): (path, f) for path, f in public_callables(dualopt)}
     for path, function in once.values():
         listed = list(inspect.signature(function).parameters.values())
-        if not path.startswith(OWN_CHECKS):
-            yield from ((path, function, listed, p) for p in listed if wanted(p))
+        yield from ((path, function, listed, p) for p in listed if wanted(p))
 
 
 def unrefused(wanted, value, message):

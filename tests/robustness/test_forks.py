@@ -39,7 +39,6 @@ from dualopt.kernels.cpu.target import in_llvm
 def locks_of_ours():
     kinds = type(threading.Lock()), type(threading.RLock())
     ours = [x for x in gc.get_objects() if str(type(x).__module__).startswith("dualopt.")]
-    ours = [x for x in ours if not type(x).__module__.startswith("dualopt.optimizer.")]
     modules = [m for name, m in sys.modules.items() if name.startswith("dualopt.")]
     members = [v for x in ours + modules for v in getattr(x, "__dict__", {}).values()]
     return {v for v in members if isinstance(v, kinds)} - {in_llvm}

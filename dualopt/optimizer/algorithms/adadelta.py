@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -9,6 +10,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, sqrt
 from dualopt.options import Number
 
 
+@checked
 class Adadelta(Optimizer):
     """Steps scaled by earlier steps: `D = g * sqrt((u + epsilon) / (s + epsilon))`, `p -= lr * D`.
 

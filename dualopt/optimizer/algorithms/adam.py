@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
@@ -32,6 +33,7 @@ def corrected_root(moment2: Value, hyper: Fields) -> Value:
     return sqrt(moment2) * (1 / sqrt(1 - hyper.beta2**hyper.step)) + epsilon
 
 
+@checked
 class Adam(Optimizer):
     """Adam: `p -= lr * (m / c1) / (sqrt(v / c2) + epsilon)`.
 
@@ -81,6 +83,7 @@ class Adam(Optimizer):
         return p - hyper.lr / (1 - hyper.beta1**hyper.step) * new["moment1"] / root, new
 
 
+@checked
 class AdamW(Adam):
     """`p *= 1 - lr * weight_decay`, then `Adam`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
@@ -10,6 +11,7 @@ from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, maximum
 
 
+@checked
 class Adamax(Optimizer):
     """Adam under the maximum norm: `p -= lr * (m / c1) / u`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -9,6 +10,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, minimum
 from dualopt.options import Choice
 
 
+@checked
 class ASGD(Optimizer):
     """Descent along the mean of the last `batch_num` gradients. It is not PyTorch's averaged SGD.
 

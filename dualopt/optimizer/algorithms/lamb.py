@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON, MOMENTS, corrected_root, moments
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
@@ -11,6 +12,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, norm, where
 from dualopt.options import Choice, Number, callback
 
 
+@checked
 class Lamb(Optimizer):
     """Adam with a trust ratio for each tensor: `p -= lr * r * norm(p) / norm(r)`.
 

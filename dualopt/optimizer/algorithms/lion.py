@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
@@ -10,6 +11,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, sign
 from dualopt.options import Number
 
 
+@checked
 class Lion(Optimizer):
     """Steps of one size: `p = p * (1 - lr * weight_decay) - lr * sign(c)`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON, MOMENTS, corrected_root, moments
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
@@ -11,6 +12,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value
 from dualopt.options import Number
 
 
+@checked
 class NAdam(Optimizer):
     """Adam with Nesterov's look ahead: `p -= lr * n / (sqrt(v / c2) + epsilon)`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.algorithms.adagrad import Adagrad
 from dualopt.optimizer.algorithms.adam import Adam, AdamW
 from dualopt.optimizer.base import Decay, Parameters
@@ -31,6 +32,7 @@ def preset_options(
     }
 
 
+@checked
 class Adagrad32bit(Adagrad):
     """`Adagrad` under bitsandbytes' signature."""
 
@@ -69,6 +71,7 @@ class Adagrad8bit(Adagrad32bit):
     _bits = 8
 
 
+@checked
 class Adam8bit(Adam):
     """`Adam` with 8-bit state, under bitsandbytes' signature."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.algorithms.adam import BETAS_AND_EPSILON, MOMENTS, moments
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
@@ -9,6 +10,7 @@ from dualopt.optimizer.lr.source import Rate
 from dualopt.optimizer.rules import Fields, Updated, Value, sqrt, where
 
 
+@checked
 class RAdam(Optimizer):
     """Rectified Adam: `p -= lr * (m / c1) * r * sqrt(c2) / (sqrt(v) + epsilon)`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -19,6 +20,7 @@ def variance(g: Value, state: Fields, hyper: Fields) -> tuple[Value, dict[str, V
     return maximum(new["mean_square"] - new["mean"] ** 2, 0), new
 
 
+@checked
 class RMSProp(Optimizer):
     """RMSProp: `u = momentum * u + lr * g / sqrt(s + epsilon)`, then `p -= u`.
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -9,6 +10,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, clip, sign, where
 from dualopt.options import Number
 
 
+@checked
 class Rprop(Optimizer):
     """Each element has a step size, and moves by it against its gradient's sign.
 

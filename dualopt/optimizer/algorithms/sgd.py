@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -9,6 +10,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value, where
 from dualopt.options import Choice, Number
 
 
+@checked
 class SGD(Optimizer):
     """Gradient descent: `p -= lr * g`. `Optimizer` describes the arguments.
 
@@ -43,6 +45,7 @@ def _along_velocity(
     return p - hyper.lr * direction, {"velocity": velocity}
 
 
+@checked
 class Momentum(Optimizer):
     """Descent with a velocity: `u = momentum * u + g`, then `p -= lr * u`.
 
@@ -87,6 +90,7 @@ class Momentum(Optimizer):
         return _along_velocity(p, g, g, state, hyper, hyper.use_nesterov)
 
 
+@checked
 class MomentumSGD(Optimizer):
     """TVM's momentum: `u = momentum * u + (1 - dampening) * g`, then `p -= lr * u`.
 

@@ -3,6 +3,7 @@
 import math
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
@@ -11,6 +12,7 @@ def along_cosine(start: float, end: float, done: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
 
 
+@checked
 class CosineAnnealingDecay(LRScheduler):
     """`eta_min + (learning_rate − eta_min) · (1 + cos(π·t / T_max)) / 2` at epoch t.
 
@@ -37,6 +39,7 @@ class CosineAnnealingDecay(LRScheduler):
         return along_cosine(self.base_lr, self.eta_min, self.last_epoch / self.T_max)
 
 
+@checked
 class CosineAnnealingWarmRestarts(LRScheduler):
     """`eta_min + (learning_rate − eta_min) · (1 + cos(π·s / T)) / 2`, s epochs into a period of T.
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.cosine import along_cosine
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
+@checked
 class OneCycleLR(LRScheduler):
     """From `max_learning_rate / divide_factor` up to the maximum, then to `end_learning_rate`.
 
@@ -59,6 +61,7 @@ class OneCycleLR(LRScheduler):
         return self._corners[-1][1]
 
 
+@checked
 class CyclicLR(LRScheduler):
     """`base_learning_rate + (max_learning_rate − base_learning_rate) · wave · scale`.
 

@@ -3,9 +3,11 @@
 import math
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
+@checked
 class ExponentialDecay(LRScheduler):
     """`learning_rate · gamma^t`.
 
@@ -24,6 +26,7 @@ class ExponentialDecay(LRScheduler):
         return self.base_lr * math.pow(self.gamma, self.last_epoch)
 
 
+@checked
 class NaturalExpDecay(LRScheduler):
     """`learning_rate · exp(−gamma·t)`.
 
@@ -42,6 +45,7 @@ class NaturalExpDecay(LRScheduler):
         return self.base_lr * math.exp(-self.gamma * self.last_epoch)
 
 
+@checked
 class InverseTimeDecay(LRScheduler):
     """`learning_rate / (1 + gamma·t)`.
 
@@ -60,6 +64,7 @@ class InverseTimeDecay(LRScheduler):
         return self.base_lr / (1 + self.gamma * self.last_epoch)
 
 
+@checked
 class PolynomialDecay(LRScheduler):
     """`end_lr + (learning_rate − end_lr) · (1 − t/T)^power`, and `end_lr` from T on.
 
@@ -92,6 +97,7 @@ class PolynomialDecay(LRScheduler):
         return self.end_lr + (self.base_lr - self.end_lr) * math.pow(left, self.power)
 
 
+@checked
 class LinearLR(LRScheduler):
     """`learning_rate` times a factor that goes straight from `start_factor` to `end_factor`.
 

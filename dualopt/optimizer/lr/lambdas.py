@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
+@checked
 class LambdaDecay(LRScheduler):
     """`learning_rate · lr_lambda(t)` at epoch t.
 
@@ -28,6 +30,7 @@ class LambdaDecay(LRScheduler):
         return self.base_lr * self.lr_lambda(self.last_epoch)
 
 
+@checked
 class MultiplicativeDecay(LRScheduler):
     """`learning_rate · lr_lambda(1) · … · lr_lambda(t)` at epoch t.
 

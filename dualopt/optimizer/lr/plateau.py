@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
@@ -21,6 +22,7 @@ def _metric(given: Any) -> float:
     return float(given)
 
 
+@checked
 class ReduceOnPlateau(LRScheduler):
     """`max(rate · factor, min_lr)` once more than `patience` epochs in a row bring no improvement.
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import Moving, deferred
 
 
+@checked
 class LRScheduler:
     """A rate that changes with each call of `step()`. A subclass defines `get_lr`.
 

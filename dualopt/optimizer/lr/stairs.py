@@ -4,9 +4,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 
+@checked
 class StepDecay(LRScheduler):
     """`learning_rate · gamma^⌊t / step_size⌋` at epoch t.
 
@@ -31,6 +33,7 @@ class StepDecay(LRScheduler):
         return self.base_lr * self.gamma ** int(self.last_epoch // self.step_size)
 
 
+@checked
 class MultiStepDecay(LRScheduler):
     """`learning_rate · gamma^k`, where k milestones have been reached.
 
@@ -55,6 +58,7 @@ class MultiStepDecay(LRScheduler):
         return self.base_lr * self.gamma ** bisect_right(self.milestones, self.last_epoch)
 
 
+@checked
 class PiecewiseDecay(LRScheduler):
     """`values[k]`, where k boundaries have been reached.
 

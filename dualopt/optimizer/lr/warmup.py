@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dualopt import options
+from dualopt.eager.arguments import checked
 from dualopt.optimizer.lr.plateau import ReduceOnPlateau
 from dualopt.optimizer.lr.scheduler import LRScheduler
 
 _INNER = "LinearWarmup_LR"
 
 
+@checked
 class NoamDecay(LRScheduler):
     """`learning_rate / √d_model · min(1/√t, t / warmup_steps^1.5)` at epoch t.
 
@@ -37,6 +39,7 @@ class NoamDecay(LRScheduler):
         return self.base_lr / math.sqrt(self.d_model) * shape
 
 
+@checked
 class LinearWarmup(LRScheduler):
     """`start_lr + (end_lr − start_lr) · t / warmup_steps`, then `learning_rate`.
 

@@ -143,5 +143,5 @@ def test_init_says_that_all_its_parameters_are_frozen():
 
 
 def test_a_name_must_be_a_string():
-    with pytest.raises(TypeError, match="name must be a string"):
+    with pytest.raises(TypeError, match="`name`, which must be a string"):
         optimizer.SGD(0.1, None, None, None, False, 0.9)

@@ -49,7 +49,7 @@ def test_names_and_layouts():
     )
     assert data.provide_data == [("_0_data", (7, 3)), ("_1_data", (2, 3, 1))]
     assert (data.provide_label, next(data).label[0].shape) == ([("y", (7, 3))], (7, 3))
-    with pytest.raises(ValueError, match="same number of rows"):
+    with pytest.raises(ValueError, match="same number of samples"):
         NDArrayIter(np.ones(3), np.ones(4))
     with pytest.raises(ValueError, match="fill no batch"):
         NDArrayIter(np.ones(3), batch_size=4, last_batch_handle="discard")

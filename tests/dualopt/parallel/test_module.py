@@ -57,7 +57,10 @@ def test_a_call_out_of_order_names_the_missing_one():
         (lambda m: bound(network(), bind={"grad_req": "sum"}), "grad_req must be"),
         (lambda m: m.forward(DataBatch([BATCH.data[0]] * 2)), "2 data arrays"),
         (lambda m: m.forward(DataBatch([BATCH.data[0][0]])), "described as"),
-        (lambda m: m.forward(DataBatch(BATCH.data, [BATCH.label[0][:3]])), "agree on their rows"),
+        (
+            lambda m: m.forward(DataBatch(BATCH.data, [BATCH.label[0][:3]])),
+            "agree on their samples",
+        ),
         (lambda m: m.forward(DataBatch(BATCH.data, pad=8)), "pad must be"),
         (lambda m: m.init_optimizer(optimizer="adm"), "'adam'"),
         (lambda m: m.init_optimizer("dist_async"), "kind must be"),

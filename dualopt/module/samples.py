@@ -1,4 +1,4 @@
-"""Dealing a batch's rows out to replicas, and joining what they return."""
+"""Dealing a batch's samples out to replicas, and joining what they return."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,24 +15,24 @@ from dualopt.kernels.dtypes import DType
 from dualopt.kernels.places import making_on
 
 
-def rows_along(axis: int, span: slice) -> tuple[slice, ...]:
-    """Return the index of some rows."""
+def samples_along(axis: int, span: slice) -> tuple[slice, ...]:
+    """Return the index of some samples."""
     return (*[slice(None)] * axis, span)
 
 
 def part(array: Any, axis: int | None, span: slice, dtype: DType, device: Device) -> Tensor:
-    """Return a copy of some rows of an array or tensor, or of all if it has no axis of rows."""
-    rows = array if axis is None else array[rows_along(axis, span)]
-    if isinstance(rows, Tensor) and rows._device is device:
-        return to_tensor(rows, dtype)
-    return constant(rows, dtype, device.place)
+    """Return a copy of some samples of an array or tensor, or of all if it has no such axis."""
+    samples = array if axis is None else array[samples_along(axis, span)]
+    if isinstance(samples, Tensor) and samples._device is device:
+        return to_tensor(samples, dtype)
+    return constant(samples, dtype, device.place)
 
 
 def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
     """Return a tensor cut short along an axis, or filled up with zeros."""
     shape = tensor.shape
     if size <= shape[axis]:
-        return tensor if size == shape[axis] else tensor[rows_along(axis, slice(size))]
+        return tensor if size == shape[axis] else tensor[samples_along(axis, slice(size))]
     shape[axis] = size - shape[axis]
     with making_on(tensor._device):
         return concat([tensor, zeros(shape, tensor.dtype)], axis)
@@ -50,11 +50,11 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Deal:
-    """Which rows of one batch each replica has.
+    """Which samples of one batch each replica has.
 
     Attributes:
-        size, real: The batch's rows with its padding, and without.
-        axis: The axis of the rows in the first input.
+        size, real: The batch's samples with its padding, and without.
+        axis: The axis of the samples in the first input.
     """
 
     spans: Sequence[slice]
@@ -64,37 +64,37 @@ class Deal:
 
     @classmethod
     def of(cls, size: int, real: int, dealt: int, axis: int, loads: Sequence[float]) -> "Deal":
-        """Deal the first `dealt` rows out in proportion to the loads."""
+        """Deal the first `dealt` samples out in proportion to the loads."""
         ends = [int(dealt * load / sum(loads) + 0.5) for load in accumulate(loads)]
         return cls([slice(*pair) for pair in pairwise([0, *ends[:-1], dealt])], size, real, axis)
 
     @property
-    def rows(self) -> list[int]:
-        """Each replica's number of rows."""
+    def samples(self) -> list[int]:
+        """Each replica's number of samples."""
         return [span.stop - span.start for span in self.spans]
 
     def axis_of(self, parts: Sequence[Tensor]) -> int:
-        """Return the axis of the rows in an output of the replicas that have rows."""
+        """Return the axis of the samples in an output of the replicas that have samples."""
         sizes = [p._shape[self.axis : self.axis + 1] for p in parts]
-        return self.axis if sizes == [(rows,) for rows in self.rows if rows] else 0
+        return self.axis if sizes == [(samples,) for samples in self.samples if samples] else 0
 
-    def whole(self, parts: Sequence[Tensor], rows: int, axis: int | None = None) -> Tensor:
-        """Join the busy replicas' parts, cut or filled to so many rows. Scalars are averaged."""
+    def whole(self, parts: Sequence[Tensor], samples: int, axis: int | None = None) -> Tensor:
+        """Join the busy replicas' parts, cut or filled to so many samples. Scalars are averaged."""
         dealt = self.spans[-1].stop
         if not parts[0].ndim:
-            shares = (own / dealt for own in self.rows if own)
+            shares = (own / dealt for own in self.samples if own)
             terms = [p * share for p, share in zip(parts, shares, strict=True)]
             return total(terms)
         axis = self.axis_of(parts) if axis is None else axis
         whole = joined(parts, axis)
-        return resized(whole, axis, whole._shape[axis] * rows // dealt)
+        return resized(whole, axis, whole._shape[axis] * samples // dealt)
 
     def like(self, whole: Any, parts: Sequence[Tensor]) -> list[Tensor]:
         """Undo `whole`: cut an array or tensor into tensors like the replicas' parts."""
         if tuple(whole.shape) != (wanted := self.whole(parts, self.size)._shape):
             raise ValueError(f"the gradient has shape {tuple(whole.shape)}, but needs {wanted}")
         if not parts[0].ndim:
-            shares = (own / self.spans[-1].stop for own in self.rows if own)
+            shares = (own / self.spans[-1].stop for own in self.samples if own)
             pairs = zip(parts, shares, strict=True)
             return [part(whole, None, slice(0), p.dtype, p._device) * share for p, share in pairs]
         axis = self.axis_of(parts)
