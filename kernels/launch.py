@@ -115,7 +115,7 @@ class Table:
         """Put a run's words in their places."""
         if not isinstance(live, list):
             self._live = None
-            self.words[self._targets] = live[self._sources]
+            self.words[self._targets] = live.take(self._sources)
         elif live != self._live:
             self._live = None  # an interrupt must not leave old words paired with a new table
             if self._pairs is None:

@@ -84,10 +84,11 @@ class Engine:
         self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, scaling: Scaling
     ) -> Call:
         """Do the host's part of `step`, and return its launches. Hold `lock` around both."""
-        plan = self.plan_for(parameters, scaling.loss_scale)
+        loss_scale, still_scaled = scaling
+        plan = self.plan_for(parameters, loss_scale)
         if device is not plan.device:
             raise misfit_error()
-        return plan.prepare(gradients, self.rate.current(), scaling.still_scaled)
+        return plan.prepare(gradients, self.rate.current(), still_scaled)
 
     def plan_for(
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
@@ -102,7 +103,8 @@ class Engine:
             entries and any(map(is_frozen, entries.by_parameter))
         ):  # the gradients that it had before it was frozen would update it
             self._entries = self._plan = None
-        if (plan := self._plan) is None or not plan.select(parameters):
+        plan = self._plan
+        if plan is None or not (plan.selected is parameters or plan.select(parameters)):
             plan = self._replan(parameters)
             plan.select(parameters)
         return plan

@@ -31,7 +31,7 @@ class Selection:
     """The parameters that have a gradient in one step, and most often in the next."""
 
     def __init__(self, entries: Entries, parameters: Sequence[Tensor], members: int) -> None:
-        self.parameters, self._device, self._members = parameters, entries.device, members
+        self._device, self._members = entries.device, members
         self._entries = [entries.by_parameter[parameter] for parameter in parameters]
         self._locate = self._device.locator([entry.dense for entry in self._entries])
         positions = [entry.target.member.position for entry in self._entries]
@@ -44,7 +44,7 @@ class Selection:
         A strided gradient is copied, and the copy is appended to `copies`.
         """
         found: list[int] | Words | None
-        if isinstance(gradients, Located):
+        if not isinstance(gradients, list):
             found = gradients.addresses
         elif (found := self._locate(gradients)) is None:
             found = self._checked(gradients, copies)

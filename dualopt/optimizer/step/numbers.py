@@ -80,8 +80,9 @@ class Numbers:
             self._set(_RATE, rate)
             self._mirror.host[_STILL_SCALED] = still_scaled
             self._still_scaled, self._rate = still_scaled, rate
-        for at, tensor in self._on_host.items():
-            self._mirror.host[at] = tensor.item()
+        if self._on_host:
+            for at, tensor in self._on_host.items():
+                self._mirror.host[at] = tensor.item()
         if not self._device.is_host:
             self._mirror.push()
 

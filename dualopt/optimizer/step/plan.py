@@ -91,6 +91,7 @@ class UpdatePlan:
             self._gate |= {slot: device.zeros((), BOOL) for slot in (slots.UPDATES, slots.CLOSED)}
         self._multipliers: list[Array] = []
         self._selection: Selection | None = None
+        self.selected: Sequence[Tensor] = ()
         self._is_one_call = device.is_host and not entries.strided and ranks is None
 
         measures: Steps = []
@@ -132,17 +133,13 @@ class UpdatePlan:
 
     def select(self, parameters: Sequence[Tensor]) -> bool:
         """Choose the parameters of the next step. Return False if one has no entry."""
-        if (last := self._selection) is not None and (
-            last.parameters is parameters
-            or (
-                len(last.parameters) == len(parameters)
-                and all(map(is_, last.parameters, parameters))
-            )
-        ):
-            return True
-        if not all(map(self._entries.by_parameter.__contains__, parameters)):
-            return False
-        self._selection = Selection(self._entries, parameters, self._members)
+        last = self.selected
+        if len(last) != len(parameters) or not all(map(is_, last, parameters)):
+            if not all(map(self._entries.by_parameter.__contains__, parameters)):
+                return False
+            self.selected = ()  # so that an interrupt cannot leave the two apart
+            self._selection = Selection(self._entries, parameters, self._members)
+        self.selected = parameters
         return True
 
     def prepare(self, gradients: Gradients, rate: float | Tensor, still_scaled: bool) -> Call:
