@@ -4,8 +4,9 @@ What it reads becomes a guard. What it sets is undone after the recording, and d
 """
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import compress, repeat
 from types import SimpleNamespace
@@ -69,19 +70,37 @@ def _names(attributes: dict[str, Any], kind: type) -> tuple[str, ...]:
     return tuple(compress(attributes, map(isinstance, attributes.values(), repeat(kind))))
 
 
+def _has_slots(value: Any) -> bool:
+    """Return whether a value is a dataclass that keeps its fields in slots."""
+    return hasattr(type(value), "__dataclass_fields__") and not hasattr(value, "__dict__")
+
+
 def _contents(container: Any) -> tuple[Any, ...]:
     if isinstance(container, dict):
         return (*container, *container.values())
     if isinstance(container, np.ndarray):
-        return container.shape, container.dtype, container.tobytes()
+        data = tuple(container.flat) if container.dtype == object else (container.tobytes(),)
+        return container.shape, container.dtype, *data
+    if _has_slots(container):
+        return tuple(getattr(container, f.name, MISSING) for f in fields(container))
     return tuple(container)
 
 
 def _refill(container: Any, *contents: Any) -> None:
     """Give a container the contents that `_contents` returned."""
     if isinstance(container, np.ndarray):
-        shape, dtype, data = contents
-        container[...] = np.frombuffer(data, dtype).reshape(shape)
+        shape, dtype, *data = contents
+        flat = np.fromiter(data, object) if dtype == np.object_ else np.frombuffer(data[0], dtype)
+        container[...] = flat.reshape(shape)
+    elif _has_slots(container):
+        for slot, value in zip(fields(container), contents, strict=True):
+            if value is not MISSING:
+                object.__setattr__(container, slot.name, value)  # it may be frozen
+            elif hasattr(container, slot.name):
+                object.__delattr__(container, slot.name)
+    elif isinstance(container, deque):
+        container.clear()
+        container.extend(contents)
     elif isinstance(container, list):
         container[:] = contents
     else:
@@ -147,8 +166,8 @@ class AttributeLog:
                 self.watch(item, what)
         elif _is_record(value):
             self.watch(vars(value), what)
-        elif (
-            isinstance(value, list | dict | set | np.ndarray) and id(value) not in self._containers
+        elif id(value) not in self._containers and (
+            isinstance(value, list | dict | set | deque | np.ndarray) or _has_slots(value)
         ):
             contents = _contents(value)
             self._containers[id(value)] = value, contents

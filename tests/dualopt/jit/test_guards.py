@@ -3,7 +3,9 @@
 import copy
 import pickle
 import threading
+from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -302,3 +304,40 @@ def test_recording_again_and_again_warns_once_and_names_the_cause():
 def test_an_input_spec_for_an_item_that_the_call_lacks_is_refused(spec, given):
     with pytest.raises(ValueError, match="input_spec describes .* but the call's has"):
         jit.to_static(lambda q: q, [spec])(given)
+
+
+@dataclass(slots=True)
+class Slotted:
+    factor: object = 1.0
+
+
+# name: how to make it, to read its number, and to write one
+HOLDERS = {
+    "deque": (lambda: deque([1.0], maxlen=2), itemgetter(-1), deque.append),
+    "slots": (Slotted, attrgetter("factor"), lambda held, x: setattr(held, "factor", x)),
+    "array of objects": (
+        lambda: np.array([1.0, None]),
+        itemgetter(0),
+        lambda held, x: held.__setitem__(0, x),
+    ),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_rarer_container_is_followed_and_written_by_each_call(holder):
+    make, read, write = HOLDERS[holder]
+
+    class Doubling(nn.Layer):
+        def forward(self, x):
+            write(self.held, read(self.held) * 2)
+            return x * read(self.held)
+
+    def script(capture):
+        layer, results = capture(Doubling()), []
+        layer.held = make()
+        for start in (1.0, 3.0, 1.0, 1.0):
+            write(layer.held, start)
+            results += [layer(do.ones([1])), do.to_tensor(read(layer.held))]
+        return results
+
+    assert_as_eager(script)
