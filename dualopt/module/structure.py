@@ -1,41 +1,84 @@
 """The Python objects that a network and its loss are made of: copying them, and seeing changes."""
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
 from copy import deepcopy
 from dataclasses import is_dataclass
 from functools import partial
 from inspect import isclass, ismodule, isroutine
 from itertools import chain
 from operator import is_
-from types import MethodType, SimpleNamespace
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
+from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.jit.function import StaticFunction
 from dualopt.nn.layer import Layer
 
 _Item = TypeVar("_Item")
 _PLAIN = (bool, int, float, str, type(None))
+_SEQUENCES = (list, tuple, set, deque)
 _ON_EACH_BATCH = "training"  # a module sets it itself, and a program is kept for either value
+
+
+class _Slots(Collection[Any]):
+    """A live view of the values in an object's `__slots__`."""
+
+    def __init__(self, owner: object) -> None:
+        kinds = (kind for kind in type(owner).__mro__ if "__slots__" in vars(kind))
+        members = chain.from_iterable(vars(kind).items() for kind in kinds)
+        self._owner = owner
+        self._names = [name for name, x in members if isinstance(x, MemberDescriptorType)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self._owner, name, None) for name in self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, item: object) -> bool:
+        return any(item is held for held in self)
+
+
+def _is_opaque(item: Any) -> bool:
+    """Return whether replicas share an object whatever it holds: code, or an optimizer, say."""
+    if isinstance(item, Layer | StaticFunction | MethodType):
+        return False
+    ours = type(item).__module__.startswith("dualopt.")
+    return ours or isclass(item) or ismodule(item) or isroutine(item)
+
+
+def _reaches_weights(root: Any) -> bool:
+    """Return whether an object holds a layer or a parameter, at any depth."""
+    pending, seen = [root], set[int]()
+    while pending:
+        if isinstance(item := pending.pop(), Layer | Parameter):
+            return True
+        if type(item) not in _PLAIN and id(item) not in seen and not _is_opaque(item):
+            seen.add(id(item))
+            pending.extend(_contents(item))
+    return False
 
 
 def _is_part(item: Any) -> bool:
     """Return whether each replica needs an object of its own. Any other object they share."""
-    if isinstance(item, Layer | StaticFunction | partial | dict | list | tuple | set):
+    if isinstance(item, (Layer, StaticFunction, partial, dict, *_SEQUENCES)):
         return True
     if isinstance(item, MethodType):
-        return isinstance(item.__self__, Layer)
-    if isclass(item) or ismodule(item) or isroutine(item) or not hasattr(item, "__dict__"):
+        return _reaches_weights(item)
+    if _is_opaque(item):
         return False
-    if type(item).__module__.startswith("dualopt."):  # an optimizer, say
-        return False
-    settings = callable(item) or is_dataclass(item) or isinstance(item, SimpleNamespace)
-    return settings or any(isinstance(held, Layer | Tensor) for held in vars(item).values())
+    if is_dataclass(item) or isinstance(item, SimpleNamespace):
+        return True
+    if callable(item) and hasattr(item, "__dict__"):
+        return True
+    return any(isinstance(held, Tensor) for held in _contents(item)) or _reaches_weights(item)
 
 
 def _views(part: Any) -> tuple[Collection[Any], ...]:
     """Return live views of what a part holds, and of the names or keys that it holds them under."""
-    if isinstance(part, list | tuple | set):
+    if isinstance(part, _SEQUENCES):
         return (part,)
     if isinstance(part, StaticFunction):
         return ([part.dygraph_function],)
@@ -43,8 +86,9 @@ def _views(part: Any) -> tuple[Collection[Any], ...]:
         return ([part.__self__],)
     if isinstance(part, partial):
         return ([part.func, part.args, part.keywords],)
-    named = part if isinstance(part, dict) else vars(part)
-    return named.keys(), named.values()
+    named = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+    views = named.keys(), named.values()
+    return (*views, slots) if not isinstance(part, Layer) and (slots := _Slots(part)) else views
 
 
 def _contents(part: Any) -> list[Any]:

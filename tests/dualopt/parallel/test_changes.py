@@ -1,5 +1,7 @@
 """A change to the network or the loss after `bind` reaches every replica, or is refused."""
 
+from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -213,3 +215,43 @@ def test_a_change_before_each_batch_draws_a_warning():
         for number in range(16):
             loss.factor = number / 16
             step(module)
+
+
+class Chain:
+    def __init__(self, *layers):
+        self.layers = layers
+
+    def run(self, x):
+        return self.layers[0](x)
+
+
+@dataclass(slots=True)
+class Slotted:
+    layer: nn.Layer
+
+
+# name: how to hold a layer, and to call it
+HOLDERS = {
+    "deque": (lambda layer: deque([layer]), lambda held, x: held[0](x)),
+    "slots": (Slotted, lambda held, x: held.layer(x)),
+    "tuple in an object": (Chain, Chain.run),
+    "method": (lambda layer: Chain(layer).run, lambda held, x: held(x)),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_each_replica_calls_its_own_layer_through_whatever_holds_it(holder):
+    hold, call = HOLDERS[holder]
+
+    class Indirect(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1D(4, momentum=0.5)
+            self.held = hold(self.norm)
+
+        def forward(self, x):
+            return call(self.held, x)
+
+    net = Indirect()
+    step(prepared(Module(net, loss=PlainLoss(), label_names=["label"], context=TWO)))
+    np.testing.assert_allclose(net.norm._mean.numpy(), X.mean(0) / 2, rtol=1e-5, atol=1e-6)
