@@ -40,9 +40,10 @@ class Scope:
 
     def __init__(self, *changes: Change) -> None:
         self._changes = changes
-        self._lookups = 0
-        self._entries: list[tuple[int, list[Change]]] = []
-        """For each open body, the look-up that came before it, and the values to go back to."""
+        self._lookups: dict[int, object] = {}
+        """Each thread's latest look-up. Several threads may be inside one scope."""
+        self._entries: dict[int, list[tuple[object, list[Change]]]] = {}
+        """Each thread's open bodies: the look-up before each, and the values to go back to."""
 
     def __call__(self, function: _Function) -> _Function:
         @wraps(function)
@@ -60,25 +61,29 @@ class Scope:
         changes, earlier = self.changes(), []
         for setting, _ in changes:
             earlier.append((setting, setting.get()))
-        self._entries.append((self._lookups, earlier))
+        thread = threading.get_ident()
+        self._entries.setdefault(thread, []).append((self._lookups.get(thread), earlier))
         for setting, value in changes:
             setting.set(value)
 
     def _leave(self, watch: list[object], *error: object) -> None:
-        for setting, value in self._entries[-1][1]:
+        # A generator may be closed by another thread, whose settings this scope never changed.
+        if not (entries := self._entries.get(threading.get_ident())):
+            return
+        for setting, value in entries[-1][1]:
             setting.set(value)
-        self._entries.pop()
+        entries.pop()
         watch.clear()
 
-    def _abandon(self, lookup: int, dropped: object) -> None:
-        if self._entries and self._entries[-1][0] == lookup:
+    def _abandon(self, lookup: object, dropped: object) -> None:
+        if (entries := self._entries.get(threading.get_ident())) and entries[-1][0] is lookup:
             self._leave([])
 
     def _new_exit(self) -> Callable[..., None]:
-        self._lookups += 1
+        lookup = self._lookups[threading.get_ident()] = object()
         watch: list[object] = []
         leave = partial(self._leave, watch)
-        watch.append(weakref.ref(leave, partial(self._abandon, self._lookups)))
+        watch.append(weakref.ref(leave, partial(self._abandon, lookup)))
         return leave
 
     class _Exit:

@@ -142,3 +142,24 @@ def test_a_scope_can_be_entered_again_by_hand_and_by_an_exit_stack(make):
         scope.__exit__(None, None, None)
         assert in_force() == inside != before
     assert in_force() == before
+
+
+def test_threads_inside_one_scope_each_get_their_own_settings_back():
+    shared, entered, may_leave = dualopt.no_grad(), threading.Event(), threading.Event()
+    afterwards = []
+
+    def work():
+        with shared:
+            entered.set()
+            may_leave.wait()
+        afterwards.append(dualopt.is_grad_enabled())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    entered.wait()
+    with dualopt.no_grad():
+        with shared:
+            may_leave.set()
+            thread.join()
+        afterwards.append(dualopt.is_grad_enabled())
+    assert afterwards == [True, False]
