@@ -269,6 +269,12 @@ class Optimizer:
         """Return `{name: text}` for each kernel of a step, in "llvm" or "cuda", on any machine."""
         return report.kernel_sources(self._custody.engine, target)
 
+    def __copy__(self) -> Self:
+        raise TypeError(
+            "a shallow copy of an optimizer would share its state. "
+            "Use copy.deepcopy((model, optimizer))."
+        )
+
 
 class _Borrowed:
     """An optimizer's methods without a hold on it, so that no cycle keeps its state alive."""

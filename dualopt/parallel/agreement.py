@@ -108,6 +108,10 @@ class SameWeights:
 
     def __init__(self, tensors: Mapping[str, Tensor], device: Device, world: World) -> None:
         self._tensors, self._device, self._world, self._turn = tensors, device, world, 0
+        self._bind()
+
+    def _bind(self) -> None:
+        tensors, device = self._tensors, self._device
         self._nbytes = np.array([tensor._data.nbytes for tensor in tensors.values()])
         self._unit = np.array([min(tensor.dtype.itemsize, 4) for tensor in tensors.values()])
         self._part = -(-self._nbytes // (self._unit * _TURNS)) * self._unit
@@ -129,7 +133,7 @@ class SameWeights:
         """Raise on all ranks if one has changed a weight that the others have not."""
         arrays = [dense_on(self._device, tensor) for tensor in self._tensors.values()]
         if [array.nbytes for array in arrays] != self._nbytes.tolist():
-            raise ValueError("a parameter has been converted. Convert a model before it is shared.")
+            self._bind()  # a parameter that takes no part in steps has been converted
         offsets = np.minimum(self._turn * self._part, self._nbytes - self._part)
         self._runner.run(np.array(self._device.starts(arrays)) + offsets)
         sums = self._world.table(self._device.download(self._sums))

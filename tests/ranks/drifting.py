@@ -44,6 +44,17 @@ def hidden_overflow(shard):
     return w.item(), scaler.get_scale()
 
 
+def frozen_and_converted(shard):
+    """All ranks convert a frozen layer alike, which is no drift."""
+    w, frozen = dualopt.Parameter([1.0]), nn.Linear(40, 40)
+    for parameter in frozen.parameters():
+        parameter.stop_gradient = True
+    opt = distributed_optimizer(optimizer.SGD(0.25, [w, *frozen.parameters()]), shard)
+    frozen.to(dtype="bfloat16")
+    opt.minimize(w.sum())
+    return w.item()
+
+
 CHANGES = {
     "same weights": lambda net, **_: net.set_state_dict(net.state_dict()),
     "rate": lambda opt, **_: opt.set_lr(0.02),
@@ -59,7 +70,7 @@ CHANGES = {
 if __name__ == "__main__":
     found = [
         {name: outcome(change, shard) for name, change in CHANGES.items()}
-        | {"hidden overflow": hidden_overflow(shard)}
+        | {"hidden overflow": hidden_overflow(shard), "converted": frozen_and_converted(shard)}
         for shard in (False, True)
     ]
     if get_rank() == 0:

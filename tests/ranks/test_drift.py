@@ -22,6 +22,7 @@ def test_each_difference_is_named_before_the_step_that_it_would_spoil():
     for found in (whole, sharded):
         assert found["same weights"] is None
         assert found["hidden overflow"] == [0.75, 2.0]
+        assert found["converted"] == 0.75
         for name, text in NAMED.items():
             assert found[name][0] == 2 and text in found[name][1], name
     step, message = whole["one bit"]

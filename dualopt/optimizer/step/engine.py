@@ -115,6 +115,7 @@ class Engine:
             self._signatures_at == self.groups.signature_changes
             and (loss_scale is None) == (self._loss_scale is None)
             and self._entries.are_current()
+            and self._multipliers_hold(self._entries)
         ):
             self._entries = self._plan = None
         if self._plan is not None and not (
@@ -122,6 +123,15 @@ class Engine:
         ):
             self._plan = None
         self._loss_scale = loss_scale
+
+    def _multipliers_hold(self, entries: Entries) -> bool:
+        """Ask the rule again after a new group, as a copy or a resumed run would."""
+        if self._checked_at is not None and self._checked_at[1] == self.groups.layout_changes:
+            return True
+        return all(
+            self.multipliers(parameter) == entry.target.scales
+            for parameter, entry in entries.by_parameter.items()
+        )
 
     def _replan(self, parameters: Sequence[Tensor]) -> UpdatePlan:
         entries, members = self._entries, self.groups.members
@@ -146,10 +156,9 @@ class Engine:
     def _start_over(self, updating: Sequence[Tensor]) -> list[Member]:
         """Return the members to plan for: these, and the others that have state and may be next."""
         members, chosen = self.groups.members, set(updating)
-        has_stepped = self._signatures_at is not None
         self._signatures_at = self.groups.signature_changes
         if self.definition.accumulate_steps > 1:
-            if has_stepped and not any(map(self.store.of, members)):  # after a startup program
+            if not any(map(self.store.of, members)):  # as after a startup program
                 self.gate_state().calls.set_value(0)
                 self.gate_state().dropped.set_value(False)
             for state in filter(None, map(self.store.of, filter(is_frozen, members))):

@@ -26,7 +26,7 @@ class GateState(NamedTuple):
     dropped: Tensor
     """Whether one of them overflowed."""
     unscale_overflowed: Tensor
-    """Whether the last `unscale_` overflowed. Only the step on those gradients reads it."""
+    """Whether the last `unscale_` overflowed. The step on those gradients reads and clears it."""
 
     @classmethod
     def new(cls, device: Device) -> Self:
@@ -89,13 +89,16 @@ def closes(accumulate_steps: int) -> Value:
 
 def gate(accumulate_steps: int, *, scaled: bool) -> Kernel:
     """Return the gate. It runs once, with all tensors' sums of squares as its elements."""
-    dropped, stores = DROPPED, []
+    unscale_overflowed, stores = cell(slots.UNSCALE_OVERFLOWED), []
     if scaled:
         # After `unscale_`, a clip may have made the gradients finite again.
-        overflow = ~isfinite(_NORM) | (cell(slots.UNSCALE_OVERFLOWED) & ~_STILL_SCALED)
+        overflow = ~isfinite(_NORM) | (unscale_overflowed & ~_STILL_SCALED)
         dropped, earlier = DROPPED | overflow, cell(slots.OVERFLOWED)
         stores = [store(earlier, earlier | overflow), store(cell(slots.SKIPPED), dropped)]
+    else:  # the optimizer's own `step()` may follow `unscale_`
+        dropped = DROPPED | unscale_overflowed
     last = closes(accumulate_steps)
+    stores += [store(unscale_overflowed, False)]
     stores += [store(UPDATES, last & ~dropped), store(CLOSED, last)]
     stores += [store(CALLS, where(last, 0, CALLS + 1)), store(DROPPED, dropped & ~last)]
     return Kernel("gate", tuple(stores))

@@ -60,6 +60,8 @@ class Target(NamedTuple):
     member: Member
     shard: Shard
     signature: Signature
+    scales: dict[str, float]
+    """What the rule's `multipliers` gave."""
     multipliers: tuple[float, ...]
     """By what each of the group's numbers is multiplied for this parameter."""
     global_clip: int
@@ -112,4 +114,4 @@ def target_of(
     )
     whose = member.group if group.has_own_clip else OPTIMIZERS_CLIP
     global_clip = whose if clip and clip.norm_over == "all" else NO_CLIP
-    return Target(member, shard, signature, tuple(multipliers.values()), global_clip)
+    return Target(member, shard, signature, dict(scales), tuple(multipliers.values()), global_clip)

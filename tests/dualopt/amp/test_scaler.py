@@ -124,3 +124,19 @@ def test_a_step_that_a_subclass_overrides_is_still_unscaled():
 def test_a_word_is_not_a_flag():
     with pytest.raises(TypeError, match="enable must be True or False"):
         amp.GradScaler("False")
+
+
+def test_an_overflow_in_unscale_drops_one_accumulation_of_the_optimizers_own_steps():
+    w, scaler = dualopt.Parameter([1.0]), amp.GradScaler()
+    opt = optimizer.SGD(0.25, [w], accumulate_steps=2)
+    for slope in (1.0, np.inf):
+        scaler.scale((w * slope).sum()).backward()
+        scaler.unscale_(opt)
+        opt.step()
+        scaler.update()
+        opt.clear_grad()
+    assert w.item() == 1.0
+    w.sum().backward()
+    opt.step()
+    opt.step()
+    assert w.item() == 0.75

@@ -99,3 +99,27 @@ def test_a_pickle_trains_on_in_a_new_process():
     done = subprocess.run(command, input=pickle.dumps((w, opt)), capture_output=True, check=True)
     step()
     assert float(done.stdout) == w.item()
+
+
+def test_a_shallow_copy_is_refused():
+    with pytest.raises(TypeError, match="deepcopy"):
+        copy.copy(optimizer.SGD(0.1))
+
+
+@pytest.mark.parametrize("successor", ["copy", "sharded"])
+def test_an_accumulation_that_a_startup_program_ended_stays_ended_in_a_new_engine(successor):
+    main, startup, executor = static.Program(), static.Program(), static.Executor()
+    with static.program_guard(main, startup):
+        layer = nn.Linear(1, 1, weight_attr=nn.initializer.Constant(1.0))
+        opt = optimizer.SGD(0.25, layer.parameters(), accumulate_steps=2)
+        opt.minimize(layer(dualopt.ones([1, 1])).sum())
+    for program in (startup, main, startup):
+        executor.run(program)
+    if successor == "copy":
+        layer, opt = copy.deepcopy((layer, opt))
+    else:
+        dualopt.distributed.distributed_optimizer(opt, shard=True)
+    for expected in (1.0, 0.75):
+        opt.minimize(layer(dualopt.ones([1, 1])).sum())
+        opt.clear_grad()
+        assert layer.weight.item() == expected

@@ -145,3 +145,17 @@ def test_init_says_that_all_its_parameters_are_frozen():
 def test_a_name_must_be_a_string():
     with pytest.raises(TypeError, match="`name`, which must be a string"):
         optimizer.SGD(0.1, None, None, None, False, 0.9)
+
+
+def test_a_new_group_may_change_the_multipliers_of_earlier_parameters():
+    class SharedRate(optimizer.SGD):
+        def multipliers(self, parameter):
+            return {"lr": 1 / len(self.param_groups)}
+
+    w = dualopt.Parameter([1.0])
+    opt = SharedRate(0.5, [w])
+    w.sum().backward()
+    opt.step()
+    opt.add_param_group({"params": [dualopt.Parameter([1.0])]})
+    opt.step()
+    assert w.item() == 1 - 0.5 - 0.25
