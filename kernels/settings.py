@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar, cast
 
 _Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -26,7 +26,15 @@ class Setting(threading.local, Generic[_Value]):
         self.set: Callable[[_Value], object] = variable.set
 
 
-Change: TypeAlias = tuple[Setting[Any], Any]
+class Settable(Protocol):
+    """What a scope can change, such as a `Setting`."""
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any, /) -> object: ...
+
+
+Change: TypeAlias = tuple[Settable, Any]
 
 
 class Scope:

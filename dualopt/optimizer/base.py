@@ -1,5 +1,6 @@
 """The base of every optimizer: all that is written once, around a subclass's rule."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
-from dualopt.kernels.settings import Scope, Setting
+from dualopt.kernels.settings import Scope
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import report
 from dualopt.optimizer import state_dict as saving
@@ -30,8 +31,6 @@ from dualopt.optimizer.step.gate import UNSCALED, Scaling
 from dualopt.optimizer.step.op import FUSED_UPDATE, Update
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import Regularizer
-
-_scaled = Setting[tuple[object, Scaling]]("scaled", (None, UNSCALED))
 
 Parameters: TypeAlias = Iterable[Any] | None
 Decay: TypeAlias = float | Regularizer | None
@@ -98,6 +97,7 @@ class Optimizer:
         self._rate = RateSource(learning_rate)
         seed = generator.current().seed
         self._custody = Custody(Engine(definition, self._groups, self._rate, seed))
+        self._scalings = _Scalings()
         self._function: UpdateFunction | None = None
         self.state: Tensors | None = None
         """The first state for `get_function`, set by `init`. `step` has a state of its own."""
@@ -136,8 +136,7 @@ class Optimizer:
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         depend_on(self._groups, "layout_changes")
         if gradients or self._custody.claim is not None:  # other ranks wait for this one
-            whose, scaling = _scaled.get()
-            update = Update(self._custody, parameters, self, scaling if whose is self else UNSCALED)
+            update = Update(self._custody, parameters, self, self._scalings.current())
             apply_write(FUSED_UPDATE, gradients, update=update)
 
     def minimize(
@@ -292,6 +291,31 @@ class _Borrowed:
         return _Borrowed, (self._optimizer(),)
 
 
+class _Scalings:
+    """The scaling under which each thread is now stepping one optimizer."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[int, Scaling] = {}
+
+    def get(self) -> Scaling | None:
+        return self._by_thread.get(threading.get_ident())
+
+    def set(self, scaling: Scaling | None) -> None:
+        if scaling is None:
+            self._by_thread.pop(threading.get_ident(), None)
+        else:
+            self._by_thread[threading.get_ident()] = scaling
+
+    def current(self) -> Scaling:
+        """Return this thread's, or else another's: an overridden `step` may use a worker."""
+        if not self._by_thread:
+            return UNSCALED
+        return self.get() or next(iter(self._by_thread.copy().values()), UNSCALED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Scalings, ()
+
+
 def custody_of(optimizer: Optimizer) -> Custody:
     """Return an optimizer's engine and the claim on it, for the packages that drive it."""
     return optimizer._custody
@@ -302,4 +326,4 @@ def under_scale(optimizer: Optimizer, scaling: Scaling) -> Scope:
 
     Users override `step` and `minimize`, so those two cannot take it themselves.
     """
-    return Scope((_scaled, (optimizer, scaling)))
+    return Scope((optimizer._scalings, scaling))

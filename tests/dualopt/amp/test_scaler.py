@@ -1,5 +1,7 @@
 """Loss scaling: the skip, the scale's changes, and `unscale_`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -139,4 +141,16 @@ def test_an_overflow_in_unscale_drops_one_accumulation_of_the_optimizers_own_ste
     w.sum().backward()
     opt.step()
     opt.step()
+    assert w.item() == 0.75
+
+
+def test_a_step_that_an_optimizer_hands_to_a_worker_thread_is_still_unscaled():
+    class InWorker(optimizer.SGD):
+        def step(self):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(super().step).result()
+
+    w, scaler = dualopt.Parameter([1.0]), amp.GradScaler()
+    scaler.scale(w.sum()).backward()
+    scaler.step(InWorker(0.25, [w]))
     assert w.item() == 0.75
