@@ -4,12 +4,16 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from copy import deepcopy
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import partial
 from inspect import isclass, ismodule, isroutine
+from io import IOBase
 from itertools import chain
 from operator import is_
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
@@ -17,7 +21,8 @@ from dualopt.jit.function import StaticFunction
 from dualopt.nn.layer import Layer
 
 _Item = TypeVar("_Item")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_SMALL_ARRAY = 1 << 16  # bytes; a larger one is too dear to compare before each batch
 _SEQUENCES = (list, tuple, set, deque)
 _ON_EACH_BATCH = "training"  # a module sets it itself, and a program is kept for either value
 
@@ -41,12 +46,46 @@ class _Slots(Collection[Any]):
         return any(item is held for held in self)
 
 
+class _Bytes(Collection[bytes]):
+    """A live view of a NumPy array's values, as one item that is new only when they are."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._last = array, b""
+
+    def __iter__(self) -> Iterator[bytes]:
+        if (now := self._array.tobytes()) != self._last:
+            self._last = now
+        yield self._last
+
+    def __len__(self) -> int:
+        return 1
+
+    def __contains__(self, item: object) -> bool:
+        return item == next(iter(self))
+
+
+def _is_small_array(item: Any) -> bool:
+    return type(item) is np.ndarray and item.nbytes <= _SMALL_ARRAY and not item.dtype.hasobject
+
+
+def _is_data(item: Any) -> bool:
+    """Return whether an object holds only numbers, text and small arrays, as a counter does."""
+    held = _contents(item)
+    return bool(held) and all(type(x) in _PLAIN or _is_small_array(x) for x in held)
+
+
 def _is_opaque(item: Any) -> bool:
     """Return whether replicas share an object whatever it holds: code, or an optimizer, say."""
     if isinstance(item, Layer | StaticFunction | MethodType):
         return False
     ours = type(item).__module__.startswith("dualopt.")
-    return ours or isclass(item) or ismodule(item) or isroutine(item)
+    return (
+        ours
+        or isinstance(item, Enum | IOBase)
+        or isclass(item)
+        or ismodule(item)
+        or isroutine(item)
+    )
 
 
 def _reaches_weights(root: Any) -> bool:
@@ -69,7 +108,7 @@ def _is_part(item: Any) -> bool:
         return _reaches_weights(item)
     if _is_opaque(item):
         return False
-    if is_dataclass(item) or isinstance(item, SimpleNamespace):
+    if is_dataclass(item) or isinstance(item, SimpleNamespace) or _is_data(item):
         return True
     if callable(item) and hasattr(item, "__dict__"):
         return True
@@ -80,6 +119,8 @@ def _views(part: Any) -> tuple[Collection[Any], ...]:
     """Return live views of what a part holds, and of the names or keys that it holds them under."""
     if isinstance(part, _SEQUENCES):
         return (part,)
+    if _is_small_array(part):
+        return (_Bytes(part),)
     if isinstance(part, StaticFunction):
         return ([part.dygraph_function],)
     if isinstance(part, MethodType):

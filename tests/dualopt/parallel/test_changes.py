@@ -255,3 +255,35 @@ def test_each_replica_calls_its_own_layer_through_whatever_holds_it(holder):
     net = Indirect()
     step(prepared(Module(net, loss=PlainLoss(), label_names=["label"], context=TWO)))
     np.testing.assert_allclose(net.norm._mean.numpy(), X.mean(0) / 2, rtol=1e-5, atol=1e-6)
+
+
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+    def __iadd__(self, more):
+        self.count += more
+        return self
+
+    def __float__(self):
+        return float(self.count)
+
+
+@pytest.mark.parametrize("counter", [Tally, lambda: np.zeros(())])
+def test_a_counter_that_forward_moves_counts_as_on_one_device(counter):
+    class Counting(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.calls = nn.Linear(4, 4), counter()
+
+        def forward(self, x):
+            self.calls += 1
+            return self.linear(x) * float(self.calls)
+
+    weights = []
+    for context in (TWO[:1], TWO):
+        dualopt.seed(0)
+        net = Counting()
+        step(prepared(Module(net, loss=PlainLoss(), label_names=["label"], context=context)))
+        weights.append(net.linear.weight.numpy())
+    np.testing.assert_allclose(*weights, rtol=1e-5, atol=1e-6)
