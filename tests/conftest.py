@@ -1,5 +1,6 @@
 """Every test starts in eager mode, from one seed, with the process's defaults, on its device."""
 
+import signal
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -42,6 +43,8 @@ def _why_no_gpu():
 
 
 def pytest_configure(config):
+    # A background job starts with SIGINT ignored, and the tests of interrupts would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("device") == "gpu" and _why_no_gpu():
         raise pytest.UsageError(f"--device gpu: {_why_no_gpu()}")
     if not hasattr(config, "workerinput"):
