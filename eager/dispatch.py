@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -37,23 +38,59 @@ class Origin:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Take the result's gradient out of `pending`, and yield inputs with their shares of it."""
         op, inputs = self.op, self.inputs
-        if self.result is None:
-            raise RuntimeError(
-                "backward() has already run through this graph, and freed it. "
-                "Pass retain_graph=True to the earlier call to keep it."
-            )
-        for tensor in (*inputs, self.result) if op.reads_values else ():
-            if current.last_write(tensor._memory) > self.time:
-                raise changed_error(tensor, op.name)
+        self._check(current, self.result)
         assert op.gradient is not None
         gradient = pending.pop(self)
         for k, tensor in enumerate(inputs):
             if self.wanted[k] and not tensor.stop_gradient:
                 yield tensor, op.gradient(k, gradient, self.result, *inputs, **self.attrs)
 
+    def _check(self, current: Mode, *results: Any) -> None:
+        """Raise unless the op's inputs and these results are still there, as they were."""
+        if self.result is None:
+            raise RuntimeError(
+                "backward() has already run through this graph, and freed it. "
+                "Pass retain_graph=True to the earlier call to keep it."
+            )
+        for tensor in (*self.inputs, *results) if self.op.reads_values else ():
+            if current.last_write(tensor._memory) > self.time:
+                raise changed_error(tensor, self.op.name)
+
     def free(self) -> None:
         """Let go of what the gradient needs."""
         self.inputs, self.result = (), None
+
+
+class _OneOfSeveral(Origin):
+    """The origin of one of an op's results. The first that the walk visits speaks for them all."""
+
+    __slots__ = ("__weakref__", "_results", "_siblings")
+
+    def join(self, results: tuple[Tensor, ...], siblings: dict[int, weakref.ref[Origin]]) -> None:
+        self._results, self._siblings = results, siblings
+
+    def contributions(
+        self, pending: dict[Origin, Tensor], current: Mode
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        if self not in pending:
+            return
+        grads: list[Tensor | None] = [None] * len(self._siblings)
+        for at, reference in self._siblings.items():
+            if (origin := reference()) is not None and origin in pending:
+                origin._check(current, *(self._results if origin is self else ()))
+                grads[at] = pending.pop(origin)
+        assert self.op.gradients is not None
+        inputs = self.inputs
+        wanted = [was and not x.stop_gradient for was, x in zip(self.wanted, inputs, strict=True)]
+        if True in wanted:
+            found = self.op.gradients(wanted, grads, self._results, *inputs, **self.attrs)
+            for tensor, is_wanted, gradient in zip(inputs, wanted, found, strict=True):
+                if is_wanted and gradient is not None:
+                    yield tensor, gradient
+
+    def free(self) -> None:
+        super().free()
+        self._results = ()
 
 
 def changed_error(tensor: Tensor, user: str) -> RuntimeError:
@@ -73,6 +110,11 @@ class Mode(Protocol):
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
     ) -> Tensor:
         """Return the result of an op."""
+
+    def run_all(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        """Return the results of an op that has several."""
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         """Do an op that changes tensors."""
@@ -143,6 +185,22 @@ def _compute(op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], device: De
     return Tensor(out, device)
 
 
+@np.errstate(all="ignore")
+def _compute_all(
+    op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], device: Device
+) -> tuple[Tensor, ...]:
+    assert op.forward is not None
+    arrays = tuple(map(_array_of, inputs))
+    specs = op.specs(arrays, attrs)
+    if (views := op.views(device, [shape for shape, _ in specs], arrays, attrs)) is not None:
+        return tuple([Tensor(view, device, inputs[0]._memory) for view in views])
+    if op.random:
+        attrs = {**attrs, "key": generator.current().keys(1)[0]}
+    outs = tuple([device.empty(shape, dtype) for shape, dtype in specs])
+    op.forward(device, outs, *arrays, **attrs)
+    return tuple([Tensor(out, device) for out in outs])
+
+
 class _Eager:
     """The mode that runs each op at once."""
 
@@ -154,6 +212,13 @@ class _Eager:
             return _compute(op, inputs, attrs, device)
         with device.active():
             return _compute(op, inputs, attrs, device)
+
+    def run_all(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        device = on or common_device(op.name, inputs)
+        with device.active():
+            return _compute_all(op, inputs, attrs, device)
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         assert op.forward is not None and op.writes is not None
@@ -239,6 +304,27 @@ def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Te
             result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
             result.stop_gradient = False
     return result
+
+
+def apply_all(
+    op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any
+) -> tuple[Tensor, ...]:
+    """Run or record an op that has several results."""
+    if (cast := autocast.policy.get()) is not None and op.computes:
+        inputs = cast(op.name, inputs)
+    results = mode.get().run_all(op, inputs, attrs, on)
+    if op.gradients is not None and tracking.get():
+        wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
+        if True in wanted:
+            detached = tuple([result.detach() for result in results])
+            siblings: dict[int, weakref.ref[Origin]] = {}
+            for at, result in enumerate(results[: len(results) - op.saves]):
+                origin = _OneOfSeveral(op, inputs, attrs, wanted, detached[at], tick())
+                origin.join(detached, siblings)
+                siblings[at] = weakref.ref(origin)
+                if result._dtype in FLOATS:
+                    result._origin, result.stop_gradient = origin, False
+    return results
 
 
 def apply_write(op: Op, inputs: Sequence[Tensor], **attrs: Any) -> None:

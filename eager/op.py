@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, TypeAlias
 
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, HALVES, DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.locks import cached_property
@@ -39,20 +40,28 @@ class Op:
         gradient: `(k, grad, out, *inputs)` gives input `k`'s gradient, in tensor ops.
         view: `(device, shape, *arrays)` gives the result as a view of the first input, or None to
             have `forward` copy it. Layout changes bits, so both modes ask this first.
-        random: Whether `forward` takes a `key`, from the next draw number.
+        several: Whether it has several results, for `apply_all`. Then `infer` and `view` give a
+            sequence with an item for each, and `out` is a tuple.
+        saves: How many of the last of those results only serve its gradient, and have none.
+        gradients: The gradient of an op with several results. `(wanted, grads, outs, *inputs)`
+            gives one for each input, or None where `wanted` is false. A result that nothing has
+            used has None in `grads`.
+        random: Whether `forward` takes a `key`, from the next draw number. It is an int, or in a
+            plan a 0-d int64 array of the device, which each run fills anew.
         writes: `(*inputs)` gives the tensors that the op changes. Such an op has no result, and
             its `out` is None.
         trains: Whether the op is left out of a program that is cloned for evaluation.
         bind: Takes what `forward` takes, and returns the call that does it, with all that is the
-            same from run to run already worked out. `forward` defaults to making that call.
+            same from run to run already worked out. It neither reads nor writes its arrays, and
+            takes other memory from `device.scratch`. `forward` defaults to making that call.
         formula: What an elementwise op computes, on traced values. It has the bits of `forward`
             wherever `exact(result's dtype, *inputs' dtypes)`, and a program may then fuse it.
-        in_place: Whether `out` may be the very memory of an input of its shape and dtype.
+        in_place: Whether the first result may be the very memory of an input of its form.
         reads_values: False if the gradient reads no input's values, which may then change.
     """
 
     name: str
-    infer: Callable[..., Inferred] | None = None
+    infer: Callable[..., Any] | None = None
     forward: Forward | None = None
     gradient: Gradient | None = None
     view: Callable[..., Array | None] | None = None
@@ -64,16 +73,38 @@ class Op:
     bind: Bind | None = None
     formula: Formula | None = None
     exact: Callable[..., bool] = field(default=lambda *dtypes: True)
+    several: bool = False
+    saves: int = 0
+    gradients: Callable[..., Sequence[Tensor | None]] | None = None
 
     def __post_init__(self) -> None:
         if self.forward is None and self.bind is not None:
             object.__setattr__(self, "forward", _at_once(self.bind))
         OPS[self.name] = self
 
+    def specs(self, inputs: Iterable[Any], attrs: Mapping[str, Any]) -> Sequence[Inferred]:
+        """Return the shape and dtype of each result, for arrays or specs."""
+        assert self.infer is not None
+        try:
+            found = self.infer(*inputs, **attrs)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        return list(found) if self.several else [found]
+
+    def views(
+        self, device: Device, shapes: list[Shape], arrays: Sequence[Array], attrs: Mapping[str, Any]
+    ) -> list[Array] | None:
+        """Return the results as views of the first input, if they can be."""
+        if self.view is None:
+            return None
+        found = self.view(device, shapes if self.several else shapes[0], *arrays, **attrs)
+        return None if found is None else list(found) if self.several else [found]
+
     @cached_property
     def computes(self) -> bool:
         """Whether it does arithmetic on floats, whose precision `auto_cast` may choose."""
-        return self.gradient is not None and self.view is None and self.name not in _COPIES
+        has_gradient = self.gradient is not None or self.gradients is not None
+        return has_gradient and self.view is None and self.name not in _COPIES
 
 
 OPS: dict[str, Op] = {}

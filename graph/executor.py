@@ -8,12 +8,13 @@ from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.feeds import checked_feeds
-from dualopt.graph.plan import Plan, Workspace
+from dualopt.graph.plan import Plan
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.variable import Variable, source_of
+from dualopt.graph.workspace import Workspace
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,41 +17,21 @@ from dualopt.graph.passes import optimize
 from dualopt.graph.passes.buffers import reuse_buffers
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Instruction, Program
+from dualopt.graph.segments import Piece, run_pieces, segmented
 from dualopt.graph.variable import Variable
-from dualopt.kernels.device import Call, Device
-from dualopt.kernels.dtypes import UINT8
+from dualopt.graph.workspace import StepBinder, Workspace
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device, binder
 from dualopt.kernels.launch import Array
-from dualopt.kernels.locks import fork_safe
-
-
-class Workspace:
-    """The one buffer that an executor's plans share, and the lock under which they take turns."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.lock = fork_safe(threading.RLock())
-        self._buffer = device.empty((0,), UINT8)
-        self._users: weakref.WeakSet[Plan] = weakref.WeakSet()
-
-    def lend(self, user: Plan, size: int) -> Array:
-        """Return at least `size` bytes. If the buffer has to grow, earlier users lose it."""
-        if size > self._buffer.size:
-            self.release()
-            self._buffer = self.device.zeros((size,), UINT8)
-        self._users.add(user)
-        return self._buffer
-
-    def release(self) -> None:
-        """Free the buffer."""
-        with self.lock:
-            while self._users:
-                self._users.pop()._bound = None
-            self._buffer = self.device.empty((0,), UINT8)
+from dualopt.kernels.settings import Scope
 
 
 class _Bound(NamedTuple):
     inputs: list[Array]
-    calls: list[Call]
+    pieces: list[Piece]
+    """A call for each of the plan's steps."""
+    segments: list[Piece]
+    """The same work, with what needs no host in segments."""
     outputs: list[Array]
     followers: PlanCache[Plan]
 
@@ -83,13 +61,14 @@ class Plan:
                 "Convert models between runs."
             )
         self.layout = reuse_buffers(routine)
-        self.steps = [step for step in routine.steps if step.result not in routine.views]
+        self.steps = [step for step in routine.steps if not routine.is_view(step)]
         """The steps that cost a call."""
         self._written = list(routine.written)
         # A run takes a draw for each random op recorded, pruned or not, as eager mode would.
         random = (step.time for step in program._instructions if step.op.random)
         self._draws = {recorded: draw for draw, recorded in enumerate(random)}
-        self._keys: list[int] = []
+        keys = np.zeros(len(self._draws), np.int64)
+        self._keys = workspace.device.mirror(keys) if self._draws else None
         self._bound: _Bound | None = None
 
     def is_current(self) -> bool:
@@ -99,10 +78,14 @@ class Plan:
             routine.memory(tensor) for step in routine.steps for tensor in step.targets
         }
 
+    def unbind(self) -> None:
+        """Let go of the workspace's buffer, and of the graphs that work in it."""
+        self._bound = None
+
     def _bind(self) -> _Bound:
-        routine, device = self.routine, self._workspace.device
-        buffer = self._workspace.lend(self, self.layout.size)
-        arrays: dict[Tensor | None, Array] = {
+        routine, workspace, device = self.routine, self._workspace, self._workspace.device
+        buffer = workspace.lend(self, self.layout.size)
+        arrays: dict[Tensor, Array] = {
             tensor: device.carve(buffer, offset, tensor._shape, tensor._dtype)
             for tensor, offset in self.layout.offsets.items()
         }
@@ -112,33 +95,48 @@ class Plan:
                 return arrays[tensor]
             return self._arrays.get(tensor, tensor._data)
 
-        calls = []
+        pieces = []
         for step in routine.steps:
-            with step.blamed():
+            gaps = (buffer[gap] for gap in self.layout.gaps[step])
+            with step.blamed(), Scope((binder, StepBinder(workspace, step, gaps))):
                 inputs = [array(tensor) for tensor in step.inputs]
-                if step.result in routine.views:
-                    assert step.op.view is not None and step.result is not None
-                    view = step.op.view(device, step.result._shape, *inputs, **step.attrs)
-                    arrays[step.result] = view
+                if routine.is_view(step):
+                    shapes = [result._shape for result in step.results]
+                    views = step.op.views(device, shapes, inputs, step.attrs)
+                    arrays.update(zip(step.results, views or (), strict=True))
                 else:
-                    calls.append(self._call(step, device, arrays.get(step.result), *inputs))
+                    outs = tuple(arrays[result] for result in step.results)
+                    pieces.append(Piece(self._call(step, outs, inputs), step))
         feeds = [arrays[feed] for feed in routine.feeds.values()]
-        self._bound = _Bound(feeds, calls, list(map(array, routine.fetches)), PlanCache())
+        outputs = list(map(array, routine.fetches))
+        self._bound = _Bound(feeds, pieces, segmented(device, pieces), outputs, PlanCache())
         return self._bound
+
+    def _call(self, step: Instruction, outs: tuple[Array, ...], inputs: list[Array]) -> Call:
+        op, attrs = step.op, step.attrs
+        out = outs if op.several else outs[0] if outs else None
+        if op.random:
+            assert self._keys is not None
+            attrs = {**attrs, "key": self._keys.array[self._draws[step.time], ...]}
+        if op.bind is not None:
+            return op.bind(self._workspace.device, out, *inputs, **attrs)
+        assert op.forward is not None
+        return partial(op.forward, self._workspace.device, out, *inputs, **attrs)
 
     @property
     def followers(self) -> PlanCache[Plan]:
         """The plans that read the fetched buffers in place. They are dropped when those move."""
         return (self._bound or self._bind()).followers
 
-    def _call(self, step: Instruction, *arguments: Any) -> Call:
-        if step.op.bind is not None:
-            return step.op.bind(*arguments, **step.attrs)
-        assert step.op.forward is not None
-        call = partial(step.op.forward, *arguments, **step.attrs)
-        if step.op.random:
-            return partial(_with_key, call, self._keys, self._draws[step.time])
-        return call
+    @property
+    def pieces(self) -> list[Piece]:
+        """Each of `steps`, with its call."""
+        return (self._bound or self._bind()).pieces
+
+    @property
+    def segments(self) -> list[Piece]:
+        """What a run calls: segments, and between them the calls that need the host."""
+        return (self._bound or self._bind()).segments
 
     @np.errstate(all="ignore")
     def run(
@@ -151,29 +149,21 @@ class Plan:
 
         Args:
             feeds: In the order of the shapes that the plan was made for.
-            seconds: A list to which the time of each of `steps` is appended.
+            seconds: A list to which the time of each of `steps` is appended. They then run apart.
         """
         device = self._workspace.device
         with self._workspace.lock:
-            inputs, calls, outputs, _ = self._bound or self._bind()
+            inputs, pieces, segments, outputs, _ = self._bound or self._bind()
             for target, array in zip(inputs, feeds, strict=True):
                 device.write(target, array)
-            if self._draws:
-                self._keys[:] = generator.current().keys(len(self._draws))
+            if self._keys is not None:
+                self._keys.host.view(np.uint64)[:] = generator.current().keys(len(self._draws))
+                self._keys.push()
             mark_written(self._written)
             if seconds is not None:
-                calls = [partial(_timed, call, device, seconds) for call in calls]
-            try:
-                for call in calls:
-                    call()
-            except Exception as error:
-                self.steps[calls.index(call)].blame(error)
-                raise
+                segments = [Piece(partial(_timed, c, device, seconds), step) for c, step in pieces]
+            run_pieces(segments)
             return [deliver(array) for array in outputs]
-
-
-def _with_key(call: Callable[..., None], keys: list[int], draw: int) -> None:
-    call(key=keys[draw])
 
 
 def _timed(call: Call, device: Device, seconds: list[float]) -> None:

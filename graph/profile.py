@@ -53,7 +53,7 @@ class Profile:
 
 def _heading(step: Instruction) -> tuple[str, str, str]:
     links = step.attrs["chain"].links if "chain" in step.attrs else [step]
-    result = "" if step.result is None else type_text(step.result)
+    result = ", ".join(map(type_text, step.results))
     line = f"{PurePath(step.line.file).name}:{step.line.number}"
     return "+".join(link.op.name for link in links), result, line
 

@@ -31,12 +31,12 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Instruction:
-    """One recorded op. `result` is None for an op that only writes."""
+    """One recorded op. One that only writes has no results."""
 
     op: Op
     inputs: tuple[Tensor, ...]
     attrs: dict[str, Any]
-    result: Variable | None
+    results: tuple[Variable, ...]
     line: Line
     time: int
     dtypes: tuple[DType, ...]
@@ -158,8 +158,7 @@ class Program:
 
     def _append(self, instruction: Instruction) -> None:
         self._instructions.append(instruction)
-        if instruction.result is not None:
-            self._variables.add(instruction.result)
+        self._variables.update(instruction.results)
 
     def to_dot(self) -> str:
         """Return the program as a graph in Graphviz's language, for `dot -Tsvg` to draw."""

@@ -31,7 +31,7 @@ class Recorder:
         self.main, self.startup = main, startup
 
     def _append(
-        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], result: Variable | None
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], results: tuple[Variable, ...]
     ) -> None:
         for tensor in inputs:
             if isinstance(tensor, Variable):
@@ -44,24 +44,29 @@ class Recorder:
                     "or detach() it to use it as a constant."
                 )
         sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
-        self.main._append(Instruction(op, sources, attrs, result, _users_line(), tick(), dtypes))
+        self.main._append(Instruction(op, sources, attrs, results, _users_line(), tick(), dtypes))
 
     def run(
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
     ) -> Tensor:
-        assert op.infer is not None
-        try:
-            shape, dtype = op.infer(*(Spec(t._shape, t._dtype) for t in inputs), **attrs)
-        except ValueError as error:
-            raise ValueError(f"{op.name}: {error}") from None
+        return self.run_all(op, inputs, attrs, on)[0]
+
+    def run_all(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        specs = op.specs((Spec(t._shape, t._dtype) for t in inputs), attrs)
         memory = inputs[0]._memory if op.view else None
-        result = Variable(f"%{len(self.main) + self.main._left_out}", shape, dtype, memory)
-        self._append(op, inputs, attrs, result)
-        return result
+        stem = f"%{len(self.main) + self.main._left_out}"
+        results = tuple(
+            Variable(f"{stem}.{at}" if op.several else stem, shape, dtype, memory)
+            for at, (shape, dtype) in enumerate(specs)
+        )
+        self._append(op, inputs, attrs, results)
+        return results
 
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         assert op.writes is not None
-        self._append(op, inputs, attrs, None)
+        self._append(op, inputs, attrs, ())
         now = tick()
         self.main._backward.written.update({t._memory: now for t in op.writes(*inputs, **attrs)})
 

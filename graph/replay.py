@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import apply, apply_write
+from dualopt.eager.dispatch import apply, apply_all, apply_write
 from dualopt.eager.shapes import resolved
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.program import Program
@@ -20,8 +20,12 @@ def replay(
             attrs = {
                 name: resolved(a, lambda v: values[v]._shape) for name, a in step.attrs.items()
             }
-            if step.result is None:
+            if not step.results:
                 apply_write(step.op, operands, **attrs)
+            elif step.op.several:
+                values.update(
+                    zip(step.results, apply_all(step.op, *operands, **attrs), strict=True)
+                )
             else:
-                values[step.result] = apply(step.op, *operands, **attrs)
+                values[step.results[0]] = apply(step.op, *operands, **attrs)
     return [values[output] for output in outputs]

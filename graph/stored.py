@@ -52,7 +52,7 @@ def as_data(
     captured = [tensor for tensor in used if not isinstance(tensor, Variable | Scalar)]
     first = {id(tensor._data): tensor for tensor in reversed(captured)}  # twins share an array
     tensors = [tensor for tensor in captured if first[id(tensor._data)] is tensor]
-    results = [step.result for step in steps if step.result is not None]
+    results = [result for step in steps for result in step.results]
     number = {tensor: at for at, tensor in enumerate([*feeds, *tensors, *results])}
     number.update({tensor: number[first[id(tensor._data)]] for tensor in captured})
     return {
@@ -143,9 +143,10 @@ class _Reader:
         inputs = [self._operand(operand) for operand in operands]
         attrs = {key: self._attribute(value) for key, value in attributes.items()}
         if op.writes is None:
-            self.values.append(result := self._recorder.run(op, inputs, attrs, None))
-            _checked_shape(result._shape)
-            _dtype(result._dtype.name)
+            for result in self._recorder.run_all(op, inputs, attrs, None):
+                _checked_shape(result._shape)
+                _dtype(result._dtype.name)
+                self.values.append(result)
         else:
             self._recorder.write(op, inputs, attrs)
         steps = self.program._instructions

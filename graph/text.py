@@ -39,6 +39,10 @@ def _call(step: Instruction, names: dict[Tensor, str]) -> str:
     return f"{step.op.name}({', '.join(args)})"
 
 
+def _results(step: Instruction) -> list[str]:
+    return [f"{result.name}: {type_text(result)}" for result in step.results]
+
+
 def as_text(program: Program) -> str:
     """Return the program's feeds and tensors, and a line for each op."""
     names = _names(program)
@@ -51,7 +55,7 @@ def as_text(program: Program) -> str:
     begun = (getattr(tensor, "name", "buffer") for tensor in living if tensor is not None)
     lines.extend(f"  initialize({_quoted(name)})" for name in begun)
     for step in program._instructions:
-        target = "" if step.result is None else f"{step.result.name}: {type_text(step.result)} = "
+        target = f"{', '.join(_results(step))} = " if step.results else ""
         lines.append(f"  {target}{_call(step, names)}")
     return "\n".join(lines)
 
@@ -72,13 +76,11 @@ def as_dot(program: Program) -> str:
         for t, name in names.items()
     ]
     for at, step in enumerate(program._instructions, len(names)):
-        result = [] if step.result is None else [f"{step.result.name}: {type_text(step.result)}"]
-        lines.append(_node(at, "box", _call(step, names), *result))
+        lines.append(_node(at, "box", _call(step, names), *_results(step)))
         read = (t for t in dict.fromkeys(step.inputs) if not isinstance(t, Scalar))
         lines.extend(f"  n{number[tensor]} -> n{at};" for tensor in read)
         lines.extend(
             f"  n{at} -> n{number[t]} [style=dashed];" for t in step.targets if t in number
         )
-        if step.result is not None:
-            number[step.result] = at
+        number.update(dict.fromkeys(step.results, at))
     return "\n".join(["digraph program {", *lines, "}"])

@@ -5,29 +5,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from dualopt.kernels.dtypes import DType
+from dualopt.kernels.calls import Call, Joinable
+from dualopt.kernels.dtypes import INT64, DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words
+from dualopt.kernels.locks import cached_property
+from dualopt.kernels.settings import Setting
 
 HostArray: TypeAlias = NDArray[Any]
-Call: TypeAlias = Callable[[], object]
-"""Work with all its arguments in place."""
 LineLauncher: TypeAlias = Callable[..., Call]
 """Given a word for each slot of a line kernel, it returns the call that runs the kernel."""
 
 _ALWAYS_ACTIVE = nullcontext()
 
 
-def holding(call: Call, arrays: Sequence[Array]) -> Call:
-    """Return a call that keeps alive the arrays whose addresses it was given."""
-    held: Any = partial(call)
-    held.arrays = arrays
-    return held  # type: ignore[no-any-return]
+class Binder(Protocol):
+    """What a plan offers the call that it is binding."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return an array in the plan's memory."""
+
+    def blame(self, error: Exception) -> None:
+        """Add to an error's message the op, and the user's line that recorded it."""
+
+
+binder = Setting[Binder | None]("binder", None)
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,47 @@ class Device(ABC):
     @abstractmethod
     def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
         """Compile a line kernel, for so many lines of up to `width` elements."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return an array for the call that is being bound, whose values last for one run of it.
+
+        In a plan it lies in the plan's buffer, where other calls use the same memory.
+        """
+        plan = binder.get()
+        return self.empty(shape, dtype) if plan is None else plan.scratch(shape, dtype)
+
+    def make_room(self, nbytes: int) -> None:  # noqa: B027 - the host keeps no freed memory
+        """Give back cached memory that a new array of this size could not use."""
+
+    def range_check(
+        self,
+        indices: Array,
+        low: int,
+        high: int,
+        error: Callable[[int], Exception],
+        ignored: int | None = None,
+    ) -> Call:
+        """Return the call that checks each integer to be `ignored`, or in `[low, high)`.
+
+        The host raises `error(index)` for one that is not: at once on the CPU, and on a GPU when
+        it next waits. So the kernels that follow must skip a bad index.
+        """
+
+        def check() -> None:
+            host = self.download(indices)
+            for index in host[((host < low) | (host >= high)) & (host != ignored)][:1]:
+                raise error(int(index))
+
+        return check
+
+    @cached_property
+    def fault(self) -> Array:
+        """Words whose first is not 0 from a failed range check until the host raises its error."""
+        return self.zeros((1,), INT64)
+
+    def join(self, calls: Sequence[Joinable]) -> Call | None:
+        """Return one call that does the work of these, each of which has run before, or None."""
+        return None
 
     def matmul(self, x: Array, y: Array, out: Array) -> None:
         """Multiply matrices, by the device's BLAS."""

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dualopt.kernels.calls import Call
 from dualopt.kernels.ir.nodes import BLOCK, Kernel
 from dualopt.kernels.locks import fork_safe
 
@@ -45,16 +46,14 @@ class Launch:
 class Runner(ABC):
     """Launches made ready for a device. The host's part of a run is apart from the kernels'."""
 
-    def __init__(self) -> None:
+    def __init__(self, launch: Call) -> None:
+        self.launch = launch
+        """Runs the launches in order. A CUDA graph or one native call can hold all of this."""
         self._running = fork_safe(threading.Lock())
 
     @abstractmethod
     def prepare(self, live: list[int] | Words) -> None:
         """Give the next `launch` its live words, whose arrays must outlast it."""
-
-    @abstractmethod
-    def launch(self) -> None:
-        """Run the launches in order. A CUDA graph or one native call can hold all of this."""
 
     def run(self, live: list[int] | Words) -> None:
         """Prepare and launch, one thread at a time."""

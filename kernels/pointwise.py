@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dualopt.kernels.calls import Call, holding
 from dualopt.kernels.codecs.plain import Plain
-from dualopt.kernels.device import Call, Device, LineLauncher, holding
+from dualopt.kernels.device import Device, LineLauncher
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.ir.nodes import Level, Node, Slot, node

@@ -172,13 +172,13 @@ class ReferenceRunner(Runner):
     """Runs launches on host memory, one entry at a time."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        super().__init__()
+        super().__init__(self._launch)
         self._table = Table(launches)
 
     def prepare(self, live: list[int] | Words) -> None:
         self._table.patch(live)
 
-    def launch(self) -> None:
+    def _launch(self) -> None:
         with np.errstate(all="ignore"):
             for number, launch in enumerate(self._table.launches):
                 for words in self._table.entries(number):

@@ -99,12 +99,12 @@ class Capturer(Recorder):
         )
         return [*depended, *self.attributes.guards, *self.values.guards.values()]
 
-    def run(
+    def run_all(
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         for tensor in inputs:
             self.frozen_before.setdefault(tensor, tensor.stop_gradient)
-        return super().run(op, inputs, attrs, on)
+        return super().run_all(op, inputs, attrs, on)
 
     def defers(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
         leaves: list[Any] = []

@@ -10,7 +10,8 @@ from dualopt.eager.ops.normalizing import softmax_of
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import Dim, Spec, as_int, differ
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.reductions import line_max, line_sum

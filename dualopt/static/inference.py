@@ -43,7 +43,7 @@ def _needed(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Ins
     while True:
         seen, before, kept = {tensor._memory for tensor in needed}, len(kept), []
         for step in reversed(steps):
-            if step.result in needed or any(t._memory in seen for t in step.targets):
+            if not needed.isdisjoint(step.results) or any(t._memory in seen for t in step.targets):
                 kept.append(step)
                 needed.update(step.needs)
                 seen.update(tensor._memory for tensor in step.inputs)

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, widened
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, HALVES, DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise

@@ -21,7 +21,8 @@ from dualopt.eager.shapes import (
     is_wildcard,
 )
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 

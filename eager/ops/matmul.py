@@ -12,7 +12,8 @@ from dualopt.eager.ops.layout import flatten, squeeze, sum_to, unsqueeze
 from dualopt.eager.ops.operands import Operand, promoted
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 

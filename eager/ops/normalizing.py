@@ -12,7 +12,8 @@ from dualopt.eager.ops.layout import flatten, reshape_to, sum_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.shapes import Spec, as_axis
 from dualopt.eager.tensor import Scalar, Tensor
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.calls import Call
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.reductions import line_max, line_sum

@@ -12,6 +12,7 @@ from dualopt.eager.ops.creation import cast, float_dtype
 from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.shapes import Shape, as_int, as_shape, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
@@ -19,7 +20,7 @@ from dualopt.kernels.ir import trace
 from dualopt.kernels.ir.elementary import normal_quantile
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, run_pointwise
+from dualopt.kernels.pointwise import Formula, bind_pointwise
 
 
 def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:
@@ -28,12 +29,12 @@ def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:
     def keyed(key: Value, *numbers: Value) -> Value:
         return formula(unit_interval(key, trace.index()), *numbers)
 
-    def forward(
-        device: Device, out: Array, *, key: int, numbers: tuple[float, ...], **attrs: Any
-    ) -> None:
-        run_pointwise(device, keyed, out, numbers=(key, *numbers))
+    def bind(
+        device: Device, out: Array, *, key: int | Array, numbers: tuple[float, ...], **attrs: Any
+    ) -> Call:
+        return bind_pointwise(device, keyed, out, key, *numbers)
 
-    return Op(name, as_given, forward, random=True, trains=trains)
+    return Op(name, as_given, bind=bind, random=True, trains=trains)
 
 
 def _normal(u: Value, mean: Value, std: Value, below: Value, within: Value) -> Value:

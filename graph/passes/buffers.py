@@ -13,6 +13,8 @@ class Layout(NamedTuple):
 
     offsets: dict[Tensor, int]
     size: int
+    gaps: dict[Instruction, list[slice]]
+    """For each step, the largest parts of the buffer in which nothing lies while it runs."""
 
 
 class _Heap:
@@ -38,6 +40,12 @@ class _Heap:
         self.top = max(self.top, start + size)
         return start
 
+    def gaps(self) -> list[slice]:
+        """Return the few largest gaps, and all that lies above the last variable."""
+        end = self._start_of.get(self.top, self.top)
+        inner = [slice(start, start + size) for size, start in self._by_size[-4:] if start < end]
+        return [*inner, slice(end, None)]
+
     def give_back(self, start: int, end: int) -> None:
         if start in self._start_of:
             self._remove(start := self._start_of[start])
@@ -49,11 +57,11 @@ class _Heap:
 
 def _overwritable(routine: Routine, step: Instruction, dying: list[Memory]) -> Tensor | None:
     """Return an input whose place the result can take, since no element of it is read later."""
-    assert step.result is not None
+    result = step.results[0]
     for tensor in step.inputs if step.op.in_place else ():
         if (
             tensor._memory in dying  # which a view's own memory never is
-            and (tensor._shape, tensor._dtype) == (step.result._shape, step.result._dtype)
+            and (tensor._shape, tensor._dtype) == (result._shape, result._dtype)
             and all(t is tensor or routine.memory(t) is not tensor._memory for t in step.inputs)
         ):
             return tensor
@@ -66,6 +74,7 @@ def reuse_buffers(routine: Routine) -> Layout:
     fetched = set(map(routine.memory, routine.fetches))
     heap, alignment = _Heap(), routine.device.alignment
     offsets: dict[Tensor, int] = {}
+    gaps: dict[Instruction, list[slice]] = {}
     spans: dict[Memory, tuple[int, int]] = {}
 
     def place(tensor: Tensor, over: Tensor | None = None) -> None:
@@ -78,9 +87,12 @@ def reuse_buffers(routine: Routine) -> Layout:
     for step in routine.steps:
         read = dict.fromkeys(map(routine.memory, step.inputs))
         dying = [m for m in read if last_use[m] is step and m in spans and m not in fetched]
-        if step.result is not None and step.result not in routine.views:
-            place(step.result, _overwritable(routine, step, dying))
-        for memory in dying:
+        made = () if routine.is_view(step) else step.results
+        for at, result in enumerate(made):
+            place(result, None if at else _overwritable(routine, step, dying))
+        gaps[step] = heap.gaps()
+        unread = [t._memory for t in made if t._memory not in last_use and t._memory not in fetched]
+        for memory in (*dying, *unread):
             if memory in spans:
                 heap.give_back(*spans.pop(memory))
-    return Layout(offsets, heap.top)
+    return Layout(offsets, heap.top, gaps)

@@ -1,5 +1,7 @@
 """The pass that computes once what is the same in every run."""
 
+from collections.abc import Sequence
+
 from dualopt.eager.dispatch import EAGER
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.passes.routine import Routine
@@ -13,18 +15,18 @@ def fold_constants(routine: Routine) -> Routine:
     """Run now the steps that depend on numbers alone. Tensors that exist already can change."""
     constants: set[Tensor] = set()
 
-    def value(at: int, step: Instruction) -> Tensor | None:
-        assert step.result is not None
+    def value(at: int, step: Instruction) -> Sequence[Tensor] | None:
         if (
             step.op.random
             or not all(isinstance(t, Scalar) or t in constants for t in step.inputs)
-            or routine.memory(step.result) in routine.written
-            or (step.result.size > _MOST_ELEMENTS and step.result not in routine.views)
+            or any(routine.memory(result) in routine.written for result in step.results)
+            or (sum(t.size for t in step.results) > _MOST_ELEMENTS and not routine.is_view(step))
         ):
             return None
+        arguments = step.op, step.inputs, step.attrs, routine.device
         with step.blamed():
-            constant = EAGER.run(step.op, step.inputs, step.attrs, routine.device)
-        constants.add(constant)
-        return constant
+            results = EAGER.run_all(*arguments) if step.op.several else (EAGER.run(*arguments),)
+        constants.update(results)
+        return results
 
     return routine.rewritten(value)

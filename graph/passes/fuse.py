@@ -62,10 +62,10 @@ class _Group:
 
     def take(self, step: Instruction, epoch: int) -> bool:
         """Add a step whose result only this group reads, if that saves work and changes nothing."""
-        assert step.result is not None and self.steps[0].result is not None
-        inputs = (self._inputs - {step.result}) | set(step.inputs)
+        (result,), (last,) = step.results, self.steps[0].results
+        inputs = (self._inputs - {result}) | set(step.inputs)
         fits = len(self.steps) < _MOST_OPS and len(inputs) <= _MOST_INPUTS
-        if not fits or epoch != self._epoch or step.result._shape != self.steps[0].result._shape:
+        if not fits or epoch != self._epoch or result._shape != last._shape:
             return False
         self.steps.append(step)
         self._inputs = inputs
@@ -77,7 +77,7 @@ class _Group:
             return self.steps[0]
         steps = self.steps[::-1]
         inputs = tuple(dict.fromkeys(t for s in steps for t in s.inputs if t in self._inputs))
-        results = [step.result for step in steps if step.result is not None]
+        results = [step.results[0] for step in steps]
         position = {tensor: at for at, tensor in enumerate((*inputs, *results))}
         links = tuple(
             _Link(step.op, tuple(position[t] for t in step.inputs), result._dtype)
@@ -88,14 +88,14 @@ class _Group:
 
 
 def _is_exact(step: Instruction) -> bool:
-    if step.op.formula is None or step.result is None:
+    if step.op.formula is None or len(step.results) != 1:
         return False
-    return step.op.exact(step.result._dtype, *step.dtypes)
+    return step.op.exact(step.results[0]._dtype, *step.dtypes)
 
 
 def fuse_chains(routine: Routine) -> Routine:
     """Join each elementwise step to its readers, where those are all in one kernel."""
-    readers: defaultdict[Tensor | None, set[_Group | None]] = defaultdict(set)
+    readers: defaultdict[Tensor, set[_Group | None]] = defaultdict(set)
     readers.update({fetch: {None} for fetch in routine.fetches})
     kept: list[Instruction | _Group] = []
     for step, epoch in zip(reversed(routine.steps), reversed(routine.epochs), strict=True):
@@ -103,7 +103,8 @@ def fuse_chains(routine: Routine) -> Routine:
         if not _is_exact(step):
             kept.append(step)
         else:
-            group = next(iter(readers[step.result])) if len(readers[step.result]) == 1 else None
+            own = readers[step.results[0]]
+            group = next(iter(own)) if len(own) == 1 else None
             if group is None or not group.take(step, epoch):
                 kept.append(group := _Group(step, epoch))
         for tensor in step.inputs:

@@ -1,6 +1,6 @@
 """The pass that computes a common subexpression once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dualopt.eager.tensor import Scalar, Tensor
@@ -19,19 +19,18 @@ def _key(item: Any) -> Hashable:
 
 def merge_repeats(routine: Routine) -> Routine:
     """Drop each step that repeats an earlier one on the same values."""
-    results = [step.result for step in routine.steps if step.result is not None]
+    results = [result for step in routine.steps for result in step.results]
     steady = {t._memory for t in (*routine.feeds.values(), *results)} - routine.written
-    seen: dict[Hashable, Tensor | None] = {}
+    seen: dict[Hashable, Sequence[Tensor]] = {}
 
-    def earlier(at: int, step: Instruction) -> Tensor | None:
-        assert step.result is not None
-        is_view = step.result in routine.views
-        if step.op.random or not (is_view or step.result._memory in steady):
+    def earlier(at: int, step: Instruction) -> Sequence[Tensor] | None:
+        is_view = routine.is_view(step)
+        if step.op.random or not (is_view or all(t._memory in steady for t in step.results)):
             return None
         fixed = all(isinstance(t, Scalar) or routine.memory(t) in steady for t in step.inputs)
         epoch = None if fixed or is_view else routine.epochs[at]
         key = (step.op, epoch, _key(step.inputs), _key(tuple(sorted(step.attrs.items()))))
-        first = seen.setdefault(key, step.result)
-        return None if first is step.result else first
+        first = seen.setdefault(key, step.results)
+        return None if first is step.results else first
 
     return routine.rewritten(earlier)

@@ -30,9 +30,14 @@ class Routine:
     def _viewed(self) -> dict[Tensor, Memory]:
         viewed: dict[Tensor, Memory] = {}
         for step in self.steps:
-            if step.result is not None and step.result in self.views:
-                viewed[step.result] = viewed.get(step.inputs[0], step.inputs[0]._memory)
+            if self.is_view(step):
+                memory = viewed.get(step.inputs[0], step.inputs[0]._memory)
+                viewed.update(dict.fromkeys(step.results, memory))
         return viewed
+
+    def is_view(self, step: Instruction) -> bool:
+        """Return whether a step's results are views, so that it costs a run nothing."""
+        return bool(step.results) and step.results[0] in self.views
 
     def memory(self, tensor: Tensor) -> Memory:
         """Return the memory in which a tensor lies: its own, or that of which it is a view."""
@@ -46,9 +51,9 @@ class Routine:
     @cached_property
     def epochs(self) -> list[int]:
         """For each step, the number of writes so far. Within an epoch no tensor changes."""
-        return list(accumulate(int(step.result is None) for step in self.steps))
+        return list(accumulate(int(not step.results) for step in self.steps))
 
-    def rewritten(self, rewrite: Callable[[int, Instruction], Tensor | None]) -> Routine:
+    def rewritten(self, rewrite: Callable[[int, Instruction], Sequence[Tensor] | None]) -> Routine:
         """Return the routine without the steps for whose results `rewrite` gives other tensors.
 
         It is called in order, with each step's position and the step on its new inputs.
@@ -59,8 +64,8 @@ class Routine:
             step = given
             if any(tensor in instead for tensor in given.inputs):
                 step = replace(given, inputs=tuple(instead.get(t, t) for t in given.inputs))
-            if step.result is not None and (other := rewrite(at, step)) is not None:
-                instead[step.result] = other
+            if step.results and (others := rewrite(at, step)) is not None:
+                instead.update(zip(step.results, others, strict=True))
             else:
                 steps.append(step)
         return replace(self, steps=steps, fetches=[instead.get(t, t) for t in self.fetches])

@@ -57,7 +57,7 @@ class _Specializer:
         """Return a step on fixed sizes, or None if its result is just its input."""
         op, inputs = given.op, tuple(map(self.twin, given.inputs))
         attrs = {k: resolved(a, lambda v: self.twin(v)._shape) for k, a in given.attrs.items()}
-        if given.result is None:
+        if not given.results:
             return replace(given, inputs=inputs, attrs=attrs)
         for recorded, tensor in zip(given.dtypes, inputs, strict=True):
             if tensor._dtype != recorded:
@@ -65,15 +65,14 @@ class _Specializer:
                     f"an input was {recorded} when the program was recorded, and is "
                     f"{tensor._dtype} now. Record the program again"
                 )
-        assert op.infer is not None
         arrays = [self._arrays[t] if isinstance(t, Variable) else t._data for t in inputs]
-        shape, _ = op.infer(*arrays, **attrs)
-        view = None if op.view is None else op.view(self._device, shape, *arrays, **attrs)
-        if view is not None and view is arrays[0]:
-            self.twins[given.result] = inputs[0]
+        shapes = [shape for shape, _ in op.specs(arrays, attrs)]
+        views = op.views(self._device, shapes, arrays, attrs) or [None] * len(shapes)
+        if len(views) == 1 and views[0] is not None and views[0] is arrays[0]:
+            self.twins[given.results[0]] = inputs[0]
             return None
-        result = self.declare(given.result, shape, view)
-        return replace(given, inputs=inputs, attrs=attrs, result=result)
+        results = tuple(map(self.declare, given.results, shapes, views))
+        return replace(given, inputs=inputs, attrs=attrs, results=results)
 
 
 def specialize(

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dualopt.kernels.calls import Call
 from dualopt.kernels.cpu import blas
 from dualopt.kernels.cpu.addresses import Locator, address_reader
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.products import bind_small
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.device import Call, CPUPlace, Device, HostArray, LineLauncher, Mirror
+from dualopt.kernels.device import CPUPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words

@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from dualopt.kernels.calls import Call
 from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_rendered
 from dualopt.kernels.cpu.fingerprints import fingerprint, layer_fingerprint
 from dualopt.kernels.cpu.render_lines import render_lines
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tasks import Tasks
-from dualopt.kernels.device import Call, LineLauncher
+from dualopt.kernels.device import LineLauncher
 from dualopt.kernels.ir.lines import LineKernel
 
 _COST_PER_THREAD = 6_000_000  # less work than this is done before a worker has woken

@@ -12,11 +12,11 @@ from typing import Any
 
 from llvmlite import ir
 
+from dualopt.kernels.calls import Call, holding
 from dualopt.kernels.cpu.compiler import compile_rendered
 from dualopt.kernels.cpu.fingerprints import layer_fingerprint
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.device import Call, holding
 from dualopt.kernels.dtypes import FLOAT32, INT64, UINT8
 from dualopt.kernels.launch import Array
 

@@ -47,17 +47,12 @@ class CpuRunner(Runner):
     """Launches compiled for the host and cut into tasks."""
 
     def __init__(self, launches: Sequence[Launch], target: Target) -> None:
-        super().__init__()
         self._table = Table(launches)
         codes = [compiled(launch.kernel, target) for launch in launches]
         cut = [_pieces(self._table, number, code) for number, code in enumerate(codes)]
         blocks = sum(int((pieces[:, 3] - pieces[:, 2]).sum()) for pieces, _ in cut)
-        self._tasks = Tasks(
-            cut, blocks // _BLOCKS_PER_THREAD - 1, target, (self._table.words, *codes)
-        )
+        tasks = Tasks(cut, blocks // _BLOCKS_PER_THREAD - 1, target, (self._table.words, *codes))
+        super().__init__(tasks.run)
 
     def prepare(self, live: list[int] | Words) -> None:
         self._table.patch(live)
-
-    def launch(self) -> None:
-        self._tasks.run()

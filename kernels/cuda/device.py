@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualopt.kernels.calls import NOTHING, Call, Joinable
+from dualopt.kernels.cuda.graphs import CudaGraph
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
 from dualopt.kernels.cuda.modules import Loader
+from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.cuda.render import THREADS, render, shipped_source
 from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
@@ -19,6 +22,7 @@ from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner
 
 _MOST_KEPT = 256  # kernels of one kind that stay loaded when no plan or launcher uses them
+_WORTH_TRIMMING = 1 << 28  # bytes; emptying the pool waits for the device
 
 
 class _ForeignStream(NamedTuple):
@@ -110,11 +114,19 @@ class CudaDevice(Device):
 
     def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
         if not lines:  # CuPy would turn a grid of 0 into 1
-            return lambda *words: lambda: None
+            return lambda *words: NOTHING
         with self.active():
             function = self._line_kernel(kernel)
         launch = partial(function, (-(-lines // LINES_PER_BLOCK),), (THREADS,))
-        return lambda *words: partial(launch, tuple(np.array((lines, *words), np.int64)))
+        return lambda *words: Joinable(launch, tuple(np.array((lines, *words), np.int64)))
+
+    def join(self, calls: Sequence[Joinable]) -> Call | None:
+        return None if is_plain() else CudaGraph(self.xp, calls)
+
+    def make_room(self, nbytes: int) -> None:
+        if nbytes >= _WORTH_TRIMMING:
+            with self.active():
+                self.xp.get_default_memory_pool().free_all_blocks()
 
     def wait(self) -> None:
         with self.active():

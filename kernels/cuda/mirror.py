@@ -16,6 +16,7 @@ class CudaMirror(Mirror):
         self.host, self.array = host, array
         self._cupy = cupy
         self._sent = host.view(np.int64).copy()
+        self._sent_bytes = host.tobytes()
         self._stream = cupy.cuda.get_current_stream()
         self._staging: deque[tuple[HostArray, Any]] = deque()
 
@@ -32,6 +33,9 @@ class CudaMirror(Mirror):
         if stream.ptr != self._stream.ptr:  # kernels on the old stream may still be reading
             stream.wait_event(self._stream.record())
             self._stream = stream
+        if (now := self.host.tobytes()) == self._sent_bytes:
+            return
+        self._sent_bytes = b""
         words = self.host.view(np.int64)
         changed = np.flatnonzero(words != self._sent)
         if changed.size:
@@ -44,6 +48,7 @@ class CudaMirror(Mirror):
             copied.record(stream)
             self._staging.append((pinned, copied))
             self._sent[span] = source
+        self._sent_bytes = now
 
     def __del__(self) -> None:
         # A pinned buffer goes back to CuPy's pool with us, and must not be reused mid-copy.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 from dualopt.optimizer.step.engine import Engine, is_frozen
@@ -71,17 +72,38 @@ class Custody:
             return groups.parameters  # another rank or call may have had a gradient for any
         return [parameter for parameter in parameters if parameter in groups.members]
 
+    def _moving(
+        self, parameters: Sequence[Tensor], gradients: list[Array]
+    ) -> tuple[Sequence[Tensor], list[Array]]:
+        """Return the parameters that are the optimizer's and not frozen, and their gradients."""
+        members = self.engine.groups.members
+        kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
+        if len(kept) == len(parameters):
+            return parameters, gradients
+        return [parameters[at] for at in kept], [gradients[at] for at in kept]
+
+    def prepare(
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling
+    ) -> Call | None:
+        """Do the host's part of `step` ahead of time, and return the launches, if that can be."""
+        engine = self.engine
+        if parameters is not engine.groups.parameters or any(map(is_frozen, parameters)):
+            parameters, gradients = self._moving(parameters, gradients)
+        if (
+            self.claim is None
+            and parameters
+            and engine.has_plan_for(parameters, scaling.loss_scale)
+        ):
+            return engine.prepare(device, parameters, gradients, scaling)
+        return None
+
     def step(
         self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling
     ) -> None:
         """Update those of the parameters that are the optimizer's and not frozen."""
-        groups, claim = self.engine.groups, self.claim
-        if parameters is not groups.parameters or any(map(is_frozen, parameters)):
-            members = groups.members
-            kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
-            if len(kept) < len(parameters):
-                parameters = [parameters[at] for at in kept]
-                gradients = [gradients[at] for at in kept]
+        claim = self.claim
+        if parameters is not self.engine.groups.parameters or any(map(is_frozen, parameters)):
+            parameters, gradients = self._moving(parameters, gradients)
         if claim is None:
             if parameters:
                 self.engine.step(device, parameters, gradients, scaling)

@@ -11,8 +11,9 @@ from typing import Any
 from dualopt.eager.caller import users_frame
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.noise import derive
-from dualopt.kernels.device import Call, Device
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.ir.nodes import Slot
 from dualopt.kernels.locks import fork_safe
@@ -94,6 +95,11 @@ class Engine:
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
     ) -> UpdatePlan:
         """Return the plan of a step on these parameters, and make what state they lack."""
+        return self._current_plan(parameters, loss_scale) or self._replan(parameters)
+
+    def _current_plan(
+        self, parameters: Sequence[Tensor], loss_scale: LossScale | None
+    ) -> UpdatePlan | None:
         now = Revision.number, self.groups.layout_changes
         if now != self._checked_at or loss_scale is not self._loss_scale:
             self._drop_what_is_stale(loss_scale)
@@ -105,9 +111,12 @@ class Engine:
             self._entries = self._plan = None
         plan = self._plan
         if plan is None or not (plan.selected is parameters or plan.select(parameters)):
-            plan = self._replan(parameters)
-            plan.select(parameters)
+            return None
         return plan
+
+    def has_plan_for(self, parameters: Sequence[Tensor], loss_scale: LossScale | None) -> bool:
+        """Return whether `plan_for` would find a plan, and so neither read nor make any state."""
+        return self._current_plan(parameters, loss_scale) is not None
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""
@@ -150,6 +159,7 @@ class Engine:
         entries.add(list(zip(targets, kernels, states, strict=True)))
         gate_tensors = self._gate_tensors(entries.device)
         plan = UpdatePlan(self.definition, self.groups, entries, gate_tensors, self.placement.ranks)
+        plan.select(parameters)
         self._entries, self._plan = entries, plan
         return plan
 

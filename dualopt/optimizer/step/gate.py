@@ -78,6 +78,7 @@ GLOBAL_NORM = Kernel("global_norm", (store(cell(slots.GLOBAL_NORM), _NORM),))
 
 CALLS, DROPPED = cell(slots.CALLS), cell(slots.DROPPED)
 UPDATES, CLOSED = cell(slots.UPDATES), cell(slots.CLOSED)
+SOUND = cell(slots.FAULT) == 0
 _STILL_SCALED = cell(slots.STILL_SCALED) != 0
 UNSCALE = where(_STILL_SCALED, 1 / cell(slots.SCALE).astype(FLOAT64), 1.0)
 
@@ -101,4 +102,8 @@ def gate(accumulate_steps: int, *, scaled: bool) -> Kernel:
     stores += [store(unscale_overflowed, False)]
     stores += [store(UPDATES, last & ~dropped), store(CLOSED, last)]
     stores += [store(CALLS, where(last, 0, CALLS + 1)), store(DROPPED, dropped & ~last)]
-    return Kernel("gate", tuple(stores))
+    kept = (Value(s.target) for s in stores)
+    sound = (
+        store(old, where(SOUND, Value(s.value), old)) for old, s in zip(kept, stores, strict=True)
+    )
+    return Kernel("gate", tuple(sound))

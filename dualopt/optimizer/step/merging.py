@@ -1,8 +1,10 @@
 """Running a sharded step, whose ranks exchange block sums between launches."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Launch, Runner, Words
 from dualopt.kernels.pipeline import Merge
@@ -13,27 +15,23 @@ class _Merging(Runner):
     """Runs launches, and between them has the ranks merge their block sums."""
 
     def __init__(self, device: Device, steps: Sequence[Launch | Merge], ranks: Ranks) -> None:
-        super().__init__()
-        self._device, self._ranks = device, ranks
-        self._parts: list[Runner | Merge] = []
+        self._runners: list[Runner] = []
+        calls: list[Call] = []
         for _, group in groupby(steps, type):
             alike = list(group)
-            launches = [step for step in alike if isinstance(step, Launch)]
-            self._parts += [device.runner(launches)] if launches else []
-            self._parts += [step for step in alike if isinstance(step, Merge)]
+            if launches := [step for step in alike if isinstance(step, Launch)]:
+                self._runners.append(device.runner(launches))
+                calls.append(self._runners[-1].launch)
+            calls += [partial(_merge, device, ranks, x) for x in alike if isinstance(x, Merge)]
+        super().__init__(in_turn(*calls))
 
     def prepare(self, live: list[int] | Words) -> None:
-        for part in self._parts:
-            if isinstance(part, Runner):
-                part.prepare(live)
+        for runner in self._runners:
+            runner.prepare(live)
 
-    def launch(self) -> None:
-        for part in self._parts:
-            if isinstance(part, Runner):
-                part.launch()
-            else:
-                merged = self._ranks.merge(self._device.download(part.own), "a norm")
-                self._device.write(part.whole, merged)
+
+def _merge(device: Device, ranks: Ranks, merge: Merge) -> None:
+    device.write(merge.whole, ranks.merge(device.download(merge.own), "a norm"))
 
 
 def runner_of(device: Device, steps: Sequence[Launch | Merge], ranks: Ranks | None) -> Runner:

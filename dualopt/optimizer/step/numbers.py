@@ -1,11 +1,13 @@
 """The run-time numbers of a step. Kernels load them, so changing one compiles nothing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import Slot
-from dualopt.kernels.launch import Words
+from dualopt.kernels.launch import Array, Words
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Groups, ParamGroup
 from dualopt.optimizer.step import slots
@@ -39,8 +41,9 @@ class Numbers:
         self._still_scaled: bool | None = None
         self._changes: int | None = None
         self._on_host: dict[int, Tensor] = {}
-        self.on_device: dict[int, Tensor] = {}
-        """The numbers that are tensors of this device, which `copy_tensors` reads."""
+        self._on_device: dict[int, tuple[Tensor, Array]] = {}
+        self.copies: Sequence[tuple[Array, Array]] = ()
+        """Each number that is a tensor of this device, after the place to copy it to."""
 
     def columns(self, groups: Words) -> dict[Slot, int | Words]:
         """Return the numbers' addresses, for parameters of these groups."""
@@ -52,20 +55,29 @@ class Numbers:
         }
 
     def is_current(self) -> bool:
-        """Return whether each group has room, and the tensors on the device are still there."""
-        tensors = self.on_device.values()
+        """Return whether each group has room, and the tensors on the device keep their arrays."""
         return len(self._groups.groups) == self._count and all(
-            tensor._device is self._device for tensor in tensors
+            tensor._data is array for tensor, array in self._on_device.values()
         )
 
     def _set(self, at: int, value: float | Tensor) -> None:
+        if at in self._on_device and self._on_device[at][0] is value:
+            return
         self._on_host.pop(at, None)
-        self.on_device.pop(at, None)
+        moved = self._on_device.pop(at, None) is not None
         if isinstance(value, Tensor):
-            (self.on_device if value._device is self._device else self._on_host)[at] = value
+            if value._device is self._device:
+                self._on_device[at], moved = (value, value._data), True
+            else:
+                self._on_host[at] = value
             # The device's copy is about to differ, so whatever number comes next must be sent.
             value = np.nan
         self._mirror.host[at] = value
+        if moved:
+            places = self._mirror.array
+            self.copies = [
+                (places[k : k + 1], array.reshape(1)) for k, (_, array) in self._on_device.items()
+            ]
 
     def prepare(self, rate: float | Tensor, still_scaled: bool) -> None:
         """Bring the device's copy up to date."""
@@ -85,8 +97,3 @@ class Numbers:
                 self._mirror.host[at] = tensor.item()
         if not self._device.is_host:
             self._mirror.push()
-
-    def copy_tensors(self) -> None:
-        """Read the numbers that lie on the device, without waiting for it."""
-        for at, tensor in self.on_device.items():
-            self._mirror.array[at : at + 1] = tensor._data.reshape(1)

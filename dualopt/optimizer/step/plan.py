@@ -7,7 +7,7 @@ from operator import is_
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.device import Call
+from dualopt.kernels.calls import Call, Joinable, holding
 from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.ir.nodes import Slot
@@ -92,7 +92,6 @@ class UpdatePlan:
         self._multipliers: list[Array] = []
         self._selection: Selection | None = None
         self.selected: Sequence[Tensor] = ()
-        self._is_one_call = device.is_host and not entries.strided and ranks is None
 
         measures: Steps = []
         updates: Steps = []
@@ -103,10 +102,13 @@ class UpdatePlan:
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
             measures.append(Launch(kernel, np.array([self._norms.count]), _by_name(columns)))
         self._runner = runner_of(device, [*measures, *self._norms.global_norms, *updates], ranks)
+        self._copies = self._numbers.copies
+        self._launches = self._launches_with(self._copies)
 
     def _shared(self, groups: Words) -> dict[Slot, Column]:
         """Return the addresses of the gate's tensors, and of these groups' numbers."""
         addresses = {slot: self.device.address(array) for slot, array in self._gate.items()}
+        addresses[slots.FAULT] = self.device.address(self.device.fault)
         return {**addresses, **self._numbers.columns(groups)}
 
     def _bind(self, batch: Batch, measures: Steps, updates: Steps) -> None:
@@ -151,15 +153,28 @@ class UpdatePlan:
         copies: list[Array] = []
         self._runner.prepare(self._selection.addresses(gradients, copies))
         self._numbers.prepare(rate, still_scaled)
-        if self._is_one_call and not copies and not self._numbers.on_device:
-            return self._runner.launch
-        return partial(self._launch, copies)
+        if self._copies is not self._numbers.copies:
+            self._launches, self._copies = (
+                self._launches_with(self._numbers.copies),
+                self._numbers.copies,
+            )
+        return holding(partial(self._launches), copies) if copies else self._launches
 
-    def _launch(self, kept_alive: list[Array]) -> None:
-        self._numbers.copy_tensors()
-        with uninterrupted():
-            for strided, dense in self._entries.strided:
-                dense[...] = strided
-            self._runner.launch()
-            for strided, dense in self._entries.strided:
-                strided[...] = dense
+    def _launches_with(self, numbers: Sequence[tuple[Array, Array]]) -> Call:
+        strided, launch = self._entries.strided, self._runner.launch
+        if self.device.is_host and not (numbers or strided or self._ranks):
+            return launch
+        before = [*numbers, *((dense, shard) for shard, dense in strided)]
+        on_gpu = not self.device.is_host and isinstance(launch, Joinable)
+        return (Joinable if on_gpu else partial)(_between_copies, before, launch, strided)
+
+
+def _between_copies(
+    before: Sequence[tuple[Array, Array]], launch: Call, after: Sequence[tuple[Array, Array]]
+) -> None:
+    with uninterrupted():
+        for target, source in before:
+            target[...] = source
+        launch()
+        for target, source in after:
+            target[...] = source

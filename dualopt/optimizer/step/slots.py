@@ -29,6 +29,9 @@ UNSCALE_OVERFLOWED = Slot("unscale overflowed", BOOL)
 UPDATES = Slot("updates", BOOL)
 CLOSED = Slot("closed", BOOL)
 
+# Not 0 while a range check's error is on its way to the host. A step then does nothing.
+FAULT = Slot("fault", INT64)
+
 # A loss scaler's, which `gate.LossScale` describes.
 SCALE = Slot("scale", FLOAT32)
 OVERFLOWED = Slot("overflowed", BOOL)

@@ -50,7 +50,7 @@ class _Step:
         self.quantities: dict[str, Quantity] = {}
         self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
         given = Plain(slots.GRADIENT, signature.dtype)
-        self.given = word(given.slot) != 0
+        self.given = (word(given.slot) != 0) & gate.SOUND
         self.unscaled = given.read() * gate.UNSCALE if signature.scaled else given.read()
         self.gradient, self.present = self.unscaled, self.given
         if self.calls > 1:
@@ -58,7 +58,7 @@ class _Step:
             self.gradient = self.sum.read() / self.calls
             self.present = self.keep(layout.SEEN, PerTensor("", BOOL)).read()
         gated = signature.scaled or self.calls > 1
-        self.updating = self.present & gate.UPDATES if gated else self.present
+        self.updating = self.present & gate.UPDATES & gate.SOUND if gated else self.present
 
     def keep(self, name: str, codec: StateCodec, **described: Any) -> StateCodec:
         """Add a quantity to the state, and return its codec in the slots that the plan fills."""
@@ -156,7 +156,7 @@ class _Step:
 
     def accumulate(self) -> Pipeline:
         # A dropped accumulation starts its sum again, so that each call's overflow shows alone.
-        continues = self.present & ~gate.DROPPED
+        continues = self.present & ~(gate.DROPPED & gate.SOUND)
         total = where(continues, self.sum.read() + self.unscaled, self.unscaled)
         stores = [store(self.present, continues | self.given), *self.sum.write(total)]
         return stage("accumulate", stores, self.given)
@@ -187,7 +187,7 @@ class _Step:
         for name, value in changed.items():
             stores.extend(self.write(name, value))
         if self.calls > 1:
-            stores.append(store(self.present, self.present & ~gate.CLOSED))
+            stores.append(store(self.present, self.present & ~(gate.CLOSED & gate.SOUND)))
         return stage("update", stores, self.updating)
 
     def checked(self, result: Any) -> Updated:

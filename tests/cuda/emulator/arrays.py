@@ -46,6 +46,14 @@ def _wrap(result, operands):
     return Array(result, machine.Device().id)
 
 
+def _captured(name, function, args, keywords):
+    """Record one of the few CuPy calls that were seen to allocate nothing."""
+    if not (name in ("setitem", "fill") or (isinstance(function, np.ufunc) and "out" in keywords)):
+        machine.refuse_in_capture(f"CuPy's {name}")
+    work = np.errstate(all="ignore")(lambda: function(*args, **keywords))
+    machine.get_current_stream().submit(work)
+
+
 def call(name, function, /, *args, **keywords):
     """Do a NumPy function as CuPy would: on device arrays, in stream order, with no warnings."""
     operands = []
@@ -56,6 +64,8 @@ def call(name, function, /, *args, **keywords):
     if name not in _VIEWS:
         for operand in operands:
             machine.require_current(operand._index)
+        if machine.is_capturing():
+            return _captured(name, function, args, keywords)
         (machine.wait if name in _WAITING else machine.drain)()
     with np.errstate(all="ignore"):
         return _wrap(function(*args, **keywords), operands)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,9 +44,11 @@ class EmulatedCupy:
         Stream=machine.Stream,
         alloc_pinned_memory=machine.alloc_pinned_memory,
         get_current_stream=machine.get_current_stream,
+        using_allocator=lambda allocator: nullcontext(),  # a capture refuses allocations itself
         nvrtc=modules.Nvrtc(),
         runtime=SimpleNamespace(
             CUDARuntimeError=cupy.cuda.runtime.CUDARuntimeError,
+            streamCaptureModeThreadLocal=cupy.cuda.runtime.streamCaptureModeThreadLocal,
             getDeviceCount=lambda: 2,
             getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
         ),
@@ -57,6 +59,9 @@ class EmulatedCupy:
         if isinstance(real, type) or not callable(real):
             return real
         return _Function(name, real, getattr(np, name))
+
+    def get_default_memory_pool(self):
+        return SimpleNamespace(free_all_blocks=machine.wait)
 
     def empty(self, shape, dtype=float):
         array = call("empty", np.empty, shape, dtype)

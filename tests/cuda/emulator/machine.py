@@ -2,13 +2,18 @@
 
 import ctypes
 import threading
+import weakref
 from collections import Counter, deque
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 counts = Counter()
-"""How many "allocations", "pinned" allocations, host "waits", "copies" and "launches" were made."""
+"""Counts of "allocations", "pinned" allocations, host "waits", "copies", "launches" and "graphs".
+
+What a capture records is not counted: each launch of its graph counts once, under "graphs".
+"""
 
 
 class RefusedError(BaseException):
@@ -17,7 +22,7 @@ class RefusedError(BaseException):
 
 class _Current(threading.local):
     def __init__(self):
-        self.devices, self.streams = [0], []
+        self.devices, self.streams, self.capture = [0], [], None
 
 
 _current = _Current()
@@ -60,6 +65,7 @@ class Event:
             self._stream.queue.popleft()()
 
     def synchronize(self):
+        refuse_in_capture("a wait")
         counts["waits"] += 1
         self.reach()
 
@@ -68,7 +74,8 @@ class Stream:
     """Work runs at once, unless it is `held`. Device 0 and 1 share the default stream."""
 
     def __init__(self, non_blocking=False):
-        self.ptr, self.queue = id(self), deque()
+        self.ptr, self.queue, self._captured = id(self), deque(), None
+        _streams[self.ptr] = self
 
     def __enter__(self):
         _current.streams.append(self)
@@ -77,7 +84,22 @@ class Stream:
     def __exit__(self, *error):
         _current.streams.pop()
 
-    def submit(self, work):
+    def begin_capture(self, mode):
+        if self is _DEFAULT:
+            raise RefusedError("the default stream cannot capture")
+        self._captured, _current.capture = [], self
+
+    def end_capture(self):
+        captured, self._captured, _current.capture = self._captured, None, None
+        return Graph(captured)
+
+    def submit(self, work, kind=None):
+        """Queue work whose arguments are already frozen, and count it as one of a kind."""
+        if self._captured is not None:
+            self._captured.append(work)
+            return
+        refuse_in_capture("work on another stream")
+        counts[kind] += kind is not None
         if not _holds:
             work()
             return
@@ -91,7 +113,7 @@ class Stream:
         return event
 
     def is_capturing(self):
-        return False
+        return self._captured is not None
 
     def wait_event(self, event):
         self.submit(event.reach)
@@ -100,7 +122,36 @@ class Stream:
         self.record().synchronize()
 
 
+class Graph:
+    """Captured work. As on a card, it keeps no array alive."""
+
+    living = weakref.WeakSet()
+
+    def __init__(self, captured):
+        self.nodes, self._index = captured, Device().id
+        Graph.living.add(self)
+
+    def launch(self, stream=None):
+        require_current(self._index)
+        (stream or get_current_stream()).submit(lambda: [work() for work in self.nodes], "graphs")
+
+
+def is_capturing():
+    return _current.capture is not None
+
+
+def refuse_in_capture(what):
+    if is_capturing():
+        raise RefusedError(f"a capture cannot hold {what}")
+
+
+_streams = weakref.WeakValueDictionary()
 _DEFAULT = Stream()
+
+
+def stream_at(ptr):
+    """Return the stream whose handle a library was given."""
+    return _streams[ptr]
 
 
 def get_current_stream():
@@ -116,6 +167,7 @@ def drain():
 
 
 def wait():
+    refuse_in_capture("a wait or a read-back")
     counts["waits"] += 1
     drain()
 
@@ -161,5 +213,6 @@ class MemoryPointer:
         require_current(self.device_id)
         if self.ptr + size > self._end:
             raise RefusedError("a copy runs past the end of its allocation")
-        counts["copies"] += 1
-        (stream or get_current_stream()).submit(lambda: ctypes.memmove(self.ptr, mem, size))
+        refuse_in_capture("copy_from_host_async")
+        work = partial(ctypes.memmove, self.ptr, mem, size)
+        (stream or get_current_stream()).submit(work, "copies")

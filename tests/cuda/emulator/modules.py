@@ -91,9 +91,8 @@ class Function:
         if len(args) != len(self._parameters):
             raise RefusedError(f"expected {len(self._parameters)} arguments, got {len(args)}")
         values = [p.value_of(given) for p, given in zip(self._parameters, args, strict=True)]
-        machine.counts["launches"] += 1
         stream = machine.get_current_stream()
-        stream.submit(lambda: native.run_grid(self._entry, blocks, threads, values))
+        stream.submit(lambda: native.run_grid(self._entry, blocks, threads, values), "launches")
 
 
 class Module:

@@ -1,0 +1,30 @@
+"""Bound calls as one CUDA graph, which a run launches with one call of the driver."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dualopt.kernels.calls import Joinable
+
+
+def _refuse(size: int) -> NoReturn:
+    raise MemoryError("a captured call must not allocate: the pool would hand its memory out again")
+
+
+class CudaGraph:
+    """A capture of calls, with their arguments frozen. It keeps their kernels and arrays alive."""
+
+    def __init__(self, cupy: Any, calls: Sequence[Joinable]) -> None:
+        self._calls = calls
+        stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot capture
+        with stream, cupy.cuda.using_allocator(_refuse):
+            # In this mode, other threads' work on the GPU neither joins the capture nor breaks it.
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+            try:
+                for call in calls:
+                    call()
+            finally:
+                self._graph = stream.end_capture()
+
+    def __call__(self) -> None:
+        """Queue the graph on the current stream."""
+        self._graph.launch()
