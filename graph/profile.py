@@ -1,14 +1,16 @@
 """The table of where a run's time goes, with the memory that its plan takes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
 from dualopt.graph.plan import Plan
 from dualopt.graph.program import Instruction
+from dualopt.graph.segments import calls_of
 from dualopt.graph.text import type_text
+from dualopt.kernels.calls import Joinable, parts
 
 
 class Entry(NamedTuple):
@@ -29,11 +31,16 @@ class Profile:
         entries: Slowest first, each with `op`, `result`, `line`, `calls` and `seconds`.
         planned_bytes: The size of the buffer in which the feeds and all results lie.
         unshared_bytes: What they would take if each had a buffer of its own.
+        paths: For each op that has a choice, what did its work, such as "cuDNN" or "tiles".
+        replay: What the plan's last ordinary run called, such as "1 CUDA graph". A plan is joined
+            once it has run steadily, which for a training step is at its third run.
     """
 
     entries: tuple[Entry, ...]
     planned_bytes: int
     unshared_bytes: int
+    paths: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    replay: str = ""
 
     def __repr__(self) -> str:
         total = sum(entry.seconds for entry in self.entries)
@@ -48,7 +55,9 @@ class Profile:
             f"{1e3 * total:.3f} ms in {sum(entry.calls for entry in self.entries)} calls; "
             f"{self.planned_bytes:,} bytes planned, {self.unshared_bytes:,} without reuse"
         )
-        return "\n".join([*(cells.format(*row).rstrip() for row in rows), summary])
+        paths = (f"{op} ran by {' and '.join(ways)}" for op, ways in self.paths.items())
+        lines = [*(cells.format(*row).rstrip() for row in rows), *paths]
+        return "\n".join([*lines, f"an ordinary run makes {self.replay}", summary])
 
 
 def _heading(step: Instruction) -> tuple[str, str, str]:
@@ -56,6 +65,29 @@ def _heading(step: Instruction) -> tuple[str, str, str]:
     result = ", ".join(map(type_text, step.results))
     line = f"{PurePath(step.line.file).name}:{step.line.number}"
     return "+".join(link.op.name for link in links), result, line
+
+
+def _paths(plan: Plan) -> dict[str, tuple[str, ...]]:
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for step, (call, _) in zip(plan.steps, plan.pieces, strict=True):
+        for part in parts(call):
+            if isinstance(part, Joinable) and part.path is not None:
+                found[step.op.name][part.path] = None
+    return {op: tuple(ways) for op, ways in found.items()}
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'' if count == 1 else 's'}"
+
+
+def _replay(plan: Plan) -> str:
+    made = list(calls_of(plan.segments))
+    apart = [step.op.name for _, step in made if step is not None]
+    kind = "native call" if plan.routine.device.is_host else "CUDA graph"
+    if not (joined := len(made) - len(apart)):
+        return _counted(len(apart), "separate call")
+    others = f" and {_counted(len(apart), 'separate call')} ({', '.join(dict.fromkeys(apart))})"
+    return _counted(joined, kind) + (others if apart else "")
 
 
 def tabulate(plan: Plan, seconds: Sequence[float]) -> Profile:
@@ -66,4 +98,4 @@ def tabulate(plan: Plan, seconds: Sequence[float]) -> Profile:
     entries = [Entry(*heading, len(taken), sum(taken)) for heading, taken in times.items()]
     entries.sort(key=lambda entry: -entry.seconds)
     unshared = sum(tensor.size * tensor._dtype.itemsize for tensor in plan.layout.offsets)
-    return Profile(tuple(entries), plan.layout.size, unshared)
+    return Profile(tuple(entries), plan.layout.size, unshared, _paths(plan), _replay(plan))

@@ -47,7 +47,7 @@ class Segment:
     """
 
     def __init__(self, device: Device, pieces: Sequence[Piece]) -> None:
-        self._device, self._pieces = device, pieces
+        self._device, self.pieces = device, pieces
         self._prepared = [call for call, _ in pieces if isinstance(call, Prepared)]
         self._locks = sorted((call.lock for call in self._prepared), key=id)
         self._launches: list[Call] | None = None
@@ -72,7 +72,7 @@ class Segment:
         found = iter(launches)
         placed = (
             Piece(next(found), step) if isinstance(call, Prepared) else Piece(call, step)
-            for call, step in self._pieces
+            for call, step in self.pieces
         )
         return list(_flattened(placed))
 
@@ -82,6 +82,15 @@ class Segment:
             calls = [call for call, _ in run if isinstance(call, Joinable)]
             joined = self._device.join(calls) if joinable else None
             yield from run if joined is None else [Piece(joined, None)]
+
+
+def calls_of(segments: Iterable[Piece]) -> Iterator[Piece]:
+    """Yield the calls that a run now makes. One that has joined others has no step."""
+    for piece in segments:
+        if isinstance(piece.call, Segment):
+            yield from piece.call.joined or piece.call.pieces
+        else:
+            yield piece
 
 
 def segmented(device: Device, pieces: Iterable[Piece]) -> list[Piece]:

@@ -43,29 +43,34 @@ class Cnn(nn.Sequential):
         return rng.standard_normal((rows, 2, 3 + rows, 6), "float32")
 
 
-def trained(kind, way, half):
+def training_step(kind, half):
     do.seed(3)
-    model, rng = kind(), np.random.default_rng(0)
+    model = kind()
     opt = optimizer.AdamW(0.05, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1))
     scaler = amp.GradScaler(enable=half, init_loss_scaling=2.0**8, incr_every_n_steps=2)
-    specs = [kind.spec, static.InputSpec([None], "int64")]
-
-    def scores(x):
-        with amp.auto_cast(enable=half):
-            return model(x)
 
     def step(x, y):
-        loss = F.cross_entropy(logits := scores(x), y)
+        with amp.auto_cast(enable=half):
+            logits = model(x)
+        loss = F.cross_entropy(logits, y)
         scaler.minimize(opt, scaler.scale(loss))
         opt.clear_grad()
         return loss, logits
+
+    return model, opt, step
+
+
+def trained(kind, way, half):
+    (model, opt, step), rng = training_step(kind, half), np.random.default_rng(0)
+    specs = [kind.spec, static.InputSpec([None], "int64")]
 
     def train(x, y):
         return step(do.to_tensor(x), do.to_tensor(y))[0]
 
     def evaluate(x):
         model.eval()
-        return scores(do.to_tensor(x))
+        with amp.auto_cast(enable=half):
+            return model(do.to_tensor(x))
 
     if way == "program":
         with static.program_guard(main := static.Program()):
@@ -79,7 +84,12 @@ def trained(kind, way, half):
         train, evaluate = jit.to_static(train, specs), jit.to_static(evaluate)
     elif way == "forward":
         jit.to_static(model, specs[:1])
-    losses = [train(kind.batch(rng, rows), rng.integers(5, size=rows)) for rows in (4, 2, 4, 3)]
+    losses = []
+    for at, rows in enumerate((4, 2, 4, 2, 4, 2, 3, 4, 2)):  # the later ones are joined
+        opt.set_lr(0.05 / (1 + at))
+        if at == 7:
+            do.seed(4)
+        losses.append(train(kind.batch(rng, rows), rng.integers(5, size=rows)))
     outputs = [evaluate(kind.batch(rng, rows)) for rows in (1, 5)]
     return (
         losses,
