@@ -112,9 +112,11 @@ class Table:
 
     def patch(self, live: list[int] | Words) -> None:
         """Put a run's words in their places."""
+        if not isinstance(live, list) and len(live) <= _FEW:
+            live = live.tolist()
         if not isinstance(live, list):
             self._live = None
-            self.words[self._targets] = live.take(self._sources)
+            self.words[self._targets] = live[self._sources]
         elif live != self._live:
             self._live = None  # an interrupt must not leave old words paired with a new table
             if self._pairs is None:

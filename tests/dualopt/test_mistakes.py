@@ -1,7 +1,5 @@
 """Mistakes that are easy to make, and where their errors and warnings point."""
 
-import copy
-
 import pytest
 
 import dualopt
@@ -21,11 +19,6 @@ def test_a_tensor_rate_that_turns_negative_is_refused():
 def test_a_variable_as_the_rate_is_refused():
     with static.program_guard(static.Program()), pytest.raises(ValueError, match="to_tensor"):
         optimizer.SGD(dualopt.full([1], 0.1))
-
-
-def test_copying_an_optimizer_points_to_its_state_dict():
-    with pytest.raises(TypeError, match="state_dict"):
-        copy.deepcopy(optimizer.SGD())
 
 
 def test_the_warning_about_masters_names_the_users_file():

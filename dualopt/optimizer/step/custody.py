@@ -66,8 +66,6 @@ class Custody:
     def written(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the parameters that a step with gradients for these may change."""
         groups = self.engine.groups
-        if parameters is groups.parameters:
-            return parameters
         if self.claim is not None or self.engine.definition.accumulate_steps > 1:
             return groups.parameters  # another rank or call may have had a gradient for any
         return [parameter for parameter in parameters if parameter in groups.members]

@@ -86,7 +86,7 @@ class Engine:
     ) -> Call:
         """Do the host's part of `step`, and return its launches. Hold `lock` around both."""
         loss_scale, still_scaled = scaling
-        plan = self.plan_for(parameters, loss_scale)
+        plan = self._current_plan(parameters, loss_scale) or self._replan(parameters)
         if device is not plan.device:
             raise misfit_error()
         return plan.prepare(gradients, self.rate.current(), still_scaled)

@@ -23,14 +23,16 @@ class Update:
     """Kept alive for its rule, for as long as a program holds the op."""
     scaling: Scaling = UNSCALED
 
-    def written(self) -> Sequence[Tensor]:
-        """Return the tensors that the op may change."""
-        parameters, scale = self.custody.written(self.parameters), self.scaling.loss_scale
-        return parameters if scale is None else [*parameters, scale.overflowed, scale.skipped]
-
     def __str__(self) -> str:
         names = ", ".join(repr(getattr(p, "name", "tensor")) for p in self.parameters)
         return f"{self.custody.engine.definition.name}({names})"
+
+
+def _written(*gradients: Tensor, update: Update) -> Sequence[Tensor]:
+    parameters, scale = update.parameters, update.scaling.loss_scale
+    if parameters is not update.custody.engine.groups.parameters:
+        parameters = update.custody.written(parameters)
+    return parameters if scale is None else [*parameters, scale.overflowed, scale.skipped]
 
 
 def _fused_update(device: Device, out: None, *gradients: Array, update: Update) -> None:
@@ -63,6 +65,6 @@ FUSED_UPDATE = Op(
     "fused_update",
     forward=_fused_update,
     bind=_BoundUpdate,
-    writes=lambda *gradients, update: update.written(),
+    writes=_written,
     trains=True,
 )
