@@ -23,6 +23,7 @@ from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.ir.nodes import Level, Node, Slot, node
 from dualopt.kernels.ir.trace import Value, index, minimum, typed, word
 from dualopt.kernels.launch import Array
+from dualopt.kernels.tables import Table, TableForm, Whole
 
 Formula: TypeAlias = Callable[..., Value]
 
@@ -34,6 +35,7 @@ class _Walk(Enum):
     """How an operand changes along a line."""
 
     NUMBER = "it is a word of the launch"
+    WHOLE = "the formula says where it is read"
     FIXED = "one item serves the line"
     DENSE = "items lie side by side"
     STRIDED = "items lie a stride apart"
@@ -57,7 +59,7 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
 
 @lru_cache(maxsize=4096)
 def pointwise_kernel(
-    formula: Formula, operands: tuple[tuple[DType, _Walk], ...], outer: int, cut: bool
+    formula: Formula, operands: tuple[tuple[Any, _Walk], ...], outer: int, cut: bool
 ) -> LineKernel:
     """Trace `formula` for a result and its inputs, with `outer` axes around the line's.
 
@@ -82,10 +84,19 @@ def pointwise_kernel(
         positions.append(position)
 
     arrays: dict[int, _Walked] = {}
-    numbers: dict[int, Value] = {}
+    numbers: dict[int, Value | Table] = {}
+    given: list[Slot] = []
+
+    def given_word(name: str) -> Value:
+        given.append(Slot(f"{name} {len(given)}", INT64))
+        return word(given[-1])
+
     for k, (dtype, walk) in enumerate(operands):
+        if walk is _Walk.WHOLE:
+            numbers[k] = Table("table", dtype, given_word)
+            continue
         if walk is _Walk.NUMBER:
-            bits = word(Slot(f"number {k}", INT64))
+            bits = given_word("number")
             numbers[k] = typed(
                 bits.view(FLOAT64) if dtype in FLOATS else bits, compute_dtype(dtype)
             )
@@ -101,12 +112,11 @@ def pointwise_kernel(
         arrays[k] = _Walked(slot.name, dtype, offset, place)
 
     inputs = [numbers[k] if k in numbers else arrays[k].read() for k in range(1, len(operands))]
-    number_slots = (Slot(f"number {k}", INT64) for k in numbers)
     kernel = LineKernel(
         "pointwise",
         tuple(arrays[0].write(formula(*inputs))),
         length=length.node,
-        words=(*(array.slot for array in arrays.values()), *number_slots, *geometry),
+        words=(*(array.slot for array in arrays.values()), *given, *geometry),
     )
     # Where lines are mere pieces, a formula's `index` is the position in the whole result.
     return kernel.substituted({index().node: (index() + arrays[0].offset).node}) if cut else kernel
@@ -163,8 +173,11 @@ def _launcher(
         words += [device.span, pieces]
         lines *= pieces
     words += [axis.size for axis in outer]
-    walks, at = [], 0
+    walks, at = list[tuple[Any, _Walk]](), 0
     for given in operands:
+        if type(given) is TableForm:
+            walks.append((given, _Walk.WHOLE))
+            continue
         if type(given) is not tuple:
             walks.append((np.dtype(given), _Walk.NUMBER))
             continue
@@ -190,8 +203,8 @@ def bind_pointwise(
 ) -> Call:
     """Return the call that fills `out` with `formula(*inputs)`. It keeps the arrays alive.
 
-    An input is an array that broadcasts to the shape of `out`, or a number. Changing a number
-    compiles nothing. Half precision reaches the formula as float32.
+    An input is an array that broadcasts to the shape of `out`, a `Whole` array, or a number.
+    Changing a number compiles nothing. Half precision reaches the formula as float32.
 
     Args:
         along: An axis, counted from the front, along which the formula may fold and over which
@@ -202,11 +215,14 @@ def bind_pointwise(
         if isinstance(x, _NUMBERS):
             numbers.append(_as_word(x))
             kinds.append(type(x))
+        elif type(x) is Whole:
+            numbers += x.words(*device.starts([x.array]))
+            kinds.append(x.form)
         else:
             arrays.append(x)
             kinds.append((x.dtype, x.shape, x.strides))
     launcher, geometry = _launcher(device, formula, along, *kinds)
-    return holding(launcher(*device.starts(arrays), *numbers, *geometry), arrays)
+    return holding(launcher(*device.starts(arrays), *numbers, *geometry), (out, inputs))
 
 
 def run_pointwise(

@@ -148,6 +148,10 @@ class _Line(_Entry):
             return self.number
         if n.op == "at":
             return self.memory(n).copy()
+        if n.op == "gather":
+            return np.array(
+                [self.array(n, int(at), 1)[0] for at in self.values[n.args[0]]], n.dtype
+            )
         if n.op not in FOLDS:
             return super().evaluate(n)
         join = np.add if n.op == "block_sum" else lambda a, b: np.where(a < b, b, a)

@@ -119,7 +119,16 @@ class _LineFunction(Function):
         addresses = b.add(first, b.mul(self.positions(), step))
         return b.inttoptr(addresses, ir.VectorType(POINTER, self.lanes))
 
+    def gathered(self, n: Node) -> Any:
+        """Emit a vector of addresses, from each element's offset."""
+        b = self.b
+        distances = b.mul(self.vector(n.args[0]), b.splat(I64(n.dtype.itemsize), self.lanes))
+        addresses = b.add(b.splat(self.words[n.attr], self.lanes), distances)
+        return b.inttoptr(addresses, ir.VectorType(POINTER, self.lanes))
+
     def element(self, n: Node) -> Any:
+        if n.op == "gather":
+            return self.access(partial(self.b.read, self.gathered(n), n.dtype, self.lanes))
         if n.op == "at":
             return self.access(partial(self.b.read, self.items(n), n.dtype, self.lanes))
         return self.positions() if n.op == "index" else super().element(n)

@@ -49,6 +49,9 @@ class _LineFunction(Emitter):
                 return "at"
             case "at":
                 return self.item(n)
+            case "gather":
+                start = f"array_at<{type_name(n.dtype)}>({self.kernel.label(n.attr)}, 0)"
+                return f"{start}[{self.names[n.args[0]]}]"
             case op if op in FOLDS:
                 return f"fold_lanes<{op}>({self.partials[n]}, lane)"
             case _:

@@ -1,13 +1,14 @@
 """Line kernels: the IR's form for tensor ops, whose operands are broadcast and strided.
 
 A line kernel has one entry. Its blocks are *lines*, whose length it works out for itself, so a
-block-level value is one for each line, and `index` counts from the line's start. It has two more
+block-level value is one for each line, and `index` counts from the line's start. It has three more
 ops, and no `load`:
 
 | op | arguments | meaning |
 |---|---|---|
 | `line` | | the line's number |
 | `at` | offset, perhaps a stride | from slot `attr`, at offset, plus `index` strides for elements |
+| `gather` | each element's offset | from slot `attr`, at that offset |
 
 A fold gives element `i` to running result `i % PARTIALS`, and then folds those in halves. A line
 may be of any length, so nothing is kept between sweeps: each computes again what it needs.
