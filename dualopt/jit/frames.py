@@ -16,7 +16,7 @@ from dualopt.kernels.launch import Array
 
 def forms(arrays: Sequence[Array]) -> Hashable:
     """Return what a plan assumes of its feeds."""
-    return tuple([(array.shape, arrangement(array)) for array in arrays])
+    return tuple([a.shape if a.flags.c_contiguous else (a.shape, arrangement(a)) for a in arrays])
 
 
 class Staged(Plan):

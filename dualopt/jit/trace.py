@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
-from operator import attrgetter
+from itertools import count, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 from dualopt.eager import capturing
@@ -191,7 +191,8 @@ class Trace:
             if list(map(has_had_gradient, leaves)) != list(self._read_as_zeros.values()):
                 return False
         found = EAGER.gradients(self._outside(self._incoming, tensors))
-        return [g is None for g in found] == self._without_gradient and self._frozen == list(
+        without = list(map(is_, found, repeat(None)))
+        return without == self._without_gradient and self._frozen == list(
             map(_is_frozen, self._met)
         )
 

@@ -87,13 +87,9 @@ class Custody:
         engine = self.engine
         if parameters is not engine.groups.parameters or any(map(is_frozen, parameters)):
             parameters, gradients = self._moving(parameters, gradients)
-        if (
-            self.claim is None
-            and parameters
-            and engine.has_plan_for(parameters, scaling.loss_scale)
-        ):
-            return engine.prepare(device, parameters, gradients, scaling)
-        return None
+        if self.claim is not None or not parameters:
+            return None
+        return engine.prepare_ahead(device, parameters, gradients, scaling)
 
     def step(
         self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling

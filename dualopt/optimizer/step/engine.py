@@ -25,7 +25,7 @@ from dualopt.optimizer.state.placement import IN_PLACE, Placement
 from dualopt.optimizer.state.store import State, StateStore
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gate import UNSCALED, GateState, LossScale, Scaling
-from dualopt.optimizer.step.gradients import Gradients, misfit_error
+from dualopt.optimizer.step.gradients import Gradients
 from dualopt.optimizer.step.numbers import group_numbers
 from dualopt.optimizer.step.plan import UpdatePlan
 from dualopt.optimizer.step.signature import Signature, Target, target_of
@@ -78,18 +78,23 @@ class Engine:
         scaling: Scaling = UNSCALED,
     ) -> None:
         """Update some members' shards, by gradients of those shards that lie on `device`."""
-        with self.lock:
-            self.prepare(device, parameters, gradients, scaling)()
-
-    def prepare(
-        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, scaling: Scaling
-    ) -> Call:
-        """Do the host's part of `step`, and return its launches. Hold `lock` around both."""
         loss_scale, still_scaled = scaling
-        plan = self._current_plan(parameters, loss_scale) or self._replan(parameters)
-        if device is not plan.device:
-            raise misfit_error()
-        return plan.prepare(gradients, self.rate.current(), still_scaled)
+        with self.lock:
+            plan = self._current_plan(parameters, loss_scale) or self._replan(parameters)
+            launches = plan.prepare(device, gradients, self.rate.current(), still_scaled)
+            launches()
+
+    def prepare_ahead(
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, scaling: Scaling
+    ) -> Call | None:
+        """Do the host's part of `step`, and return its launches. Hold `lock` around both.
+
+        Return None if there is no plan yet. Making one reads tensors, which may still change.
+        """
+        plan = self._current_plan(parameters, scaling.loss_scale)
+        if plan is None:
+            return None
+        return plan.prepare(device, gradients, self.rate.current(), scaling.still_scaled)
 
     def plan_for(
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
@@ -113,10 +118,6 @@ class Engine:
         if plan is None or not (plan.selected is parameters or plan.select(parameters)):
             return None
         return plan
-
-    def has_plan_for(self, parameters: Sequence[Tensor], loss_scale: LossScale | None) -> bool:
-        """Return whether `plan_for` would find a plan, and so neither read nor make any state."""
-        return self._current_plan(parameters, loss_scale) is not None
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""

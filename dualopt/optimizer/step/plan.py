@@ -8,6 +8,7 @@ import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call, Joinable, holding
+from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.ir.nodes import Slot
@@ -19,7 +20,7 @@ from dualopt.optimizer.state.placement import Ranks
 from dualopt.optimizer.step import percentile, slots
 from dualopt.optimizer.step.entries import Batch, Entries
 from dualopt.optimizer.step.gate import GLOBAL_NORM, gate
-from dualopt.optimizer.step.gradients import Gradients, Selection
+from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.numbers import Numbers
 from dualopt.optimizer.step.signature import NO_CLIP
@@ -144,12 +145,15 @@ class UpdatePlan:
         self.selected = parameters
         return True
 
-    def prepare(self, gradients: Gradients, rate: float | Tensor, still_scaled: bool) -> Call:
+    def prepare(
+        self, device: Device, gradients: Gradients, rate: float | Tensor, still_scaled: bool
+    ) -> Call:
         """Do the host's part of a step, and return the call that launches its kernels.
 
         An interrupt finds that call done or not begun.
         """
-        assert self._selection is not None
+        if device is not self.device or self._selection is None:
+            raise misfit_error()
         copies: list[Array] = []
         self._runner.prepare(self._selection.addresses(gradients, copies))
         self._numbers.prepare(rate, still_scaled)
