@@ -14,6 +14,7 @@ from dualopt.kernels.dtypes import INT64, DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words
 from dualopt.kernels.locks import cached_property
+from dualopt.kernels.products import library_product
 from dualopt.kernels.settings import Setting
 
 HostArray: TypeAlias = NDArray[Any]
@@ -176,6 +177,15 @@ class Device(ABC):
     def join(self, calls: Sequence[Joinable]) -> Call | None:
         """Return one call that does the work of these, each of which has run before, or None."""
         return None
+
+    def product(self, out: Array, x: Array, y: Array, bias: Array | None = None) -> Call:
+        """Return the call that fills `out` with `x @ y + bias`, all of one dtype.
+
+        `x` and `y` have two or more axes of any strides, and those before the last two broadcast.
+        `bias` has an item for each column. The rows of `out` are dense, with or without gaps
+        between them, and it overlaps no operand. Half precision is summed in float32.
+        """
+        return library_product(self, out, x, y, bias)
 
     def matmul(self, x: Array, y: Array, out: Array) -> None:
         """Multiply matrices, by the device's BLAS."""

@@ -1,20 +1,16 @@
-"""The matrix product, by the device's BLAS or, for small matrices, by a kernel."""
-
-from functools import partial
+"""The matrix product and its gradient. How it is computed is the device's choice."""
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each, widened
-from dualopt.eager.ops.arithmetic import ADD
+from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.layout import flatten, squeeze, sum_to, unsqueeze
 from dualopt.eager.ops.operands import Operand, promoted
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
 
 _Flags = tuple[bool, bool]
@@ -34,45 +30,10 @@ def _infer(x: Spec, y: Spec, transposed: _Flags = _NEITHER) -> Inferred:
     return (*batch, a[-2], b[-1]), x.dtype
 
 
-def _for_blas(x: Array) -> Array:
-    """Return matrices whose rows or columns are dense. For others NumPy has a far slower loop."""
-    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
-    if 1 in (rows, columns):  # the stride of an axis of size 1 means nothing
-        return x if (across if rows == 1 else down) == x.itemsize else x.copy(order="C")
-    dense_rows = across == x.itemsize and down >= columns * across
-    dense_columns = down == x.itemsize and across >= rows * down
-    return x if dense_rows or dense_columns else x.copy(order="C")
-
-
-def _apart(device: Device, x: Array, y: Array) -> Array:
-    """Return `y`, copied if it may be `x` transposed: for that, BLAS has a routine of other bits.
-
-    The copy has the bits of a `y` that lay elsewhere, so it cannot matter whether the two share.
-    """
-    mirrored = (x.shape[-2], *x.strides[-2:]) == (y.shape[-1], *y.strides[:-3:-1])
-    if not (mirrored and min(x.shape[-2:]) > 1 and device.xp.may_share_memory(x, y)):
-        return y
-    by_rows = y.strides[-1] == y.itemsize
-    return y.copy(order="C") if by_rows else y.swapaxes(-1, -2).copy(order="C").swapaxes(-1, -2)
-
-
-@widened
-def _multiply(device: Device, out: Array, x: Array, y: Array) -> None:
-    if x.ndim > 2 and y.ndim == 2 and out.size and x.size:  # one large product, not many small
-        x, out = x.reshape(-1, x.shape[-1]), out.reshape(-1, out.shape[-1])
-    x = _for_blas(x)
-    device.matmul(x, _apart(device, x, _for_blas(y)), out)
-
-
 def _bind(device: Device, out: Array, x: Array, y: Array, transposed: _Flags = _NEITHER) -> Call:
-    plain = out.ndim == 2 and x.flags.c_contiguous and y.flags.c_contiguous
     x = x.swapaxes(-1, -2) if transposed[0] else x
     y = y.swapaxes(-1, -2) if transposed[1] else y
-    if out.ndim == 2 and (small := device.small_product(out, x, y, None)):
-        return small
-    if plain and x.dtype not in HALVES and not device.xp.may_share_memory(x, y):
-        return partial(device.matmul, x, y, out)
-    return partial(_multiply, device, out, x, y)
+    return device.product(out, x, y)
 
 
 def _product(x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor:
@@ -105,12 +66,7 @@ def _infer_affine(x: Spec, weight: Spec, bias: Spec) -> Inferred:
 
 
 def _bind_affine(device: Device, out: Array, x: Array, weight: Array, bias: Array) -> Call:
-    fusable = out.ndim == 2 and bias.flags.c_contiguous
-    if fusable and (small := device.small_product(out, x, weight, bias)):
-        return small
-    assert ADD.bind is not None
-    multiply, add = _bind(device, out, x, weight), ADD.bind(device, out, out, bias)
-    return lambda: (multiply(), add())
+    return device.product(out, x, weight, bias)
 
 
 def _affine_gradient(k: int, g: Tensor, out: Tensor, x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
