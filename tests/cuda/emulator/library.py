@@ -13,7 +13,7 @@ import pytest
 import dualopt
 from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.cuda.library import load_cupy
-from tests.cuda.emulator import machine, modules
+from tests.cuda.emulator import cudnn, machine, modules
 from tests.cuda.emulator.arrays import Array, call, checked_call
 from tests.cuda.emulator.signatures import find
 
@@ -87,6 +87,7 @@ def emulated():
         for name, module in list(sys.modules.items()):
             if name.startswith("dualopt.") and vars(module).get("load_cupy") is load_cupy:
                 patch.setattr(module, "load_cupy", lambda: stand_in)
+        patch.setattr("dualopt.kernels.cuda.cudnn.load_cudnn", lambda: cudnn)
         gpu.cache_clear()
         try:
             yield stand_in
