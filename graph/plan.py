@@ -21,6 +21,7 @@ from dualopt.graph.segments import Piece, run_pieces, segmented
 from dualopt.graph.variable import Variable
 from dualopt.graph.workspace import StepBinder, Workspace
 from dualopt.kernels.calls import Call
+from dualopt.kernels.cuda.tf32 import uses_tf32
 from dualopt.kernels.device import Device, binder
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Scope
@@ -47,7 +48,7 @@ class Plan:
         fetches: Sequence[Tensor],
         known: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
-        self._workspace = workspace
+        self._workspace, self._tf32 = workspace, uses_tf32()
         self._fetches = fetches  # plans are found by the fetches' ids, which must stay theirs
         outside = (*program._captured(), *fetches)
         before = {t: t._data for t in outside if not isinstance(t, Variable)}
@@ -73,6 +74,8 @@ class Plan:
 
     def is_current(self) -> bool:
         """Return whether its tensors keep their arrays, and its updates write the same ones."""
+        if self._tf32 != uses_tf32():
+            return False
         routine = self.routine
         return all(t._data is array for t, array in self._arrays.items()) and routine.written == {
             routine.memory(tensor) for step in routine.steps for tensor in step.targets

@@ -3,5 +3,6 @@
 from dualopt.amp.casts import auto_cast
 from dualopt.amp.decoration import decorate
 from dualopt.amp.scaler import GradScaler
+from dualopt.amp.tf32 import get_tf32, set_tf32
 
-__all__ = ["GradScaler", "auto_cast", "decorate"]
+__all__ = ["GradScaler", "auto_cast", "decorate", "get_tf32", "set_tf32"]

@@ -38,9 +38,14 @@ def linear(
     if policy.get() is None and _is_plain(x, weight, bias):
         return apply(AFFINE, x, weight, bias)  # type: ignore[arg-type]
     left, right = cast_for("linear", as_tensor(x, weight), weight)
-    product = matmul(left, right)
     if bias is None:
-        return product
+        return matmul(left, right)
+    if isinstance(bias, Tensor):
+        (bias,) = cast_for("linear", bias)
+    if _is_plain(left, right, bias):
+        with casting(None):
+            return apply(AFFINE, left, right, bias)
+    product = matmul(left, right)
     (shift,) = cast_for("linear", as_tensor(bias, product))
     with casting(None):  # the sum is part of the linear map, whatever list `add` is on
         return product + shift

@@ -13,6 +13,7 @@ from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_c
 from dualopt.kernels.cuda.mirror import CudaMirror
 from dualopt.kernels.cuda.modules import Loader
 from dualopt.kernels.cuda.paths import is_plain
+from dualopt.kernels.cuda.products import Products
 from dualopt.kernels.cuda.render import THREADS, render, shipped_source
 from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
@@ -20,6 +21,7 @@ from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, M
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner
+from dualopt.kernels.locks import cached_property
 
 _MOST_KEPT = 256  # kernels of one kind that stay loaded when no plan or launcher uses them
 _WORTH_TRIMMING = 1 << 28  # bytes; emptying the pool waits for the device
@@ -119,6 +121,14 @@ class CudaDevice(Device):
             function = self._line_kernel(kernel)
         launch = partial(function, (-(-lines // LINES_PER_BLOCK),), (THREADS,))
         return lambda *words: Joinable(launch, tuple(np.array((lines, *words), np.int64)))
+
+    @cached_property
+    def products(self) -> Products:
+        """Its cuBLASLt, which is loaded for the first product."""
+        return Products(self)
+
+    def product(self, out: Array, x: Array, y: Array, bias: Array | None = None) -> Call:
+        return self.products.bind(out, x, y, bias)
 
     def join(self, calls: Sequence[Joinable]) -> Call | None:
         return None if is_plain() else CudaGraph(self.xp, calls)

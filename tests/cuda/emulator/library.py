@@ -13,7 +13,7 @@ import pytest
 import dualopt
 from dualopt.kernels.cuda.device import gpu
 from dualopt.kernels.cuda.library import load_cupy
-from tests.cuda.emulator import cudnn, machine, modules
+from tests.cuda.emulator import cublas, cudnn, machine, modules
 from tests.cuda.emulator.arrays import Array, call, checked_call
 from tests.cuda.emulator.signatures import find
 
@@ -88,6 +88,7 @@ def emulated():
             if name.startswith("dualopt.") and vars(module).get("load_cupy") is load_cupy:
                 patch.setattr(module, "load_cupy", lambda: stand_in)
         patch.setattr("dualopt.kernels.cuda.cudnn.load_cudnn", lambda: cudnn)
+        patch.setattr("dualopt.kernels.cuda.cublas.load_cublaslt", lambda: cublas)
         gpu.cache_clear()
         try:
             yield stand_in
