@@ -10,6 +10,8 @@ from typing import Any
 
 import dualopt
 from benchmarks import memory, models, on_gpu, ranks, startup, step
+from benchmarks.gpu_steps import contest
+from benchmarks.gpu_steps.models import MODELS as GPU_MODELS
 from benchmarks.tables import Table, show
 from benchmarks.workloads import SIZES, Workload
 from dualopt.kernels.cpu.target import host
@@ -46,6 +48,21 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "startup": lambda options, rounds: startup.table(2 * rounds),
 }
 
+GPU_TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
+    "step": lambda options, rounds: Table(
+        "One AdamW step, medians", on_gpu.HEADER, on_gpu.rows(_workloads(options), rounds)
+    ),
+    "models": lambda options, rounds: contest.table(options.models, options.libraries, rounds),
+}
+CHOICES = {
+    "cpu": {"tables": list(TABLES), "models": list(models.TITLES), "libraries": []},
+    "gpu": {
+        "tables": list(GPU_TABLES),
+        "models": list(GPU_MODELS),
+        "libraries": list(contest.LIBRARIES),
+    },
+}
+
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -55,8 +72,9 @@ def _options() -> argparse.Namespace:
     )
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--models", nargs="+", choices=models.TITLES, default=list(models.TITLES))
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="on the CPU")
+    for flag in CHOICES["gpu"]:
+        listed = (f"{d}: {' '.join(names[flag])}" for d, names in CHOICES.items() if names[flag])
+        parser.add_argument(f"--{flag}", nargs="+", help=f"default: all ({'; '.join(listed)})")
     parser.add_argument(
         "--rounds",
         type=int,
@@ -68,6 +86,11 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    for flag, known in CHOICES[options.device].items():
+        given = getattr(options, flag) or known
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"with --device {options.device}, --{flag} takes {known}, got {unknown}")
+        setattr(options, flag, given)
     return options
 
 
@@ -86,9 +109,9 @@ def _on_gpu(options: argparse.Namespace) -> None:
     except GpuUnavailableError as reason:
         raise SystemExit(str(reason)) from None
     peer = f"torch {version('torch')}" if on_gpu.has_torch() else "torch with CUDA is absent"
-    print(f"AdamW on {device.describe()}; {peer}")
-    rows = on_gpu.rows(_workloads(options), options.rounds or ROUNDS)
-    show(Table("One step, medians", on_gpu.HEADER, rows))
+    print(f"{device.describe()}; {peer}")
+    for name in options.tables:
+        show(GPU_TABLES[name](options, options.rounds or ROUNDS))
 
 
 def _on_cpu(options: argparse.Namespace) -> None:

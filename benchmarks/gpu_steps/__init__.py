@@ -1,0 +1,1 @@
+"""Whole training steps on a GPU, with the batch already there, in each library."""
