@@ -1,4 +1,4 @@
-"""The installation check: train one small model in both modes, and compare the bits."""
+"""The installation check: train small models in both modes, and compare the bits."""
 
 import platform
 from importlib.metadata import version
@@ -9,8 +9,9 @@ import numpy as np
 
 import dualopt
 from dualopt import nn, optimizer, static
+from dualopt.check_paths import paths_work
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.cuda.device import gpu
+from dualopt.kernels.cuda.device import CudaDevice, gpu
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus
 from dualopt.kernels.device import Device, HostArray
 from dualopt.testing import flattened
@@ -95,6 +96,7 @@ def check() -> bool:
             print(f"training on {name}")
             dualopt.set_device(name)
             verdicts.append(_modes_agree())
+        verdicts += [paths_work(device) for device in gpus if isinstance(device, CudaDevice)]
     finally:
         dualopt.set_device(before)
     return all(verdicts)
