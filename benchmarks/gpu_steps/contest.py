@@ -5,6 +5,7 @@ crashes costs only its own row.
 """
 
 import multiprocessing
+import os
 import statistics
 import time
 import traceback
@@ -42,6 +43,7 @@ class Turn(NamedTuple):
 
 def _start(library: str, model: Model, place: str) -> None:
     global _training  # noqa: PLW0603
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes 3/4 of the shared card
     module, how = LIBRARIES[library]
     _training = import_module(f"benchmarks.gpu_steps.{module}").training(model, place, how)
     for _ in range(_WARM_UP):

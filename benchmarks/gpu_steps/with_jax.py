@@ -3,7 +3,6 @@
 JAX keeps its default precision, in which float32 products on a GPU use TF32.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -104,7 +103,6 @@ def _convnet(model: ConvNet) -> _Network:
 
 def training(model: Model, place: str, how: str) -> Training:
     """Return the training. `how` is "jit"."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or it takes 3/4 of the shared card
     device, opt = jax.devices(place)[0], optax.adamw(RATE, weight_decay=DECAY)
     if isinstance(model, Transformer):
         first, forward = _transformer(model, place)

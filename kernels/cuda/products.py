@@ -32,6 +32,7 @@ _PANEL_BYTES = 256 << 20
 """A padded product goes in panels of rows, whose copies take about this much at most."""
 
 _BITS = {dtype.itemsize: dtype for dtype in (UINT8, INT16, INT32, INT64)}
+_layout_of = operator.attrgetter("shape", "strides")
 
 
 class Products:
@@ -40,6 +41,8 @@ class Products:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.matmul = lru_cache(maxsize=_MOST_FORMS)(self._matmul)
+        self._shortcut = lru_cache(maxsize=_MOST_FORMS)(lambda *layouts: list[Matmul]())
+        """For layouts that aligned arrays have had, the one launch that served them as they lay."""
         self.unavailable: str | None = None
         """Why products go through CuPy instead, if they do."""
         try:
@@ -62,12 +65,21 @@ class Products:
         """Return the call that `Device.product` describes."""
         if not out.size:
             return NOTHING
+        arrays = (out, x, y) if bias is None else (out, x, y, bias)
+        known = self._shortcut(out.dtype, uses_tf32(), *map(_layout_of, arrays))
+        if known and not any(array.data.ptr % ALIGNMENT for array in arrays):
+            size = known[0].workspace_bytes  # eager mode binds at each call, so this way is short
+            workspace = self._device.scratch((size,), UINT8) if size else None
+            return _bound(self._device, known[0], out, x, y, bias, workspace)
         binding = _Binding(self, self._device, out.dtype)
         if x.shape[-1]:
             binding.product(out, x, y, bias)
         else:
             binding.copy(out, bias)
-        return in_turn(*binding.calls)
+        call = in_turn(*binding.calls)
+        if isinstance(call, Joinable) and call.func is _launch:
+            known[:] = call.args[:1]
+        return call
 
 
 def _same(value: Value) -> Value:
@@ -97,6 +109,14 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 def _launch(matmul: Matmul, current_stream: Any, *addresses: int) -> None:
     matmul.launch(current_stream().ptr, *addresses)
+
+
+def _bound(device: Device, matmul: Matmul, *arrays: Array | None) -> Joinable:
+    """Return the launch on the arrays that `Matmul.launch` takes the addresses of."""
+    addresses = [0 if array is None else array.data.ptr for array in arrays]
+    call = Joinable(_launch, matmul, device.xp.cuda.get_current_stream, *addresses)
+    call.held, call.path = arrays, "cuBLASLt"
+    return call
 
 
 class _Binding:
@@ -172,11 +192,7 @@ class _Binding:
             return
         size = matmul.workspace_bytes
         workspace = self._room("workspace", (size,), UINT8) if size else None
-        arrays = (out, x, y, bias, workspace)
-        addresses = [0 if array is None else array.data.ptr for array in arrays]
-        call = Joinable(_launch, matmul, device.xp.cuda.get_current_stream, *addresses)
-        call.held, call.path = arrays, "cuBLASLt"
-        self.calls.append(call)
+        self.calls.append(_bound(device, matmul, out, x, y, bias, workspace))
         if bias is not None and fused is None:
             self.calls.append(bind_pointwise(device, operator.add, out, out, bias))
 

@@ -17,7 +17,6 @@ TOYS = [Perceptron((8, 16, 10), 4), ConvNet((3, 8), 4, 4), Transformer(33, 1, 16
 )
 def test_each_library_learns_each_model(library, how, model, monkeypatch):
     monkeypatch.setattr(library, "RATE", 0.01)
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")  # so that it is put back
     step = library.training(model, "cpu", how).step
     losses = [float(step()) for _ in range(10)]
     assert np.isfinite(losses).all() and losses[-1] < 0.95 * losses[0]
