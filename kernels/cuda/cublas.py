@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from dualopt.kernels.locks import fork_safe
 
@@ -19,7 +21,7 @@ _MOST_WORKSPACE = 32 << 20
 _TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77  # cublasComputeType_t
 _NOT_SUPPORTED = 15  # cublasStatus_t
-_SCALES = {FLOAT32: (ctypes.c_float * 2)(1, 0), FLOAT64: (ctypes.c_double * 2)(1, 0)}
+_SCALES = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
 """Alpha and beta."""
 
 
@@ -81,7 +83,7 @@ class Matmul:
         weakref.finalize(self, self._owned.close).atexit = False
         self._lock = fork_safe(threading.Lock())
         scale = FLOAT64 if form.dtype == FLOAT64 else FLOAT32
-        self._alpha = ctypes.addressof(_SCALES[scale])
+        self._alpha = _SCALES[scale].ctypes.data
         self._beta = self._alpha + scale.itemsize
         self._operation = self._describe_operation(scale)
         out = Matrices(form.x.rows, form.y.columns, by_columns=False, stacked=True)
