@@ -6,7 +6,7 @@ from typing import Any
 
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, widened
 from dualopt.kernels.calls import Call
-from dualopt.kernels.device import Device
+from dualopt.kernels.device import Device, binder
 from dualopt.kernels.dtypes import BOOL, HALVES, DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
@@ -39,14 +39,16 @@ def elementwise(
     """Return the op that runs `formula` as a generated kernel.
 
     Args:
-        small: A ufunc's name, or a forward function, with the formula's bits. It does the arrays
-            that are not worth a kernel, and the dtypes for which the formula is not `exact`.
+        small: A ufunc's name, or a forward function, with the formula's bits. It does eager mode's
+            small arrays, and the dtypes for which the formula is not `exact`.
     """
     plain = library(small) if isinstance(small, str) else small
 
     def bind(device: Device, out: Array, *inputs: Array, **attrs: Any) -> Call:
         dtypes = (out.dtype, *(x.dtype for x in inputs))
-        if plain is None or (out.size >= device.library_limit and exact(*dtypes)):
+        # A plan can join a kernel to its neighbours, however small it is.
+        is_worth_a_kernel = out.size >= device.library_limit or binder.get() is not None
+        if plain is None or (is_worth_a_kernel and exact(*dtypes)):
             return bind_pointwise(device, formula, out, *inputs)
         if isinstance(small, str) and HALVES.isdisjoint(dtypes):
             return partial(getattr(device.xp, small), *inputs, out=out)

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dualopt.kernels.calls import Call
-from dualopt.kernels.cpu import blas
+from dualopt.kernels.calls import Call, Joinable
 from dualopt.kernels.cpu.addresses import Locator, address_reader
 from dualopt.kernels.cpu.line_launcher import line_launcher
-from dualopt.kernels.cpu.products import bind_small
+from dualopt.kernels.cpu.native import Native, joined
+from dualopt.kernels.cpu.products import bind_product
+from dualopt.kernels.cpu.range_check import bind_range_check
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.device import CPUPlace, Device, HostArray, LineLauncher, Mirror
+from dualopt.kernels.device import CPUPlace, Device, HostArray, LineLauncher, Mirror, binder
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner, Words
@@ -74,10 +75,24 @@ class CpuDevice(Device):
             for row, value in zip(rows.tolist(), values, strict=True):
                 target[row] += value
 
-    matmul = staticmethod(blas.matmul)
+    def product(self, out: Array, x: Array, y: Array, bias: Array | None = None) -> Call:
+        return bind_product(self, host(), out, x, y, bias)
 
-    def small_product(self, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
-        return bind_small(host(), self.starts, out, x, y, bias)
+    def range_check(
+        self,
+        indices: Array,
+        low: int,
+        high: int,
+        error: Callable[[int], Exception],
+        ignored: int | None = None,
+    ) -> Call:
+        if (plan := binder.get()) is None:
+            return super().range_check(indices, low, high, error, ignored)
+        return bind_range_check(self, indices, range(low, high), ignored, error, plan.blame)
+
+    def join(self, calls: Sequence[Joinable]) -> Call | None:
+        native = [call for call in calls if isinstance(call, Native)]
+        return joined(native) if len(native) == len(calls) else None
 
     def locator(self, like: Sequence[Array]) -> Callable[[list[Array]], Words | None]:
         return Locator(like).locate

@@ -1,158 +1,186 @@
-"""Small float32 matrix products on AVX2, where OpenBLAS spends as long on setting up as on sums.
+"""Matrix products on the CPU: which operands are copied first, and which function does the tiles.
 
-Each element is one chain of fused multiply-adds, first term to last, whatever the layouts are.
-With AVX-512 OpenBLAS has small kernels of its own.
+Shapes and dtype choose the function and the cut. The gaps between rows and the addresses, which
+may differ between the modes, choose nothing that changes a bit.
 """
 
-import ctypes
+import math
+import operator
 import struct
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache, lru_cache
+from typing import NamedTuple, TypeAlias
 
-from llvmlite import ir
-
-from dualopt.kernels.calls import Call, holding
-from dualopt.kernels.cpu.compiler import compile_rendered
+from dualopt.kernels.calls import Call, holding, in_turn
+from dualopt.kernels.cpu import blas, small_products
+from dualopt.kernels.cpu.compiler import Code, compile_rendered
 from dualopt.kernels.cpu.fingerprints import layer_fingerprint
-from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder
+from dualopt.kernels.cpu.native import Native, over_range
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.dtypes import FLOAT32, INT64, UINT8
+from dualopt.kernels.cpu.tiles import tile_shape
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOAT32, FLOATS, HALVES, DType
 from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.kernels.products import library_product
 
-_LANES, _ROWS, _VECTORS = 8, 4, 2
-_WIDTH = _LANES * _VECTORS
-_MOST_TERMS = 512
-_WORK = range(1 << 15, 1 << 20)  # multiply-adds; below it is not worth compiling, above BLAS wins
-_WORDS = ("out", "x", "y", "bias", "m", "k", "n", "x_down", "x_across", "y_down", "y_across")
+_Sizes: TypeAlias = tuple[int, ...]
+
+_WORK_PER_THREAD = 1 << 20  # multiply-adds; fewer do not pay for waking a worker
+_MOST_TASKS = 256
+_MOST_ITEMS = 2**31 - 1  # BLAS takes sizes and strides as 32-bit integers
 _RENDERER = layer_fingerprint()
-_pack = struct.Struct(f"{len(_WORDS)}q").pack
-_VECTOR = ir.VectorType(ir.FloatType(), _LANES)
-
-
-class _Product:
-    """The emitter. A panel of columns of `y` is packed, and tiles of rows of `x` run down it."""
-
-    def __init__(self) -> None:
-        self.module = ir.Module("product")
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [POINTER]), "product")
-        self.b = b = Builder(function.append_basic_block("entry"))
-        b.branch(start := function.append_basic_block("start"))
-        b.position_at_end(start)
-        self.word = {
-            name: b.load(b.advance(function.args[0], I64(at), INT64), name, typ=I64)
-            for at, name in enumerate(_WORDS)
-        }
-        self.panel = b.reserve(ir.ArrayType(ir.FloatType(), _MOST_TERMS * _WIDTH), "panel")
-        self.panel.type = POINTER
-        with b.loop(I64(0), self.word["n"], _WIDTH, name="column") as column:
-            self.column, left = column, b.splat(b.trunc(b.sub(self.word["n"], column), I32), _LANES)
-            lanes = (range(at, at + _LANES) for at in range(0, _WIDTH, _LANES))
-            self.masks = [b.icmp_signed("<", left.type(list(some)), left) for some in lanes]
-            self.emit_panel()
-            with b.loop(I64(0), self.word["m"], _ROWS, name="row") as row:
-                self.emit_tile(row)
-        b.ret_void()
-
-    def item(self, array: str, *offsets: tuple[Any, Any]) -> Any:
-        """Emit an address: a sum of positions times strides in bytes."""
-        pointer = self.b.inttoptr(self.word[array], POINTER)
-        for position, stride in offsets:
-            pointer = self.b.advance(pointer, self.b.mul(position, stride), UINT8)
-        return pointer
-
-    def clamped(self, first: Any, count: int, size: str) -> list[Any]:
-        """Emit positions. Beyond the end they repeat the last, so no access leaves an array."""
-        b, last = self.b, self.b.sub(self.word[size], I64(1))
-        positions = (b.add(first, I64(at)) for at in range(count))
-        return [b.select(b.icmp_signed("<", at, last), at, last) for at in positions]
-
-    def in_panel(self, term: Any, at: int) -> Any:
-        return self.b.advance(
-            self.panel, self.b.add(self.b.mul(term, I64(_WIDTH)), I64(at)), FLOAT32
-        )
-
-    def columns(self, start: Any) -> list[tuple[Any, Any]]:
-        """Emit the address and the mask of each vector of the panel's columns, in a dense row."""
-        firsts = (self.b.add(self.column, I64(at)) for at in range(0, _WIDTH, _LANES))
-        return [
-            (self.b.advance(start, at, FLOAT32), m)
-            for at, m in zip(firsts, self.masks, strict=True)
-        ]
-
-    def emit_panel(self) -> None:
-        b, down, across = self.b, self.word["y_down"], self.word["y_across"]
-        with b.if_else(b.icmp_signed("==", across, I64(4))) as (dense, strided):
-            with dense, b.loop(I64(0), self.word["k"], name="term") as term:
-                for at, (address, mask) in enumerate(self.columns(self.item("y", (term, down)))):
-                    b.write(
-                        b.read(address, FLOAT32, _LANES, mask),
-                        self.in_panel(term, at * _LANES),
-                        FLOAT32,
-                    )
-            with strided:
-                columns = self.clamped(self.column, _WIDTH, "n")
-                with b.loop(I64(0), self.word["k"], name="term") as term:
-                    for at, column in enumerate(columns):
-                        value = b.read(self.item("y", (column, across), (term, down)), FLOAT32)
-                        b.write(value, self.in_panel(term, at), FLOAT32)
-
-    def emit_tile(self, first: Any) -> None:
-        b, word, rows = self.b, self.word, self.clamped(first, _ROWS, "m")
-        sums = [[b.variable(_VECTOR(None)) for _ in range(_VECTORS)] for _ in rows]
-        with b.loop(I64(0), word["k"], name="term") as term:
-            right = [
-                b.read(self.in_panel(term, at), FLOAT32, _LANES) for at in range(0, _WIDTH, _LANES)
-            ]
-            for row, totals in zip(rows, sums, strict=True):
-                place = self.item("x", (row, word["x_down"]), (term, word["x_across"]))
-                left = b.splat(b.read(place, FLOAT32), _LANES)
-                for vector, total in zip(right, totals, strict=True):
-                    b.store(
-                        b.call_named("llvm.fma.v8f32", _VECTOR, left, vector, b.load(total)), total
-                    )
-        with b.if_then(b.icmp_signed("!=", word["bias"], I64(0))):
-            for at, (address, mask) in enumerate(self.columns(self.item("bias"))):
-                bias = b.read(address, FLOAT32, _LANES, mask)
-                for totals in sums:
-                    b.store(b.fadd(b.load(totals[at]), bias), totals[at])
-        with b.if_else(b.extract_element(self.masks[-1], I32(_LANES - 1))) as branches:
-            for branch, masked in zip(
-                branches, (False, True), strict=True
-            ):  # a masked store is slow
-                with branch:
-                    for row, totals in zip(rows, sums, strict=True):
-                        start = self.item("out", (row, b.mul(word["n"], I64(4))))
-                        for (address, mask), total in zip(self.columns(start), totals, strict=True):
-                            b.write(b.load(total), address, FLOAT32, mask if masked else None)
+_addresses = struct.Struct("4q").pack
 
 
 @cache
-def _compiled(target: Target) -> Callable[[bytes], None] | None:
-    if target.lanes != _LANES or not {"+avx2", "+fma"} <= target.features:
-        return None
-    code = compile_rendered(_RENDERER, lambda: str(_Product().module), "product", target)
-    return code.function(ctypes.CFUNCTYPE(None, ctypes.c_char_p))
+def _code(target: Target, dtype: DType, is_small: bool) -> Code:
+    def render() -> str:
+        emitter = (
+            small_products.SmallProduct(target) if is_small else blas.BlasProduct(target, dtype)
+        )
+        return str(emitter.module)
+
+    return compile_rendered(f"{_RENDERER} {dtype} {is_small}", render, "product", target)
 
 
-def bind_small(
-    target: Target,
-    starts_of: Callable[[list[Array]], list[int]],
-    out: Array,
-    x: Array,
-    y: Array,
-    bias: Array | None,
-) -> Call | None:
-    """Return the call that fills `out` with `x @ y + bias`, if these are matrices that it suits."""
-    (m, k), (terms, n) = x.shape, y.shape
-    if not (m * k * n in _WORK and m >= _ROWS and n >= _LANES and k == terms <= _MOST_TERMS):
+class _Matrices(NamedTuple):
+    shape: _Sizes
+    strides: _Sizes
+
+    def stacked(self) -> "_Matrices | None":
+        """Return all rows as one matrix, if they are evenly spaced."""
+        axes = [axis for axis in zip(self.shape[:-1], self.strides, strict=False) if axis[0] != 1]
+        step = axes[-1][1] if axes else 0
+        rows = 1
+        for size, stride in reversed(axes):
+            if stride != rows * step:
+                return None
+            rows *= size
+        return _Matrices((rows, self.shape[-1]), (step, self.strides[-1]))
+
+    def for_blas(self, itemsize: int, *, gaps: bool) -> _Sizes | None:
+        """Return the last two strides, if the rows or else the columns are dense."""
+        (rows, columns), (down, across) = self.shape[-2:], self.strides[-2:]
+        if 1 in (rows, columns):  # the stride of an axis of size 1 means nothing
+            step = itemsize if rows == columns else across if rows == 1 else down
+            return (columns * itemsize, itemsize) if step == itemsize else None
+        step, leading, size = (
+            (across, down, columns) if across == itemsize else (down, across, rows)
+        )
+        most = _MOST_ITEMS if gaps else size
+        fits = step == itemsize and size * itemsize <= leading <= most * itemsize
+        return (down, across) if fits else None
+
+    def batch_strides(self, axes: int) -> _Sizes:
+        """Return the stride along each of so many batch axes, to which it is broadcast."""
+        own = zip(self.shape[:-2], self.strides, strict=False)
+        return (0,) * (axes + 2 - len(self.shape)) + tuple(s if n > 1 else 0 for n, s in own)
+
+
+class _Copy(NamedTuple):
+    """An operand that must be packed first: 0 for `x`, 1 for `y`."""
+
+    operand: int
+    by_rows: bool = False
+    """Whether its rows must be dense, and not whichever of its last two axes is the inner one."""
+
+
+class _Form(NamedTuple):
+    call: Callable[[bytes], Native]
+    words: bytes
+    """All but the addresses."""
+    path: str
+
+
+@lru_cache(maxsize=1024)
+def _form(target: Target, dtype: DType, *layouts: _Sizes) -> _Form | _Copy | None:
+    """Return how to multiply arrays of these shapes and strides. None leaves them to NumPy."""
+    out, x, y = map(_Matrices, layouts[::2], layouts[1::2])
+    _check_shapes(out.shape, x.shape, y.shape)
+    if len(y.shape) == 2 < len(x.shape) and (all_out := out.stacked()):  # one large product
+        if (all_x := x.stacked()) is None:
+            return _Copy(0, by_rows=True)
+        out, x = all_out, all_x
+    (*batch, m, n), k, itemsize = out.shape, x.shape[-1], dtype.itemsize
+    count, out_down = math.prod(batch), out.strides[-2] if m > 1 else n * itemsize
+    if not count * m * k * n or max(k, out_down // itemsize) > _MOST_ITEMS:
         return None
-    added = out if bias is None else bias
-    fits = out.shape == (m, n) and added.shape[-1] == n and out.flags.c_contiguous
-    if not (fits and out.dtype == x.dtype == y.dtype == added.dtype == FLOAT32):
-        return None
-    if (native := _compiled(target)) is None:
-        return None
-    starts = starts_of([out, x, y, added])
-    words = (*starts[:3], 0 if bias is None else starts[3], m, k, n, *x.strides, *y.strides)
-    return holding(partial(native, _pack(*words)), (out, x, y, added))
+    if is_small := dtype == FLOAT32 and small_products.suits(target, m, k, n):
+        rows, columns, library = m, n, (0, 0, 0, 0)
+        strides = [*x.strides[-2:], *y.strides[-2:]]
+    else:
+        (rows, columns), strides = tile_shape(count, m, k, n), []
+        for operand, matrices in enumerate((x, y)):
+            # For a product with a vector, OpenBLAS picks its routine by the leading dimension too.
+            if (found := matrices.for_blas(itemsize, gaps=1 not in (m, n))) is None:
+                return _Copy(operand)
+            strides += found
+        library = blas.functions(dtype)  # type: ignore[assignment]
+    words = [m, k, n, rows, columns, itemsize, out_down, *strides, *library, len(batch)]
+    axes = zip(batch, *(a.batch_strides(len(batch)) for a in (out, x, y)), strict=True)
+    words += [word for axis in reversed(list(axes)) for word in axis]
+    tiles = count * -(-m // rows) * -(-n // columns)
+    threads = count * m * k * n // _WORK_PER_THREAD
+    tasks = min(tiles, threads, _MOST_TASKS)
+    call = over_range(_code(target, dtype, is_small), tiles, tasks, threads - 1)
+    path = "small product" if is_small else "OpenBLAS"
+    return _Form(call, struct.pack(f"{len(words)}q", *words), path)
+
+
+def _check_shapes(out: _Sizes, x: _Sizes, y: _Sizes) -> None:
+    """Refuse what would send the function outside an array."""
+    fits = max(len(x), len(y)) <= len(out) and (*out[-2:], x[-1]) == (x[-2], y[-1], y[-2])
+    pairs = (pair for s in (x, y) for pair in zip(s[-3::-1], out[-3::-1], strict=False))
+    if not (fits and all(size in (1, whole) for size, whole in pairs)):
+        raise ValueError(f"a product of shapes {x} and {y} does not fit a result of shape {out}")
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+def _packed(device: Device, x: Array, dtype: DType, by_rows: bool = False) -> tuple[Array, Call]:
+    """Return scratch for `x`, in which the inner of its last two axes is dense, and its filling."""
+    if not by_rows and 1 not in x.shape[-2:] and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
+        room, fill = _packed(device, x.swapaxes(-1, -2), dtype, by_rows=True)
+        return room.swapaxes(-1, -2), fill
+    room = device.scratch(x.shape, dtype)
+    return room, bind_pointwise(device, _same, room, x)
+
+
+def _widened(
+    device: Device, target: Target, out: Array, x: Array, y: Array, bias: Array | None
+) -> Call:
+    (x, fill_x), (y, fill_y) = _packed(device, x, FLOAT32), _packed(device, y, FLOAT32)
+    wide = device.scratch(out.shape, FLOAT32)
+    if bias is None:
+        narrow = bind_pointwise(device, _same, out, wide)
+    else:
+        narrow = bind_pointwise(device, operator.add, out, wide, bias)
+    return in_turn(fill_x, fill_y, bind_product(device, target, wide, x, y, None), narrow)
+
+
+def bind_product(
+    device: Device, target: Target, out: Array, x: Array, y: Array, bias: Array | None
+) -> Call:
+    """Return the call that `Device.product` describes."""
+    dtype, added = out.dtype, out if bias is None else bias
+    if not dtype == x.dtype == y.dtype == added.dtype or dtype not in FLOATS:
+        return library_product(device, out, x, y, bias)
+    if dtype in HALVES:
+        return _widened(device, target, out, x, y, bias)
+    if bias is not None and (bias.shape != out.shape[-1:] or not bias.flags.c_contiguous):
+        add = bind_pointwise(device, operator.add, out, out, bias)
+        return in_turn(bind_product(device, target, out, x, y, None), add)
+    form = _form(target, dtype, out.shape, out.strides, x.shape, x.strides, y.shape, y.strides)
+    if form is None:
+        return library_product(device, out, x, y, bias)
+    if isinstance(form, _Copy):
+        operands = [x, y]
+        operands[form.operand], fill = _packed(device, operands[form.operand], dtype, form.by_rows)
+        return in_turn(fill, bind_product(device, target, out, operands[0], operands[1], bias))
+    *starts, bias_start = device.starts(arrays := [out, x, y, added])
+    call = form.call(_addresses(*starts, 0 if bias is None else bias_start) + form.words)
+    call.path = form.path
+    return holding(call, arrays)

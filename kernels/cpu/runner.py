@@ -7,13 +7,13 @@ import numpy as np
 
 from dualopt.kernels.cpu.compiler import MOST_KEPT, Code, compile_rendered
 from dualopt.kernels.cpu.fingerprints import fingerprint, layer_fingerprint
+from dualopt.kernels.cpu.native import Stage, staged
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.cpu.tasks import Tasks
 from dualopt.kernels.ir.nodes import Kernel
 from dualopt.kernels.launch import Launch, Runner, Table, Words, count_blocks, cut_pieces
 
-_BLOCKS_PER_THREAD = 512  # less work than this is done before a worker has woken
+_BLOCKS_PER_THREAD = 256  # less work than this does not pay for waking a worker
 _TASK_BLOCKS = (128, 2048)
 _RENDERER = layer_fingerprint()
 
@@ -49,10 +49,19 @@ class CpuRunner(Runner):
     def __init__(self, launches: Sequence[Launch], target: Target) -> None:
         self._table = Table(launches)
         codes = [compiled(launch.kernel, target) for launch in launches]
-        cut = [_pieces(self._table, number, code) for number, code in enumerate(codes)]
-        blocks = sum(int((pieces[:, 3] - pieces[:, 2]).sum()) for pieces, _ in cut)
-        tasks = Tasks(cut, blocks // _BLOCKS_PER_THREAD - 1, target, (self._table.words, *codes))
-        super().__init__(tasks.run)
+        stages, held = [], [self._table.words, *codes]
+        for number, code in enumerate(codes):
+            pieces, starts = _pieces(self._table, number, code)
+            bounds = pieces.ctypes.data + 32 * np.append(starts, len(pieces))
+            threads = min(
+                int((pieces[:, 3] - pieces[:, 2]).sum()) // _BLOCKS_PER_THREAD, len(starts)
+            )
+            if len(starts):
+                stages.append(
+                    Stage(None, bounds.tobytes(), len(starts), len(starts), max(threads - 1, 0))
+                )
+            held.append(pieces)
+        super().__init__(staged(stages, held))
 
     def prepare(self, live: list[int] | Words) -> None:
         self._table.patch(live)

@@ -12,12 +12,10 @@ from dualopt.eager.ops import transfer
 from dualopt.kernels import pointwise
 from dualopt.kernels.cpu import compiler, line_launcher, runner
 from dualopt.kernels.cpu.device import CPU, CpuDevice
-from dualopt.kernels.cpu.products import bind_small
-from dualopt.kernels.cpu.target import Target, host
+from dualopt.kernels.cpu.target import host
 from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.parallel import sums
 
-AVX2 = frozenset({"+avx", "+avx2", "+fma"})
 CACHES = (pointwise._launcher, pointwise.pointwise_kernel, line_launcher._compiled, runner.compiled)
 
 
@@ -63,10 +61,8 @@ def test_a_bound_call_keeps_its_arrays(kind):
     out, x, y = (np.ones((64, 64), "float32") for _ in range(3))
     if kind == "pointwise":
         call = bind_pointwise(CPU, lambda x, y: 63 * x + y, out, x, y)
-    elif host().features >= AVX2:
-        call = bind_small(Target(host().triple, "x86-64-v3", AVX2), CPU.starts, out, x, y, None)
     else:
-        pytest.skip("small products need AVX2")
+        call = CPU.product(out, x, y)
     alive = weakref.ref(x)
     del x, y
     assert alive() is not None

@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 import dualopt
 from dualopt import nn
 from dualopt.kernels import pointwise
-from dualopt.kernels.cpu import line_launcher, tasks
+from dualopt.kernels.cpu import driver, line_launcher
 from dualopt.kernels.cpu.compiler import optimized
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.render_lines import render_lines
@@ -78,7 +78,7 @@ def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
     rules = CASES[turn(pytestconfig, name, TARGETS)]
     target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels()
     assert len(updates) > 20 + 2 * len(rules) and len(lines) > 40
-    sources = [tasks._DRIVER, *(render(kernel, target) for kernel in updates)]
+    sources = [driver.LEADER, driver.WORKER, *(render(kernel, target) for kernel in updates)]
     sources += [render_lines(kernel, target, at % 2 == 0) for at, kernel in enumerate(lines)]
     assert set().union(*(helpers(source, target) for source in sources)) == SUPPLIED
 

@@ -1,16 +1,10 @@
 """How many threads kernels use, and that those cost nothing while idle."""
 
 import os
-import time
 
-import numpy as np
 import pytest
 
-import dualopt
-from dualopt import optimizer
-from dualopt.kernels.cpu import blas, threads
-from tests.bits import assert_same_bits
-from tests.dualopt.optimizer import runs
+from dualopt.kernels.cpu import threads
 from tests.kernels.test_cpu import python_prints
 
 
@@ -60,21 +54,3 @@ print(time.process_time() - began < 0.01)
 def test_the_setter_decides_how_many_workers_start_and_they_sleep_when_idle():
     printed = python_prints(IDLING, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     assert printed.split() == ["1", "3", "True"]
-
-
-def test_the_workers_of_blas_are_borrowed_only_while_they_are_awake(monkeypatch):
-    if (pool := blas._pool()) is None or pool[1].value < 2:
-        pytest.skip("NumPy's BLAS has no workers to lend")
-    borrowed, results = [], []
-    monkeypatch.setattr(blas, "_pool", lambda: (lambda *a: borrowed.append(pool[0](*a)), pool[1]))
-    monkeypatch.setattr(time, "monotonic", lambda: now)
-    monkeypatch.setattr(blas, "_awake_until", 0.0)
-    for now, pause, count, expected in [(1, 1, 2, 0), (3, 0, 1, 0), (5, 0, 2, 1)]:
-        dualopt.set_num_threads(count)
-        (w,) = runs.parameters([(600, 600)])
-        w.grad = dualopt.to_tensor(np.eye(600, dtype="float32")) @ w.detach()
-        now += pause  # noqa: PLW2901
-        (opt := optimizer.Lamb(parameters=[w])).step()
-        results.append(runs.everything(opt))
-        assert len(borrowed) == expected
-    assert_same_bits(results[1:], results[:1] * 2)
