@@ -17,11 +17,11 @@ TITLES = {
     "distilgpt2": "distilgpt2, 4 × 128 tokens",
 }
 TARGETS = {
-    ("small", "static"): ("jax.jit", 1.5),
+    ("small", "static"): ("jax.jit", 2.0),
     ("small", "eager"): ("torch", 1.0),
     ("wide", "static"): ("jax.jit", 0.95),
     ("wide", "eager"): ("torch", 0.9),
-    ("distilgpt2", "static"): ("torch", 0.9),
+    ("distilgpt2", "static"): ("torch", 1.2),
 }
 HEADER = "model | library | step, ms | first call, ms | peak memory, MB | ratio | target"
 GROWTH_HEADER = "ops | record, µs per op | plan and first run, µs per op | run, µs per op"

@@ -1,6 +1,6 @@
 """The training of fit_digits.py, with sharded state: mpiexec -n 2 python fit_digits_mpi.py
 
-Two ranks end on the same weights as two replicas, if BLAS has as many threads in both runs.
+Two ranks end on the same weights as two replicas.
 """
 
 import sys

@@ -191,13 +191,6 @@ class Device(ABC):
         """Multiply matrices, by the device's BLAS."""
         self.xp.matmul(x, y, out=out)
 
-    def small_product(self, out: Array, x: Array, y: Array, bias: Array | None) -> Call | None:
-        """Return a call that does `x @ y + bias` faster than BLAS would, if there is one.
-
-        Only shapes and dtype decide that. `x` and `y` are matrices, and `bias` is dense.
-        """
-        return None
-
     def locator(self, like: Sequence[Array]) -> Callable[[list[Array]], Words | None]:
         """Return a fast `addresses` for arrays of these dtypes and shapes; in doubt, None."""
         return lambda arrays: None

@@ -62,9 +62,6 @@ def _add(device: Device, out: Array, bias: Array) -> Call:
 
 def library_product(device: Device, out: Array, x: Array, y: Array, bias: Array | None) -> Call:
     """Return the call that `Device.product` describes. It needs the host, and may allocate."""
-    fusable = out.ndim == 2 and (bias is None or bias.flags.c_contiguous)
-    if fusable and (small := device.small_product(out, x, y, bias)):
-        return small
     if bias is not None:
         return in_turn(library_product(device, out, x, y, None), _add(device, out, bias))
     plain = out.ndim == 2 and x.dtype not in HALVES and _is_packed(x) and _is_packed(y)

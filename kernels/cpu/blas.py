@@ -5,7 +5,6 @@ It is the copy in the `scipy-openblas32` wheel, so NumPy's own keeps its threads
 
 import ctypes
 import os
-import threading
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,15 +13,13 @@ from typing import Any
 from llvmlite import ir
 
 from dualopt.kernels.cpu.instructions import I32, I64, scalar_type
-from dualopt.kernels.cpu.target import Target
+from dualopt.kernels.cpu.target import Target, in_llvm
 from dualopt.kernels.cpu.tiles import TileFunction
 from dualopt.kernels.dtypes import FLOAT32, DType
 from dualopt.kernels.interrupts import uninterrupted
-from dualopt.kernels.locks import held_over_forks
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = I32(101), I32(111), I32(112)
 _THREADS = "OPENBLAS_NUM_THREADS"
-_loading = held_over_forks(threading.RLock())
 
 
 @cache
@@ -33,7 +30,7 @@ def _library() -> ctypes.CDLL:
         raise ModuleNotFoundError("matrix products on the CPU need `pip install scipy-openblas32`")
     files = Path(spec.origin).with_name("lib").glob("libscipy_openblas*")
     path = next(file for file in files if file.suffix in (".so", ".dylib", ".dll"))
-    with uninterrupted(), _loading:
+    with uninterrupted(), in_llvm:  # `fork` waits for that lock
         before = os.environ.get(_THREADS)
         os.environ[_THREADS] = "1"  # or it starts a pool of its own as it is loaded
         try:

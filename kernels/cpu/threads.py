@@ -15,6 +15,7 @@ from dualopt.kernels.cpu import driver
 from dualopt.kernels.cpu.compiler import compile_function
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.interrupts import uninterrupted
+from dualopt.kernels.locks import fork_safe
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -74,11 +75,12 @@ class _Workers:
 
     def __init__(self) -> None:
         self.count = _default_count()
+        self._starting = fork_safe(threading.Lock())
         self.forget()
 
     def forget(self) -> None:
         self._board: Any = None
-        self._started, self._starting = 0, threading.Lock()
+        self._started = 0
 
     def enlist(self, wanted: int) -> tuple[int, int]:
         helpers = min(wanted, self.count - 1, driver.MOST_WORKERS)
