@@ -60,7 +60,7 @@ def _immortal(*words: int, size: int) -> Any:
     """Return words that are never freed, as workers may read them while Python shuts down."""
     allocate = _python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
     array = (ctypes.c_int64 * size).from_address(allocate(size, 8))
-    array[: len(words)] = words
+    array[: len(words)] = [*words]
     return array
 
 
