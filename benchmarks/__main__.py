@@ -116,10 +116,9 @@ def _on_gpu(options: argparse.Namespace) -> None:
 
 def _on_cpu(options: argparse.Namespace) -> None:
     peers = ", ".join(f"{n} {version(n)}" for n in ("torch", "jax", "optax", "bitsandbytes"))
-    blas = import_module("threadpoolctl").threadpool_info()[0]
     machine = f"{host().cpu}, {_share_threads()} threads"
     print(f"{machine}, {host().lanes} lanes; {peers}")
-    print(f"NumPy's BLAS: {blas['internal_api']} {blas['version']}, {blas.get('architecture')}")
+    print(f"Products: scipy-openblas32 {version('scipy-openblas32')}")
     shown = {
         name: show(TABLES[name](options, options.rounds or FEWER_ROUNDS.get(name, ROUNDS)))
         for name in options.tables

@@ -7,6 +7,8 @@ import dualopt
 from dualopt.kernels.calls import parts
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.cpu.native import Native
+from dualopt.kernels.cpu.products import bind_product
+from dualopt.kernels.cpu.target import Target, host
 from tests.bits import assert_same_bits
 
 SHAPES = [
@@ -74,3 +76,12 @@ def test_reversed_and_repeated_operands_are_packed_first():
 def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="does not fit a result"):
         CPU.product(np.empty((2, 4, 4)), np.ones((3, 4, 5)), np.ones((5, 4)))
+
+
+def test_a_small_product_has_the_same_bits_at_any_vector_width():
+    if not host().features >= (avx2 := frozenset({"+avx", "+avx2", "+fma"})):
+        pytest.skip("small products need AVX2")
+    rng, out = np.random.default_rng(0), np.empty((2, 33, 45), "float32")
+    x, y, bias = (rng.standard_normal(s, "float32") for s in [(33, 70), (2, 45, 70), 45])
+    bind_product(CPU, Target(host().triple, "x86-64-v3", avx2), out, x, y.mT, bias)()
+    assert_same_bits(out, product(x, y.mT, bias))
