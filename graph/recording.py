@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dualopt.eager import dispatch
-from dualopt.eager.caller import users_frame
 from dualopt.eager.dispatch import EAGER, Origin, in_mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import float_dtype
@@ -14,6 +13,7 @@ from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.program import Initialization, Instruction, Line, Program
 from dualopt.graph.variable import Variable, source_of
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
 from dualopt.kernels.settings import Change, Scope

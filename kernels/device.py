@@ -122,8 +122,11 @@ class Device(ABC):
         """Return whether an array's memory may be written."""
 
     @abstractmethod
-    def add_rows(self, target: Array, rows: Array, values: Array) -> None:
-        """Do `target[rows[i]] += values[i]` on matrices, in the order of `i`."""
+    def add_rows(self, target: Array, rows: Array, values: Array) -> Call:
+        """Return the call that does `target[rows[i]] += values[i]`, in a fixed order.
+
+        The matrices are dense, not empty, and float32 or float64. A row of -1 is skipped.
+        """
 
     @abstractmethod
     def mirror(self, host: HostArray) -> Mirror:

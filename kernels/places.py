@@ -9,7 +9,7 @@ from dualopt.kernels.settings import Scope, Setting
 
 PlaceLike: TypeAlias = Place | str
 
-_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
 _current: Device = CPU
 _preferred: Setting[Device | None] = Setting("preferred", None)
@@ -53,7 +53,7 @@ def get_device() -> str:
 def device_of_dlpack(exporter: Any) -> Device:
     """Return the device on which an object that speaks DLPack has its memory."""
     kind, index = exporter.__dlpack_device__()
-    if kind == _DLPACK_CPU:
+    if kind in (_DLPACK_CPU, _DLPACK_PINNED):
         return CPU
     if kind == _DLPACK_CUDA:
         return _gpu(index)

@@ -11,7 +11,7 @@ from dualopt.eager.capturing import Watched
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.ops.transfer import convert
-from dualopt.eager.ops.writes import assign
+from dualopt.eager.ops.writes import assign, guarded_assign
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
@@ -144,12 +144,12 @@ class GradScaler:
                 larger = scale * self._growth
                 smaller = maximum(scale * self._backoff, minimum(scale, 1))
                 grows, shrinks = good >= self._growth_period, bad >= self._backoff_period
-                assign(
+                guarded_assign(
                     where(shrinks, smaller, where(grows & larger.isfinite(), larger, scale)), scale
                 )
-                assign(where(grows, 0, good), self._state["incr_count"])
-                assign(where(shrinks, 0, bad), self._state["decr_count"])
-            assign(zeros_like(overflowed), overflowed)
+                guarded_assign(where(grows, 0, good), self._state["incr_count"])
+                guarded_assign(where(shrinks, 0, bad), self._state["decr_count"])
+            guarded_assign(zeros_like(overflowed), overflowed)
 
     def last_step_skipped(self) -> bool:
         """Return whether the last step, or its window of accumulation, was dropped. It waits."""

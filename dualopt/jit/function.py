@@ -12,7 +12,6 @@ from types import MethodType
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.caller import users_frame
 from dualopt.eager.capturing import attributes_of
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.tensor import Tensor
@@ -23,6 +22,7 @@ from dualopt.jit.arguments import as_specs, read_arguments, read_plain
 from dualopt.jit.frames import Frames, Staged
 from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.device import Device
 from dualopt.kernels.locks import cached_property, fork_safe
 from dualopt.nn.layer import Layer

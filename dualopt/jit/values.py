@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from dualopt.eager.caller import users_frame
 from dualopt.eager.tensor import Memory, Tensor
 from dualopt.graph.program import Line
 from dualopt.jit.guards import Guard
+from dualopt.kernels.caller import users_frame
 
 
 def described(tensor: Tensor) -> str:

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from dualopt.eager.caller import users_frame
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Tensor, tick
+from dualopt.kernels.caller import users_frame
 from dualopt.module.replica import Replica
 from dualopt.module.structure import Structure
 from dualopt.module.weights import Weights

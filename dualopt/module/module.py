@@ -9,11 +9,11 @@ from typing import Any, Self
 from dualopt.amp.scaler import GradScaler
 from dualopt.checkpoint.files import load_onto
 from dualopt.eager.arguments import checked
-from dualopt.eager.caller import users_frame
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.io import DataBatch, DataDesc
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.dtypes import FLOAT64
 from dualopt.kernels.places import PlaceLike, device_at

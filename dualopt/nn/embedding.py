@@ -1,5 +1,7 @@
 """Looking rows of a table up by their numbers."""
 
+from functools import partial
+
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
@@ -7,9 +9,11 @@ from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.arithmetic import equal, where
 from dualopt.eager.ops.indexing import TAKE, as_index
 from dualopt.eager.ops.layout import unsqueeze
+from dualopt.eager.ops.lookups import bind_rows
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Spec, as_int
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.launch import Array
@@ -25,15 +29,17 @@ def _infer(table: Spec, ids: Spec) -> Inferred:
     return (*ids.shape, table.shape[1]), table.dtype
 
 
-def _look_up(device: Device, out: Array, table: Array, ids: Array) -> None:
+def _bad_id(rows: int, found: int) -> Exception:
+    return IndexError(f"an embedding's ids must be in [0, {rows}), got {found}")
+
+
+def _bind(device: Device, out: Array, table: Array, ids: Array) -> Call:
     # Unlike an index, a negative id is a mistake, such as a label that is to be ignored.
-    for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
-        if not 0 <= extreme < len(table):
-            raise IndexError(f"an embedding's ids must be in [0, {len(table)}), got {extreme}")
-    out[...] = table[ids]
+    check = device.range_check(ids, 0, len(table), partial(_bad_id, len(table)))
+    return in_turn(check, bind_rows(device, out, table, ids))
 
 
-_EMBEDDING = Op("embedding", _infer, _look_up, TAKE.gradient)
+_EMBEDDING = Op("embedding", _infer, gradient=TAKE.gradient, bind=_bind)
 
 
 def _check(max_norm: float | None, sparse: bool, scale_grad_by_freq: bool) -> None:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
 from dualopt.eager.arguments import checked
-from dualopt.eager.caller import users_frame
 from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.settings import Scope
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer import report

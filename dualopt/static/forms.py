@@ -40,6 +40,7 @@ FORMS = {
     **_rows("labelled_mean", 2, "ignore_index"),
     **_rows("take", 2, most=_MANY),
     **_rows("write", 2, most=3),
+    **_rows("guarded_write", 2),
     **_rows("where affine", 3),
     **_rows("layer_norm", 3, "epsilon"),
 }

@@ -11,9 +11,10 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
 from dualopt.eager.ops.creation import CAST, cast, checked_cast
-from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
+from dualopt.eager.ops.elementwise import elementwise, on_numbers
 from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
+from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.device import Device
@@ -95,15 +96,15 @@ DIVIDE = _exact(
     lambda g, out, x, y: g / y,
     lambda g, out, x, y: -(g * out) / y,
 )
-FLOOR_DIVIDE = Op("floor_divide", _infer, library("floor_divide"))
+FLOOR_DIVIDE = Op("floor_divide", _infer, bind=bind_ufunc("floor_divide"))
 REMAINDER = Op(
     "remainder",
     _infer,
-    library("remainder"),
-    _broadcasting(_same, lambda g, out, x, y: -g * apply(FLOOR_DIVIDE, x, y)),
+    bind=bind_ufunc("remainder"),
+    gradient=_broadcasting(_same, lambda g, out, x, y: -g * apply(FLOOR_DIVIDE, x, y)),
 )
-POW = Op("pow", _infer, library("power"), _broadcasting(_by_base, _by_exponent))
-LOG = Op("log", like_input, library("log"), lambda k, g, out, x: g / x)
+POW = Op("pow", _infer, bind=bind_ufunc("power"), gradient=_broadcasting(_by_base, _by_exponent))
+LOG = Op("log", like_input, bind=bind_ufunc("log"), gradient=lambda k, g, out, x: g / x)
 MAXIMUM = _exact(
     "maximum",
     trace.maximum,
@@ -136,8 +137,8 @@ def _binary(op: Op, doc: str, **promotion: bool) -> Callable[..., Tensor]:
     return checked(function)
 
 
-def _truth(name: str, formula: Formula, ufunc: str, doc: str) -> Callable[..., Tensor]:
-    return _binary(elementwise(name, _infer_truth, formula, small=ufunc), doc, precise=False)
+def _truth(name: str, formula: Formula, small: str, doc: str) -> Callable[..., Tensor]:
+    return _binary(elementwise(name, _infer_truth, formula, small=small), doc, precise=False)
 
 
 def _logic(name: str, join: Formula, doc: str) -> Callable[..., Tensor]:

@@ -2,6 +2,8 @@
 
 import math
 import numbers
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,12 @@ from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.elementwise import elementwise
-from dualopt.eager.ops.ranges import check_array, check_number, may_overflow
+from dualopt.eager.ops.ranges import bind_fit_check, check_array, check_number, may_overflow
+from dualopt.eager.ops.ufuncs import library_call
 from dualopt.eager.shapes import Dim, FreeDim, Shape, Spec, as_shape
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call, in_turn
+from dualopt.kernels.copies import bind_copy, bind_fill, runs_on_host_now
 from dualopt.kernels.device import Device, HostArray, Place
 from dualopt.kernels.dtypes import (
     BOOL,
@@ -28,8 +33,10 @@ from dualopt.kernels.dtypes import (
     DTypeLike,
     as_dtype,
 )
+from dualopt.kernels.ir.trace import Value, index
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
+from dualopt.kernels.pointwise import bind_pointwise
 
 _DTYPES = FLOATS | INTEGERS | {BOOL}
 _default_dtype = FLOAT32
@@ -123,7 +130,7 @@ def from_dlpack(dlpack: Any) -> Tensor:
         raise TypeError(f"from_dlpack needs an object with __dlpack__, got {type(dlpack).__name__}")
     if isinstance(dlpack, Tensor):
         return dlpack.detach()
-    if "bfloat16" in str(getattr(dlpack, "dtype", "")) and dlpack.__dlpack_device__()[0] == 1:
+    if "bfloat16" in str(getattr(dlpack, "dtype", "")) and dlpack.__dlpack_device__()[0] != 2:
         raise BufferError("NumPy cannot take bfloat16 through DLPack. Convert it to float32 first.")
     device = device_of_dlpack(dlpack)
     with device.active():
@@ -142,7 +149,12 @@ def _fill(device: Device, out: Array, *, value: float, **attrs: Any) -> None:
     out[...] = np.array(value).astype(out.dtype)[()]
 
 
-FULL = Op("full", _infer_full, _fill)
+FULL = Op(
+    "full",
+    _infer_full,
+    _fill,
+    bind=lambda device, out, value, **attrs: bind_fill(device, out, value),
+)
 
 
 def _as_number(value: Any, what: str) -> Any:
@@ -211,11 +223,22 @@ def _infer_range(*, start: Dim, end: Dim, step: Dim, dtype: DType) -> Inferred:
     return (length,), dtype
 
 
-def _range(device: Device, out: Array, *, start: float, step: float, **attrs: Any) -> None:
-    device.write(out, (start + step * np.arange(out.size)).astype(out.dtype))
+def _stepped(start: Value, step: Value) -> Value:
+    return start + step * index()
 
 
-ARANGE = Op("arange", _infer_range, _range)
+def _bind_range(device: Device, out: Array, *, start: float, step: float, **attrs: Any) -> Call:
+    if (
+        max(abs(start), abs(step), abs(start + step * (out.size - 1))) >= 2**63
+        and out.dtype in FLOATS
+    ):
+        start, step = float(start), float(step)
+    if runs_on_host_now(device) and out.dtype not in HALVES:  # NumPy has the kernel's bits
+        return lambda: device.write(out, start + step * np.arange(out.size))
+    return bind_pointwise(device, _stepped, out, start, step)
+
+
+ARANGE = Op("arange", _infer_range, bind=_bind_range)
 
 
 @checked
@@ -269,13 +292,27 @@ def _converts_exactly(result: DType, source: DType) -> bool:
     return source not in FLOATS or result not in INTEGERS
 
 
-CAST = elementwise(
-    "cast",
-    _infer_cast,
-    lambda x: x,
-    each(lambda g, out, x, dtype: cast(g, x._dtype)),
-    small=copy_forward,
-    exact=_converts_exactly,
+def _or_by_library(op: Op) -> Op:
+    """Have the conversions that a kernel cannot do made by a call that a CUDA graph holds."""
+    generated = op.bind
+
+    def bind(device: Device, out: Array, x: Array, **attrs: Any) -> Call:
+        if generated is not None and _converts_exactly(out.dtype, x.dtype):
+            return generated(device, out, x)
+        return library_call(device, copy_forward, device, out, x)
+
+    return replace(op, bind=bind)
+
+
+CAST = _or_by_library(
+    elementwise(
+        "cast",
+        _infer_cast,
+        lambda x: x,
+        each(lambda g, out, x, dtype: cast(g, x._dtype)),
+        small=copy_forward,
+        exact=_converts_exactly,
+    )
 )
 
 
@@ -291,12 +328,15 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return x if x._dtype == chosen else _copy_as(x, chosen)
 
 
-def _copy_checked(device: Device, out: Array, x: Array, *, dtype: DType) -> None:
-    check_array(x, dtype)
-    out[...] = x
+def _bind_checked_cast(device: Device, out: Array, x: Array, *, dtype: DType) -> Call:
+    if not may_overflow(x.dtype, dtype):
+        return library_call(device, copy_forward, device, out, x)
+    if runs_on_host_now(device):
+        return in_turn(partial(check_array, x, dtype), partial(copy_forward, device, out, x))
+    return in_turn(bind_fit_check(device, x, dtype), bind_copy(device, out, x))
 
 
-CHECKED_CAST = Op("checked_cast", _infer_cast, _copy_checked)
+CHECKED_CAST = Op("checked_cast", _infer_cast, bind=_bind_checked_cast)
 
 
 def checked_cast(x: Tensor, dtype: DType) -> Tensor:

@@ -1,6 +1,5 @@
 """Indexing as in NumPy, and the ops that look rows up by integer tensors."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,60 +7,34 @@ import numpy as np
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, widened
+from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.creation import ARANGE, cast
 from dualopt.eager.ops.layout import move_axis, reshape_to, transpose
+from dualopt.eager.ops.lookups import bind_index_checks, bind_row_sums, bind_rows
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import SLICE, WHOLE
-from dualopt.eager.shapes import FreeDim, Shape, Spec, as_axis, as_int
+from dualopt.eager.shapes import FreeDim, Spec, as_axis, as_int
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, INT64, INTEGERS
 from dualopt.kernels.launch import Array
-
-
-def flat_rows(device: Device, shape: Shape, indices: tuple[Array, ...]) -> Array:
-    """Return the positions that indices name in the leading axes of `shape`, flattened."""
-    rows = None
-    for size, index in zip(shape, indices, strict=False):
-        wrapped = index
-        if index.size:
-            lowest, highest = int(index.min()), int(index.max())
-            if lowest < -size or highest >= size:
-                bad = lowest if lowest < -size else highest
-                raise IndexError(f"index {bad} is out of range for an axis of size {size}")
-            wrapped = index % size if lowest < 0 else index
-        rows = wrapped if rows is None else rows * size + wrapped
-    return device.xp.asarray(rows).reshape(-1)
-
-
-def as_rows(array: Array, leading: int) -> Array:
-    """Return an array as a matrix, with a row for each position in its leading axes."""
-    return array.reshape(math.prod(array.shape[:leading]), math.prod(array.shape[leading:]))
 
 
 def _infer_take(x: Spec, *indices: Spec) -> Inferred:
     return (*shapes.broadcast(*(i.shape for i in indices)), *x.shape[len(indices) :]), x.dtype
 
 
-def _take(device: Device, out: Array, x: Array, *indices: Array) -> None:
-    rows = flat_rows(device, x.shape, indices)
-    out[...] = as_rows(x, len(indices))[rows].reshape(out.shape)
+def _bind_take(device: Device, out: Array, x: Array, *indices: Array) -> Call:
+    return in_turn(bind_index_checks(device, x.shape, indices), bind_rows(device, out, x, *indices))
 
 
-@widened
-def _untake(device: Device, out: Array, g: Array, *indices: Array, to: Shape) -> None:
-    out[...] = 0
-    target, rows = as_rows(out, len(indices)), flat_rows(device, to, indices)
-    device.add_rows(target, rows, g.reshape(rows.size, target.shape[1]))
-
-
-UNTAKE = Op("untake", lambda g, *indices, to: (to, g.dtype), _untake)
+UNTAKE = Op("untake", lambda g, *indices, to: (to, g.dtype), bind=bind_row_sums)
 TAKE = Op(
     "take",
     _infer_take,
-    _take,
-    lambda k, g, out, x, *indices: apply(UNTAKE, g, *indices, to=x._shape),
+    bind=_bind_take,
+    gradient=lambda k, g, out, x, *indices: apply(UNTAKE, g, *indices, to=x._shape),
 )
 
 

@@ -8,7 +8,6 @@ from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each, like_input, widened
-from dualopt.eager.ops.creation import copy_forward
 from dualopt.eager.shapes import (
     Axes,
     Shape,
@@ -22,6 +21,7 @@ from dualopt.eager.shapes import (
 )
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
+from dualopt.kernels.copies import bind_copy
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
@@ -51,16 +51,16 @@ def _reshape_view(device: Device, shape: Shape, x: Array, *, to: Shape) -> Array
     return x.reshape(shape) if x.flags.c_contiguous or keeps_axes else None
 
 
-def _reshape(device: Device, out: Array, x: Array, *, to: Shape) -> None:
-    out.reshape(x.shape)[...] = x
+def _bind_reshape(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
+    return bind_copy(device, out.reshape(x.shape), x)
 
 
 RESHAPE = Op(
     "reshape",
     _infer_reshape,
-    _reshape,
-    each(lambda g, out, x, to: reshape_to(g, x._shape)),
-    _reshape_view,
+    bind=_bind_reshape,
+    gradient=each(lambda g, out, x, to: reshape_to(g, x._shape)),
+    view=_reshape_view,
 )
 
 
@@ -225,9 +225,9 @@ def sum_to(gradient: Tensor, shape: Shape) -> Tensor:
 CONTIGUOUS = Op(
     "contiguous",
     like_input,
-    copy_forward,
-    each(lambda g, out, x: g),
-    lambda device, shape, x: x if device.is_dense(x) else None,
+    bind=bind_copy,
+    gradient=each(lambda g, out, x: g),
+    view=lambda device, shape, x: x if device.is_dense(x) else None,
 )
 
 

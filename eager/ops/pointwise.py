@@ -13,8 +13,9 @@ from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Gradient, Op, each, like_input
 from dualopt.eager.ops.arithmetic import LOG, where
 from dualopt.eager.ops.creation import cast, clone, zeros_like
-from dualopt.eager.ops.elementwise import elementwise, library, on_numbers
+from dualopt.eager.ops.elementwise import elementwise, on_numbers
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
+from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT64, FLOATS, compute_dtype
@@ -35,7 +36,7 @@ def _unary(op: Op, doc: str, convert: Callable[[Operand], Tensor] = as_float) ->
 
 
 def _library_op(name: str, gradient: Gradient, function: str | None = None) -> Op:
-    return Op(name, like_input, library(function or name), each(gradient))
+    return Op(name, like_input, gradient=each(gradient), bind=bind_ufunc(function or name))
 
 
 def _test(name: str, formula: Formula, doc: str) -> Function:

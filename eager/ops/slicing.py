@@ -15,6 +15,8 @@ from dualopt.eager.ops.layout import unsqueeze
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known, is_wildcard
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call, in_turn
+from dualopt.kernels.copies import bind_copy, bind_fill
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 
@@ -23,8 +25,19 @@ Key: TypeAlias = tuple[Any, ...]
 WHOLE = (None, None, None)
 
 
-def _index(key: Key) -> tuple[Any, ...]:
-    return (*(slice(*item) if isinstance(item, tuple) else item for item in key), ...)
+def _part(x: Array, key: Key) -> Array:
+    """Return the view that a key names. Bounds and steps shrink, or CuPy overflows."""
+    index = list(key)
+    for axis, item in enumerate(key):
+        if isinstance(item, tuple):
+            size, (start, stop, step) = x.shape[axis], item
+            index[axis] = slice(*item)
+            if item is not WHOLE and max(abs(start or 0), abs(stop or 0), abs(step or 0)) > size:
+                at = range(size)[index[axis]]
+                step = at.step if len(at) > 1 else 1
+                end = at[-1] + (1 if step > 0 else -1) if at else 0
+                index[axis] = slice(at[0] if at else 0, None if end < 0 else end, step)
+    return x[(*index, ...)]
 
 
 def _infer_slice(x: Spec, *, key: Key) -> Inferred:
@@ -42,17 +55,17 @@ def _infer_slice(x: Spec, *, key: Key) -> Inferred:
     return tuple(shape), x.dtype
 
 
-def _unslice(device: Device, out: Array, g: Array, *, key: Key, to: Shape) -> None:
-    out[...] = 0
-    out[_index(key)] = g
+def _bind_unslice(device: Device, out: Array, g: Array, *, key: Key, to: Shape) -> Call:
+    copy = bind_copy(device, _part(out, key), g)
+    return copy if g.size == out.size else in_turn(bind_fill(device, out, 0), copy)
 
 
-UNSLICE = Op("unslice", lambda g, key, to: (to, g.dtype), _unslice)
+UNSLICE = Op("unslice", lambda g, key, to: (to, g.dtype), bind=_bind_unslice)
 SLICE = Op(
     "slice",
     _infer_slice,
     gradient=each(lambda g, out, x, key: apply(UNSLICE, g, key=key, to=x._shape)),
-    view=lambda device, shape, x, key: x[_index(key)],
+    view=lambda device, shape, x, key: _part(x, key),
 )
 
 
@@ -71,11 +84,13 @@ def _infer_concat(*parts: Spec, axis: int) -> Inferred:
     return (*first[:axis], length, *first[axis + 1 :]), parts[0].dtype
 
 
-def _concat(device: Device, out: Array, *parts: Array, axis: int) -> None:
-    start = 0
+def _bind_concat(device: Device, out: Array, *parts: Array, axis: int) -> Call:
+    start, calls = 0, []
     for part in parts:
-        out[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)] = part
+        place = out[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)]
+        calls.append(bind_copy(device, place, part))
         start += part.shape[axis]
+    return in_turn(*calls)
 
 
 def _concat_gradient(k: int, g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Tensor:
@@ -83,7 +98,7 @@ def _concat_gradient(k: int, g: Tensor, out: Tensor, *parts: Tensor, axis: int) 
     return apply(SLICE, g, key=_along(g, axis, start, start + parts[k]._shape[axis]))
 
 
-CONCAT = Op("concat", _infer_concat, _concat, _concat_gradient)
+CONCAT = Op("concat", _infer_concat, gradient=_concat_gradient, bind=_bind_concat)
 
 
 def _parts(x: Sequence[Operand]) -> list[Tensor]:
@@ -117,7 +132,7 @@ SECTION = Op(
     "split",
     _infer_section,
     gradient=each(lambda g, out, x, key, **attrs: apply(UNSLICE, g, key=key, to=x._shape)),
-    view=lambda device, shape, x, key, **attrs: x[_index(key)],
+    view=lambda device, shape, x, key, **attrs: _part(x, key),
 )
 
 

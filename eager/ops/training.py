@@ -3,7 +3,7 @@
 from dualopt.eager.dispatch import apply, apply_write
 from dualopt.eager.op import Op, each, like_input
 from dualopt.eager.ops.creation import cast
-from dualopt.eager.ops.writes import WRITE
+from dualopt.eager.ops.writes import GUARDED_WRITE
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 
@@ -15,7 +15,7 @@ WHEN_TRAINING = Op(
     view=lambda device, shape, x, otherwise: x,
     reads_values=False,
 )
-_KEEP = Op("keep_statistic", forward=WRITE.forward, writes=WRITE.writes, trains=True)
+_KEEP = Op("keep_statistic", bind=GUARDED_WRITE.bind, writes=GUARDED_WRITE.writes, trains=True)
 
 
 def when_training(x: Tensor, otherwise: Tensor) -> Tensor:

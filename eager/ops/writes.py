@@ -1,6 +1,7 @@
 """Ops that change a tensor in place. Autodiff does not follow them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,26 +16,52 @@ from dualopt.eager.ops.operands import Operand, as_tensor
 from dualopt.eager.ops.ranges import check_array, may_overflow
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled, no_grad
+from dualopt.kernels.calls import Call, in_turn
+from dualopt.kernels.copies import as_bits, bind_copy, runs_on_host_now
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
+from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import bind_pointwise
 
 
-def _write(device: Device, out: None, target: Array, value: Array, *positions: Array) -> None:
+def _write_at(device: Device, target: Array, value: Array, positions: Array) -> None:
+    device.wait()  # the positions mean nothing if their range check has failed
+    changed, flat = device.copy(target), positions.reshape(-1)
+    # Of repeated positions the last wins. A GPU would let any of them.
+    order = device.xp.argsort(flat, kind="stable")
+    last = device.xp.searchsorted(flat[order], flat, side="right") - 1
+    changed.reshape(-1)[flat] = value.reshape(-1)[order[last]]
+    target[...] = changed
+
+
+def _unless_faulty(fault: Value, old: Value, new: Value) -> Value:
+    return trace.where(fault == 0, new, old)
+
+
+def _bind_write(
+    device: Device, out: None, target: Array, value: Array, *positions: Array, guarded: bool = False
+) -> Call:
     if not device.is_writable(target):
         raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
     if positions:
-        changed = device.copy(target)
-        flat = positions[0].reshape(-1)
-        # Of repeated positions the last wins. A GPU would let any of them.
-        order = device.xp.argsort(flat, kind="stable")
-        last = device.xp.searchsorted(flat[order], flat, side="right") - 1
-        changed.reshape(-1)[flat] = value.reshape(-1)[order[last]]
-        value = changed
-    target[...] = value
+        return partial(_write_at, device, target, value, *positions)
+    if not target.size or runs_on_host_now(device):
+        return bind_copy(device, target, value)
+    calls = []
+    if not isinstance(value, np.generic) and device.xp.may_share_memory(target, value):
+        given, value = value, device.scratch(value.shape, value.dtype)
+        calls.append(bind_copy(device, value, given))
+    if device.is_host or not guarded:
+        return in_turn(*calls, bind_copy(device, target, value))
+    old, fault = as_bits(target), device.fault[0, ...]
+    return in_turn(*calls, bind_pointwise(device, _unless_faulty, old, fault, old, as_bits(value)))
 
 
-WRITE = Op("write", forward=_write, writes=lambda target, *rest: [target])
+WRITE = Op("write", bind=_bind_write, writes=lambda target, *rest: [target])
+GUARDED_WRITE = Op("guarded_write", bind=partial(_bind_write, guarded=True), writes=WRITE.writes)
+"""A write that, like an update, does nothing between a failed range check and its error."""
 
 
 def _source(x: Tensor, value: Operand) -> Tensor:
@@ -65,8 +92,14 @@ def assign(x: Operand, output: Tensor | None = None) -> Tensor:
         return clone(as_tensor(x))
     source = _source(output, x)
     with no_grad():
-        apply_write(WRITE, (output, _broadcast_for(source, output)))
+        op = GUARDED_WRITE if may_overflow(source._dtype, output._dtype) else WRITE
+        apply_write(op, (output, _broadcast_for(source, output)))
     return output
+
+
+def guarded_assign(x: Tensor, output: Tensor) -> None:
+    """Write `x` into `output`, of the same form, unless a range check's error is pending."""
+    apply_write(GUARDED_WRITE, (output, x))
 
 
 def setitem(x: Tensor, key: Any, value: Operand) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dualopt.kernels.calls import Call, Joinable
+from dualopt.kernels.cpu.add_rows import bind_add_rows
 from dualopt.kernels.cpu.addresses import Locator, address_reader
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.native import Native, joined
@@ -68,12 +69,8 @@ class CpuDevice(Device):
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
 
-    def add_rows(self, target: Array, rows: Array, values: Array) -> None:
-        if target.shape[1] < 64:
-            np.add.at(target, rows, values)
-        else:  # for long rows a loop in Python is several times as fast as `add.at`
-            for row, value in zip(rows.tolist(), values, strict=True):
-                target[row] += value
+    def add_rows(self, target: Array, rows: Array, values: Array) -> Call:
+        return bind_add_rows(self, target, rows, values)
 
     def product(self, out: Array, x: Array, y: Array, bias: Array | None = None) -> Call:
         return bind_product(self, host(), out, x, y, bias)

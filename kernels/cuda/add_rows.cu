@@ -1,28 +1,64 @@
-// target[rows[i]] += values[i], in the order of i: atomics would add in no fixed order.
-// `order` sorts the rows, stably. One thread takes one column of all repeats of one row.
-template <typename T>
-static __device__ void add_rows(T* target, const long long* rows, const long long* order,
-                                const T* values, long long count, long long width) {
-  const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-  const long long first = thread / width, column = thread % width;
-  if (first >= count) return;
-  const long long row = rows[order[first]];
-  if (first > 0 && rows[order[first - 1]] == row) return;
-  T total = target[row * width + column];
-  for (long long at = first; at < count && rows[order[at]] == row; ++at) {
-    total = total + values[order[at] * width + column];
+// target[rows[i]] += values[i], in a fixed order, which atomics would not keep. The host defines
+// the type Item. A key is a row, above `shift` bits of i, so no two are equal.
+typedef long long i64;
+
+constexpr int FAN = 8;     // how many sorted runs a pass merges
+constexpr int CHUNK = 64;  // repeats of a row are summed ahead, so many at a time
+
+static __device__ i64 thread_number() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+
+// One pass of a merge sort: a key's place is the number of smaller keys in its group of runs.
+// The first pass, whose runs have one item, reads rows. A negative row sorts first.
+extern "C" __global__ void merge_keys(i64* merged, const i64* given, i64 count, i64 run,
+                                      i64 shift) {
+  const i64 at = thread_number();
+  if (at >= count) return;
+  const auto key = [=](i64 i) { return run == 1 ? given[i] * (i64(1) << shift) + i : given[i]; };
+  const i64 own = key(at), first = at - at % (run * FAN);
+  i64 place = first;
+  for (i64 start = first; start < first + run * FAN && start < count; start += run) {
+    i64 low = start, high = start + run < count ? start + run : count;
+    while (low < high) {
+      const i64 middle = (low + high) / 2;
+      if (key(middle) < own) low = middle + 1; else high = middle;
+    }
+    place += low - start;
   }
-  target[row * width + column] = total;
+  merged[place] = own;
 }
 
-extern "C" __global__ void add_rows_float32(float* target, const long long* rows,
-                                            const long long* order, const float* values,
-                                            long long count, long long width) {
-  add_rows(target, rows, order, values, count, width);
+static __device__ i64 position(i64 key, i64 shift) { return key & ((i64(1) << shift) - 1); }
+
+// A thread sums one column of one chunk of sorted keys, if they all have the same row.
+extern "C" __global__ void sum_chunks(i64 sums, const i64* keys, i64 values, i64 count, i64 width,
+                                      i64 shift) {
+  const i64 thread = thread_number(), first = thread / width * CHUNK, column = thread % width;
+  if (first + CHUNK > count || keys[first] >> shift != keys[first + CHUNK - 1] >> shift) return;
+  Item total = 0;
+#pragma unroll 8
+  for (int k = 0; k < CHUNK; ++k) {
+    total = total + ((const Item*)values)[position(keys[first + k], shift) * width + column];
+  }
+  ((Item*)sums)[thread] = total;
 }
 
-extern "C" __global__ void add_rows_float64(double* target, const long long* rows,
-                                            const long long* order, const double* values,
-                                            long long count, long long width) {
-  add_rows(target, rows, order, values, count, width);
+// The thread of a row's first key adds one column of all the row's repeats.
+extern "C" __global__ void add_rows(i64 target, i64 sums, const i64* keys, i64 values, i64 count,
+                                    i64 width, i64 shift) {
+  const i64 thread = thread_number(), first = thread / width, column = thread % width;
+  if (first >= count) return;
+  const i64 row = keys[first] >> shift;
+  if (row < 0 || (first > 0 && keys[first - 1] >> shift == row)) return;
+  Item* const item = (Item*)target + row * width + column;
+  Item total = *item;
+  for (i64 at = first; at < count && keys[at] >> shift == row;) {
+    if (at % CHUNK == 0 && at + CHUNK <= count && keys[at + CHUNK - 1] >> shift == row) {
+      total = total + ((const Item*)sums)[at / CHUNK * width + column];
+      at += CHUNK;
+    } else {
+      total = total + ((const Item*)values)[position(keys[at], shift) * width + column];
+      at += 1;
+    }
+  }
+  *item = total;
 }

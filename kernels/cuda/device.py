@@ -1,30 +1,34 @@
 """A GPU as a device: CuPy arrays and raw kernels."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualopt.kernels.calls import NOTHING, Call, Joinable
+from dualopt.kernels.calls import NOTHING, Call, Joinable, in_turn
+from dualopt.kernels.copies import dense
+from dualopt.kernels.cuda.add_rows import bind_add_rows
 from dualopt.kernels.cuda.graphs import CudaGraph
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
 from dualopt.kernels.cuda.modules import Loader
 from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.cuda.products import Products
+from dualopt.kernels.cuda.range_checks import RangeChecks
 from dualopt.kernels.cuda.render import THREADS, render, shipped_source
 from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
 from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, Mirror
-from dualopt.kernels.dtypes import DType
+from dualopt.kernels.dtypes import INT64, DType
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.launch import Array, Launch, Runner
 from dualopt.kernels.locks import cached_property
 
 _MOST_KEPT = 256  # kernels of one kind that stay loaded when no plan or launcher uses them
 _WORTH_TRIMMING = 1 << 28  # bytes; emptying the pool waits for the device
+_STAYING = nullcontext()
 
 
 class _ForeignStream(NamedTuple):
@@ -34,6 +38,17 @@ class _ForeignStream(NamedTuple):
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+def _copy_within(target: Array, source: Array) -> None:
+    """Copy between arrays of one GPU. The driver's own copy costs the host less than a kernel."""
+    to, start, size = target.data, source.data, target.nbytes
+    alike = source.dtype == target.dtype and source.shape == target.shape
+    is_dense = source.flags.c_contiguous and target.flags.c_contiguous
+    if alike and is_dense and 0 < size <= abs(to.ptr - start.ptr):
+        to.copy_from_device_async(start, size)
+    else:
+        target[...] = source
 
 
 class CudaDevice(Device):
@@ -46,13 +61,20 @@ class CudaDevice(Device):
         self.index = index
         self.place = CUDAPlace(index)
         self.xp = load_cupy()
-        self.architecture = f"sm_{self.xp.cuda.Device(index).compute_capability}"
+        self._runtime, self._context = self.xp.cuda.runtime, self.xp.cuda.driver.ctxGetCurrent
+        with self.active():
+            self.architecture = f"sm_{self.xp.cuda.Device(index).compute_capability}"
         load, kept = Loader(self.xp, self.architecture).load, lru_cache(maxsize=_MOST_KEPT)
         self._function = kept(load)
         self._kernel = kept(lambda kernel: load(render(kernel), kernel.symbol))
         self._line_kernel = kept(lambda kernel: load(render_lines(kernel), kernel.symbol))
 
     def active(self) -> AbstractContextManager[Any]:
+        if not self._context():
+            # This thread has chosen no GPU. Going back to GPU 0 would create a context there.
+            self._runtime.setDevice(self.index)
+        if self._runtime.getDevice() == self.index:
+            return _STAYING
         scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
         return scope
 
@@ -72,15 +94,20 @@ class CudaDevice(Device):
     def write(self, target: Array, source: HostArray | Array) -> None:
         with self.active():
             if not isinstance(source, np.ndarray | np.generic):
-                target[...] = source
+                _copy_within(target, source)
             elif not target.flags.c_contiguous:
                 target[...] = self.upload(np.asarray(source))
             elif target.size:
-                target.set(np.asarray(source, order="C"))
+                target.set(host := np.asarray(source, order="C"))
+                # From pinned memory the copy is only queued, and the caller may refill its buffer.
+                if self._runtime.pointerGetAttributes(host.ctypes.data).type:
+                    self.xp.cuda.get_current_stream().synchronize()
 
     def download(self, array: Array) -> HostArray:
         with self.active():
-            return np.asarray(array.get(order="C"))
+            host = np.asarray(array.get(order="C"))
+            self._raise_failed_check()
+        return host
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
@@ -96,15 +123,29 @@ class CudaDevice(Device):
         strides = zip(array.shape, array.strides, strict=True)
         return array.size == 0 or all(stride != 0 or size == 1 for size, stride in strides)
 
-    def add_rows(self, target: Array, rows: Array, values: Array) -> None:
-        if values.size:
-            with self.active():
-                xp, name = self.xp, f"add_rows_{target.dtype.name}"
-                rows, values = xp.ascontiguousarray(rows), xp.ascontiguousarray(values)
-                arguments = (target, rows, xp.argsort(rows, kind="stable"), values)
-                function = self._function(shipped_source("add_rows.cu"), name)
-                grid = -(-values.size // THREADS)
-                function((grid,), (THREADS,), (*arguments, *map(np.int64, values.shape)))
+    def add_rows(self, target: Array, rows: Array, values: Array) -> Call:
+        return bind_add_rows(self, self._function, target, rows, values)
+
+    def range_check(
+        self,
+        indices: Array,
+        low: int,
+        high: int,
+        error: Callable[[int], Exception],
+        ignored: int | None = None,
+    ) -> Call:
+        if not indices.size:
+            return NOTHING
+        wide, copy = dense(self, indices, INT64)
+        return in_turn(copy, self._checks.bind(wide, low, high, error, ignored))
+
+    @cached_property
+    def _checks(self) -> RangeChecks:
+        return RangeChecks(self, self._function(shipped_source("check_range.cu"), "check_range"))
+
+    def _raise_failed_check(self) -> None:
+        if "_checks" in vars(self):
+            self._checks.raise_failure()
 
     def mirror(self, host: HostArray) -> Mirror:
         with self.active():
@@ -141,6 +182,7 @@ class CudaDevice(Device):
     def wait(self) -> None:
         with self.active():
             self.xp.cuda.get_current_stream().synchronize()
+            self._raise_failed_check()
 
     def describe(self) -> str:
         name = self.xp.cuda.runtime.getDeviceProperties(self.index)["name"].decode()

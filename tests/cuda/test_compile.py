@@ -11,10 +11,11 @@ import dualopt
 from dualopt import nn
 from dualopt.eager.ops.normalizing import normalize
 from dualopt.kernels import pointwise
-from dualopt.kernels.cuda import compiler
+from dualopt.kernels.cuda import add_rows, compiler
 from dualopt.kernels.cuda.library import load_cupy
 from dualopt.kernels.cuda.render import shipped_source
 from dualopt.kernels.cuda.render_lines import render_lines
+from dualopt.kernels.dtypes import FLOAT32
 from dualopt.kernels.places import device_at
 from tests.dualopt.optimizer import runs
 from tests.dualopt.optimizer.catalog import CASES, every_optimizer
@@ -130,7 +131,8 @@ def test_an_ops_kernels_are_sound(name, architecture):
 
 @every_architecture
 def test_adding_rows_is_sound(architecture):
-    assert_sound(shipped_source("add_rows.cu"), architecture)
+    assert_sound(add_rows.source(FLOAT32), architecture)
+    assert_sound(shipped_source("check_range.cu"), architecture)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import dualopt
-from dualopt.kernels.places import device_at
 from tests.bits import assert_same_bits
 from tests.cuda.emulator.comparisons import compare_norms, compare_steps, compare_views, planted
 from tests.cuda.emulator.machine import RefusedError
@@ -50,22 +49,6 @@ def test_a_lane_that_leaves_its_warp_is_caught():
     leaving = planted("const i64 start =", "if (lane == 31) return; const i64 start =")
     with leaving, pytest.raises(RefusedError, match="some lanes"):
         compare_steps(CASES[0], "float64-global-l2")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_repeated_rows_are_added_in_the_order_given(dtype):
-    random, device = np.random.default_rng(0), device_at("gpu")
-    rows = random.integers(5, size=300)
-    values = (random.standard_normal((300, 3)) * 10.0 ** random.integers(8, size=(300, 1))).astype(
-        dtype
-    )
-    expected, backwards = np.ones((2, 6, 3), dtype)
-    target = device.upload(expected)
-    device.add_rows(target, device.upload(rows), device.upload(values))
-    np.add.at(expected, rows, values)
-    np.add.at(backwards, rows[::-1], values[::-1])
-    assert_same_bits(device.download(target), expected)
-    assert (expected != backwards).any()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

@@ -272,6 +272,14 @@ _writing("clip_", lambda x: x.clip_(-1, 1), lambda x: x.clip(-1, 1), (2, 3))
 _writing("fill_", lambda x: x.T.fill_(3), lambda x: np.full_like(x, 3), (2, 3))
 _writing("zero_", do.Tensor.zero_, np.zeros_like, (2, 3))
 _writing("assign:into", lambda x, y: do.assign(y, x), lambda x, y: y, (2, 3), (2, 3))
+_writing(
+    "assign:narrowing",
+    lambda x, y: do.assign(y, x),
+    lambda x, y: y.astype("int8"),
+    np.int8([1, 2]),
+    np.int64([-128, 127]),
+)
+_writing("assign:overlapping", lambda x: do.assign(x[::-1], x), lambda x: x[::-1], (300,))
 _writing("keep_statistic", lambda x, y: training.keep_statistic(y, x), lambda x, y: y, (3,), (3,))
 _writing("__setitem__", operator.setitem, _with_rows, (3, 2), _ROWS[:2], (2,))
 _writing(

@@ -8,9 +8,9 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from dualopt.eager.caller import users_frame
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Revision, Tensor
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.device import Device

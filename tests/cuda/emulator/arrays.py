@@ -12,6 +12,7 @@ from tests.cuda.emulator.machine import RefusedError, counts
 from tests.cuda.emulator.signatures import check_keywords, find
 
 _VIEWS = {"view", "transpose", "swapaxes", "squeeze", "broadcast_to", "expand_dims", "moveaxis"}
+_VIEWS |= {"may_share_memory"}
 _WAITING = {"nonzero", "flatnonzero", "unique", "item", "tolist", "tobytes"}
 _WAITING |= {"bool", "int", "float"}
 
@@ -122,6 +123,9 @@ class Array:
             raise RefusedError("set takes a NumPy array of the same dtype and shape")
         if not (self.flags.c_contiguous or self.flags.f_contiguous):
             raise RefusedError("set needs a contiguous array")
+        if machine.pointer_attributes(arr.ctypes.data).type:  # pinned memory is read in due course
+            machine.get_current_stream().submit(partial(np.copyto, self._values, arr), "copies")
+            return
         machine.wait()  # a copy from pageable memory may wait for the stream
         self._values[...] = arr
 
@@ -135,6 +139,9 @@ class Array:
         key = key if isinstance(key, tuple) else (key,)
         if not any(item is ... for item in key):
             key = (*key, ...)  # one element is a view too
+        for item in key:
+            if isinstance(item, slice) and abs(item.step or 1) >= 2**63:
+                raise RefusedError("CuPy overflows on so large a step")
         arrays = [item for item in key if isinstance(item, Array | list)]
         masked = any(getattr(item, "dtype", None) == np.bool_ for item in arrays)
         name = "nonzero" if masked else "take" if arrays else "view"

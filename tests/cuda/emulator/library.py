@@ -45,10 +45,14 @@ class EmulatedCupy:
         alloc_pinned_memory=machine.alloc_pinned_memory,
         get_current_stream=machine.get_current_stream,
         using_allocator=lambda allocator: nullcontext(),  # a capture refuses allocations itself
+        driver=SimpleNamespace(ctxGetCurrent=machine.current_context),
         nvrtc=modules.Nvrtc(),
         runtime=SimpleNamespace(
             CUDARuntimeError=cupy.cuda.runtime.CUDARuntimeError,
             streamCaptureModeThreadLocal=cupy.cuda.runtime.streamCaptureModeThreadLocal,
+            getDevice=lambda: machine.Device().id,
+            setDevice=machine.set_device,
+            pointerGetAttributes=machine.pointer_attributes,
             getDeviceCount=lambda: 2,
             getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
         ),

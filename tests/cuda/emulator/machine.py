@@ -6,6 +6,7 @@ import weakref
 from collections import Counter, deque
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class RefusedError(BaseException):
 class _Current(threading.local):
     def __init__(self):
         self.devices, self.streams, self.capture = [0], [], None
+        self.has_context = True
 
 
 _current = _Current()
@@ -42,9 +44,29 @@ class Device:
 
     def __exit__(self, *error):
         _current.devices.pop()
+        set_device(_current.devices[-1])
 
     def synchronize(self):
         wait()
+
+
+contexts = set()
+"""The GPUs that have been made current, by choice or on leaving another. That creates a context."""
+
+
+def set_device(index):
+    _current.devices[-1], _current.has_context = index, True
+    contexts.add(index)
+
+
+def current_context():
+    return int(_current.has_context)
+
+
+def drop_context():
+    """Leave this thread as one that has not used CUDA yet."""
+    _current.devices[-1], _current.has_context = 0, False
+    contexts.clear()
 
 
 def require_current(index):
@@ -199,7 +221,17 @@ def counting():
 
 def alloc_pinned_memory(size):
     counts["pinned"] += 1
-    return np.full(size, 0xCD, np.uint8).data
+    memory = np.full(size, 0xCD, np.uint8)
+    _pinned[memory.ctypes.data] = memory
+    return memory.data
+
+
+_pinned = weakref.WeakValueDictionary()
+
+
+def pointer_attributes(ptr):
+    inside = (start <= ptr < start + memory.size for start, memory in _pinned.items())
+    return SimpleNamespace(type=int(any(inside)))
 
 
 class MemoryPointer:
@@ -208,6 +240,15 @@ class MemoryPointer:
 
     def __add__(self, offset):
         return MemoryPointer(self.ptr + offset, self._end, self.device_id)
+
+    def copy_from_device_async(self, src, size, stream=None):
+        require_current(self.device_id)
+        if self.ptr + size > self._end or src.ptr + size > src._end:
+            raise RefusedError("a copy runs past the end of its allocation")
+        if abs(self.ptr - src.ptr) < size:
+            raise RefusedError("a copy's source and target overlap")
+        refuse_in_capture("copy_from_device_async")
+        (stream or get_current_stream()).submit(partial(ctypes.memmove, self.ptr, src.ptr, size))
 
     def copy_from_host_async(self, mem, size, stream=None):
         require_current(self.device_id)

@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-_OURS = {"dualopt", "contextlib"}  # the second runs our generator-based context managers
+_OURS = {"dualopt", "contextlib", "numpy"}  # the others run our context managers and decorators
 
 
 def users_frame() -> tuple[FrameType, int]:
