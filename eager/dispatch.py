@@ -189,13 +189,13 @@ def _compute(op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], device: De
 def _compute_all(
     op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], device: Device
 ) -> tuple[Tensor, ...]:
-    assert op.forward is not None
     arrays = tuple(map(_array_of, inputs))
     specs = op.specs(arrays, attrs)
     if (views := op.views(device, [shape for shape, _ in specs], arrays, attrs)) is not None:
         return tuple([Tensor(view, device, inputs[0]._memory) for view in views])
     if op.random:
         attrs = {**attrs, "key": generator.current().keys(1)[0]}
+    assert op.forward is not None
     outs = tuple([device.empty(shape, dtype) for shape, dtype in specs])
     op.forward(device, outs, *arrays, **attrs)
     return tuple([Tensor(out, device) for out in outs])

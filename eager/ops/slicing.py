@@ -4,14 +4,15 @@ A *key* has one item for each axis: an integer, or a slice as `(start, stop, ste
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
+from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import Inferred, Op, each
-from dualopt.eager.ops.layout import unsqueeze
+from dualopt.eager.ops.creation import FULL
+from dualopt.eager.ops.layout import EXPAND, unsqueeze
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known, is_wildcard
 from dualopt.eager.tensor import Tensor
@@ -121,18 +122,45 @@ def stack(x: Sequence[Operand], axis: int = 0, name: str | None = None) -> Tenso
     return concat([unsqueeze(part, axis) for part in _parts(x)], axis)
 
 
-def _infer_section(x: Spec, *, key: Key, axis: int, sizes: Shape) -> Inferred:
+def _check_sizes(x: Spec, axis: int, sizes: Shape) -> None:
     if differ(sum(sizes), x.shape[axis]) or any(is_known(size) and size < 0 for size in sizes):
         raise ValueError(f"an axis of size {x.shape[axis]} cannot be cut into sizes {list(sizes)}")
+
+
+def _infer_section(x: Spec, *, key: Key, axis: int, sizes: Shape) -> Inferred:
+    _check_sizes(x, axis, sizes)
     return _infer_slice(x, key=key)
 
 
-# A slice that knows its siblings' sizes, so that a free axis is checked when a program runs.
-SECTION = Op(
-    "split",
-    _infer_section,
-    gradient=each(lambda g, out, x, key, **attrs: apply(UNSLICE, g, key=key, to=x._shape)),
-    view=lambda device, shape, x, key, **attrs: _part(x, key),
+# One section, which knows its siblings' sizes. Only saved programs still have it.
+Op("split", _infer_section, view=lambda device, shape, x, key, **attrs: _part(x, key))
+
+
+def _infer_sections(x: Spec, *, axis: int, sizes: Shape) -> list[Inferred]:
+    _check_sizes(x, as_axis(axis, len(x.shape)), sizes)
+    before, after = x.shape[:axis], x.shape[axis:][1:]
+    return [((*before, size if is_known(size) else None, *after), x.dtype) for size in sizes]
+
+
+def _sections(device: Device, shapes: Any, x: Array, *, axis: int, sizes: Shape) -> list[Array]:
+    whole = (slice(None),) * (axis % x.ndim)
+    return [x[(*whole, slice(*ends))] for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def _sections_gradient(
+    wanted: Any, grads: Sequence[Tensor | None], outs: Sequence[Tensor], x: Tensor, **attrs: Any
+) -> list[Tensor]:
+    def zeros(size: Dim) -> Tensor:
+        shape = (*x._shape[:axis], size, *x._shape[axis + 1 :])
+        return apply(EXPAND, apply(FULL, on=x._device, shape=(), dtype=x._dtype, value=0), to=shape)
+
+    axis = attrs["axis"]
+    sized = zip(grads, attrs["sizes"], strict=True)
+    return [apply(CONCAT, *(zeros(size) if g is None else g for g, size in sized), axis=axis)]
+
+
+SECTIONS = Op(
+    "sections", _infer_sections, view=_sections, several=True, gradients=_sections_gradient
 )
 
 
@@ -152,7 +180,4 @@ def split(
         sizes = tuple(total // pieces for _ in range(pieces))
     if not sizes:
         raise ValueError(f"split needs at least one section, got {num_or_sections!r}")
-    return [
-        apply(SECTION, x, key=_along(x, axis, start, stop), axis=axis, sizes=sizes)
-        for start, stop in pairwise(shapes.total(sizes[:k]) for k in range(len(sizes) + 1))
-    ]
+    return list(apply_all(SECTIONS, x, axis=axis, sizes=sizes))

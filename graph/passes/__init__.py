@@ -8,13 +8,14 @@ from dualopt.graph.passes.fold import fold_constants
 from dualopt.graph.passes.fuse import fuse_chains
 from dualopt.graph.passes.merge import merge_repeats
 from dualopt.graph.passes.prune import prune
+from dualopt.graph.passes.rejoin import rejoin_sections
 from dualopt.graph.passes.routine import Routine
 from dualopt.graph.passes.specialize import specialize
 from dualopt.graph.program import Program
 from dualopt.kernels.device import Device
 
 # Pruning comes again, for what was kept for its sizes alone, and before fusion counts readers.
-PASSES = (prune, merge_repeats, fold_constants, fuse_chains)
+PASSES = (rejoin_sections, prune, merge_repeats, fold_constants, fuse_chains)
 
 
 def optimize(
