@@ -51,6 +51,8 @@ class Op:
         writes: `(*inputs)` gives the tensors that the op changes. Such an op has no result, and
             its `out` is None.
         trains: Whether the op is left out of a program that is cloned for evaluation.
+        evaluated: `(**attrs)` gives the op and the attributes that such a program has in its place.
+            That op has the same inputs and results, but may save fewer.
         bind: Takes what `forward` takes, and returns the call that does it, with all that is the
             same from run to run already worked out. It neither reads nor writes its arrays, and
             takes other memory from `device.scratch`. `forward` defaults to making that call.
@@ -76,6 +78,7 @@ class Op:
     several: bool = False
     saves: int = 0
     gradients: Callable[..., Sequence[Tensor | None]] | None = None
+    evaluated: Callable[..., tuple[Op, dict[str, Any]]] | None = None
 
     def __post_init__(self) -> None:
         if self.forward is None and self.bind is not None:

@@ -172,6 +172,10 @@ class Program:
 
 
 def _in_evaluation(step: Instruction) -> Instruction:
+    if step.op.evaluated is not None:
+        op, attrs = step.op.evaluated(**step.attrs)
+        results = step.results[: len(step.results) - step.op.saves + op.saves]
+        return replace(step, op=op, attrs=attrs, results=results)
     if step.op is not WHEN_TRAINING:
         return step
     return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])

@@ -15,6 +15,7 @@ _PRODUCTS = frozenset({"matmul", "linear"})
 _WHITE = _PRODUCTS | {"conv2d"}
 _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
 _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
+_BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
     "elementwise_add": "add",
@@ -35,7 +36,7 @@ def half_dtype(dtype: DTypeLike) -> DType:
 
 
 def _castable() -> frozenset[str]:
-    return _WHITE | {name for name, op in OPS.items() if op.computes} - {"affine", _MASKED}
+    return _WHITE | {name for name, op in OPS.items() if op.computes} - _BY_OTHER_NAMES
 
 
 def _with_variants(names: frozenset[str]) -> frozenset[str]:

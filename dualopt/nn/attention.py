@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
+from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.ops.attention import ATTENTION, DROPPING_ATTENTION, check_mask
 from dualopt.eager.ops.creation import FULL, cast
 from dualopt.eager.ops.layout import expand, flatten, reshape_to, transpose, unsqueeze
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.normalizing import masked_softmax, softmax
-from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.ops.operands import as_float, as_tensor, promoted
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.ops.triangles import diagonals
 from dualopt.eager.tensor import Tensor
@@ -26,12 +28,7 @@ _HEADS_FIRST = (0, 2, 1, 3)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    sizes = zip(shapes.padded(mask._shape, 4), scores._shape, strict=False)
-    if mask.ndim > 4 or any(size != 1 and shapes.differ(size, wanted) for size, wanted in sizes):
-        raise ValueError(
-            f"a mask of shape {mask._shape} does not broadcast to [batch, heads, queries, keys], "
-            f"which is {scores._shape}"
-        )
+    check_mask(mask._shape, scores._shape)
     if mask._dtype in FLOATS:
         return scores + cast(mask, scores._dtype)
     return where(cast(mask, BOOL), scores, -math.inf)
@@ -48,14 +45,36 @@ def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None, *, causal: bo
     return softmax(scores) if mask is None else masked_softmax(scores)
 
 
-def _for_each_head(x: Tensor, heads: int, *, may_share: bool) -> Tensor:
-    """Return keys or values with their heads first, each repeated for the queries that share it."""
-    x, own = transpose(x, _HEADS_FIRST), x._shape[2]
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    """Return keys or values with each head repeated for the queries that share it."""
+    own = x._shape[2]
     if not shapes.differ(own, heads):
         return x
-    if not may_share or heads % own:
-        raise ValueError(f"queries with {heads} heads cannot attend to keys with {own}")
-    return flatten(expand(unsqueeze(x, 2), [-1, -1, heads // own, -1, -1]), 1, 2)
+    return flatten(expand(unsqueeze(x, 3), [-1, -1, -1, heads // own, -1]), 2, 3)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, p: float, *, causal: bool
+) -> Tensor:
+    """Return attention with dropout `p`. All are `[batch, length, heads, size]`."""
+    mask = None if mask is None else as_tensor(mask, q)
+    learned = mask is not None and mask._dtype in FLOATS and not mask.stop_gradient
+    if learned or shapes.differ(k._shape[2], v._shape[2]):
+        k, v = (_repeated(x, q._shape[2]) for x in (k, v))
+    if learned:  # its gradient is that of the scores, so they are all kept
+        q, k, v = (transpose(x, _HEADS_FIRST) for x in (q, k, v))
+        weights = dropout(_weights(q, k, mask, scale, causal=causal), p)
+        return transpose(matmul(weights, v), _HEADS_FIRST)
+    inputs = promoted(*cast_for("matmul", as_float(q), k, v))
+    with casting(None):
+        if mask is not None:
+            if mask.ndim > 4:
+                check_mask(mask._shape, (q._shape[0], q._shape[2], q._shape[1], k._shape[1]))
+            mask = cast(mask, inputs[0]._dtype if mask._dtype in FLOATS else BOOL)
+            inputs.append(reshape_to(mask, shapes.padded(mask._shape, 4)))
+        if p:
+            return apply_all(DROPPING_ATTENTION, *inputs, causal=causal, scale=scale, p=p)[0]
+        return apply_all(ATTENTION, *inputs, causal=causal, scale=scale)[0]
 
 
 @checked
@@ -92,9 +111,12 @@ def scaled_dot_product_attention(
     if any(x.ndim != 4 for x in (query, key, value)):
         found = ", ".join(str(x._shape) for x in (query, key, value))
         raise ValueError(f"attention takes tensors of [batch, length, heads, size], got {found}")
-    k, v = (_for_each_head(x, query._shape[2], may_share=enable_gqa) for x in (key, value))
-    weights = _weights(transpose(query, _HEADS_FIRST), k, attn_mask, scale, causal=is_causal)
-    return transpose(matmul(dropout(weights, dropout_p, training=training), v), _HEADS_FIRST)
+    heads = query._shape[2]
+    for own in (key._shape[2], value._shape[2]):
+        if shapes.differ(own, heads) and not (enable_gqa and own and heads % own == 0):
+            raise ValueError(f"queries with {heads} heads cannot attend to keys with {own}")
+    p = float(fraction("dropout_p", dropout_p)) * bool(training)
+    return _attend(query, key, value, attn_mask, scale, p, causal=bool(is_causal))
 
 
 class MultiHeadAttention(Layer):
@@ -187,8 +209,14 @@ class MultiHeadAttention(Layer):
             k, v = self.compute_kv(query if key is None else key, query if value is None else value)
             if cache is not None:
                 k, v = cache = self.Cache(concat([cache.k, k], 2), concat([cache.v, v], 2))
-        weights = _weights(q, k, attn_mask, None, causal=False)
-        weights = dropout(weights, self.dropout, training=self.training)
-        output = self.out_proj(flatten(transpose(matmul(weights, v), _HEADS_FIRST), 2))
-        extras = [weights] * bool(self.need_weights) + [cache] * (cache is not None)
+        extras: list[Any] = [] if cache is None else [cache]
+        if self.need_weights:
+            weights = _weights(q, k, attn_mask, None, causal=False)
+            extras.insert(0, weights := dropout(weights, self.dropout, training=self.training))
+            attended = transpose(matmul(weights, v), _HEADS_FIRST)
+        else:
+            q, k, v = (transpose(x, _HEADS_FIRST) for x in (q, k, v))
+            p = float(fraction("dropout", self.dropout)) * bool(self.training)
+            attended = _attend(q, k, v, attn_mask, None, p, causal=False)
+        output = self.out_proj(flatten(attended, 2))
         return (output, *extras) if extras else output

@@ -27,6 +27,7 @@ FORMS = {
     **_rows("transpose", 1, "perm"),
     **_rows("slice", 1, "key"),
     **_rows("split", 1, "key axis sizes"),
+    **_rows("sections", 1, "axis sizes"),
     **_rows("sum mean max min all any argmax argmin first_max", 1, "axes keepdim"),
     **_rows("softmax log_softmax masked_softmax", 1, "axis"),
     **_rows("one_hot", 1, "classes"),
@@ -43,4 +44,5 @@ FORMS = {
     **_rows("guarded_write", 2),
     **_rows("where affine", 3),
     **_rows("layer_norm", 3, "epsilon"),
+    **_rows("attention", 3, "causal scale", most=4),
 }

@@ -77,7 +77,8 @@ def test_every_op_survives_the_round_trip(case, tmp_path):
 def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
     unsaved = {name for name, op in OPS.items() if not op.trains and not name.endswith("_grad")}
     assert unsaved - set(FORMS) == {
-        *("sum_to", "untake", "unslice", "fold", "when_training", "fused", "transfer")
+        "attention_with_dropout",
+        *("sum_to", "untake", "unslice", "fold", "when_training", "fused", "transfer"),
     }
     assert set(FORMS) <= set(OPS)
 

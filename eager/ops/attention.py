@@ -1,0 +1,155 @@
+"""Attention as one op on `[batch, length, heads, size]`, which never stores all its scores."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dualopt.eager import shapes
+from dualopt.eager.dispatch import apply_all
+from dualopt.eager.op import Inferred, Op
+from dualopt.eager.ops.layout import sum_to
+from dualopt.eager.ops.slicing import SECTIONS
+from dualopt.eager.shapes import Shape, Spec, differ, is_known
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.attention import cudnn, tiles
+from dualopt.kernels.attention.problem import Attention, same
+from dualopt.kernels.calls import Call, in_turn
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, compute_dtype
+from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import bind_pointwise
+
+_HEADS = 2
+
+
+def check_mask(mask: Shape, scores: Shape) -> None:
+    """Raise unless a mask broadcasts to the scores."""
+    sizes = zip(shapes.padded(mask, 4), scores, strict=False)
+    if len(mask) > 4 or any(size != 1 and differ(size, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"a mask of shape {mask} does not broadcast to [batch, heads, queries, keys], "
+            f"which is {scores}"
+        )
+
+
+def _infer(
+    q: Spec, k: Spec, v: Spec, *masks: Spec, causal: bool, scale: float | None
+) -> list[Inferred]:
+    if any(len(x.shape) != 4 for x in (q, k, v, *masks)):
+        raise ValueError(f"each input must have 4 axes, got {[x.shape for x in (q, k, v, *masks)]}")
+    dtypes = [x.dtype for x in (q, k, v, *(mask for mask in masks if mask.dtype != BOOL))]
+    if q.dtype not in FLOATS or len(set(dtypes)) > 1:
+        raise ValueError(f"inputs must be floats of one dtype, got {[d.name for d in dtypes]}")
+    (_, queries, heads, size), (_, keys, shared, _) = q.shape, k.shape
+    if differ(size, k.shape[3]) or differ(keys, v.shape[1]) or differ(shared, v.shape[2]):
+        raise ValueError(
+            f"queries of shape {q.shape}, keys of {k.shape} and values of {v.shape} do not fit "
+            "[batch, length, heads, size]: keys have the queries' size and the values' length"
+        )
+    if is_known(heads, shared) and (heads % shared if shared else heads):
+        raise ValueError(f"queries with {heads} heads cannot attend to keys with {shared}")
+    (batch,) = shapes.broadcast(q.shape[:1], k.shape[:1], v.shape[:1])
+    for mask in masks:
+        check_mask(mask.shape, (batch, heads, queries, keys))
+    statistics = (batch, heads, queries, 1), compute_dtype(q.dtype)
+    return [((batch, queries, heads, v.shape[3]), q.dtype), statistics]
+
+
+def _problem(
+    saved: Sequence[Array],
+    inputs: Sequence[Array],
+    *,
+    causal: bool,
+    scale: float | None,
+    p: float = 0.0,
+) -> Attention:
+    (out, statistics, seed), (q, k, v, mask) = (*saved, None)[:3], (*inputs, None)[:4]
+    scale = 1 / math.sqrt(inputs[0].shape[3]) if scale is None else float(scale)
+    return Attention(q, k, v, out, statistics, mask, seed, bool(causal), scale, p)
+
+
+def _zeros(device: Device, arrays: Sequence[Array]) -> Call:
+    return in_turn(*(bind_pointwise(device, same, array, 0.0) for array in arrays))
+
+
+def _bind(device: Device, outs: Sequence[Array], *inputs: Array, **attrs: Any) -> Call:
+    problem = _problem(outs, inputs, **attrs)
+    if not (problem.out.size and problem.keys):
+        return _zeros(device, outs[:2])
+    return cudnn.bind_forward(device, problem) or tiles.bind_forward(device, problem)
+
+
+def _bind_dropping(
+    device: Device, outs: Sequence[Array], *inputs: Array, key: int | Array, **attrs: Any
+) -> Call:
+    keep_seed = bind_pointwise(device, same, outs[2], key)
+    return in_turn(keep_seed, _bind(device, outs, *inputs, **attrs))
+
+
+def _infer_gradients(
+    dout: Spec, q: Spec, k: Spec, v: Spec, *rest: Spec, packed: bool, **attrs: Any
+) -> list[Inferred]:
+    if packed:
+        heads = [x.shape[_HEADS] for x in (q, k, v)]
+        return [((*q.shape[:2], sum(heads) if is_known(*heads) else None, q.shape[3]), q.dtype)]
+    return [((dout.shape[0], *x.shape[1:]), x.dtype) for x in (q, k, v)]
+
+
+def _bind_gradients(
+    device: Device, outs: Sequence[Array], dout: Array, *given: Array, packed: bool, **attrs: Any
+) -> Call:
+    """`given` has the forward op's inputs, and then its results."""
+    count = len(given) - (3 if "p" in attrs else 2)
+    problem = _problem(given[count:], given[:count], **attrs)
+    if not (dout.size and problem.keys):
+        return _zeros(device, outs)
+    if packed:
+        sizes = tuple([x.shape[_HEADS] for x in given[:3]])
+        outs = SECTIONS.views(device, [], outs, {"axis": _HEADS, "sizes": sizes}) or ()
+    arguments = (device, problem, dout, *outs)
+    return cudnn.bind_backward(*arguments) or tiles.bind_backward(*arguments)
+
+
+_GRADIENTS = Op("attention_grad", _infer_gradients, bind=_bind_gradients, several=True)
+
+
+def _are_sections(inputs: Sequence[Tensor]) -> bool:
+    """Return whether one tensor was split into these along its heads."""
+    wholes = [
+        origin.inputs[0]
+        for origin in (x._origin for x in inputs)
+        if origin and origin.op is SECTIONS and origin.inputs and origin.attrs["axis"] == _HEADS
+    ]
+    return len(wholes) == len(inputs) and all(whole is wholes[0] for whole in wholes)
+
+
+def _gradients(
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    outs: Sequence[Tensor],
+    *inputs: Tensor,
+    **attrs: Any,
+) -> list[Tensor | None]:
+    """The gradients of a packed projection's parts are packed alike: a plan need not join them."""
+    assert not any(wanted[3:]), "a mask has no gradient here"
+    packed = _are_sections(inputs[:3])
+    found = apply_all(_GRADIENTS, grads[0], *inputs, *outs, on=None, packed=packed, **attrs)
+    if packed:
+        sizes = tuple([x._shape[_HEADS] for x in inputs[:3]])
+        return [*apply_all(SECTIONS, found[0], axis=_HEADS, sizes=sizes), None][: len(inputs)]
+    return [*(sum_to(g, x._shape) for g, x in zip(found, inputs, strict=False)), None][
+        : len(inputs)
+    ]
+
+
+ATTENTION = Op("attention", _infer, bind=_bind, several=True, saves=1, gradients=_gradients)
+DROPPING_ATTENTION = Op(
+    "attention_with_dropout",
+    lambda *inputs, p, **attrs: [*_infer(*inputs, **attrs), ((), INT64)],
+    bind=_bind_dropping,
+    random=True,
+    several=True,
+    saves=2,
+    gradients=_gradients,
+    evaluated=lambda p, **attrs: (ATTENTION, attrs),
+)

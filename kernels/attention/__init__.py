@@ -1,0 +1,1 @@
+"""Scaled dot-product attention and its gradient, by cuDNN or in tiles."""
