@@ -2,14 +2,16 @@
 
 import multiprocessing
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+import dualopt
 from benchmarks.tables import Row, Table
 from benchmarks.with_dualopt import Update
 from benchmarks.workloads import Workload
@@ -56,7 +58,30 @@ def _row(workload: Workload) -> Row:
     return [workload, *(f"{count / 1e6:.1f}" for count in (state, peak, peak - state))]
 
 
+def _attention_peak(tokens: int) -> int:
+    def attend(length: int) -> None:
+        qkv = [dualopt.randn([1, length, 4, 64]) for _ in range(3)]
+        for x in qkv:
+            x.stop_gradient = False
+        dualopt.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True).sum().backward()
+
+    attend(256)  # loads the compiler
+    reset_peak()
+    before = resident("VmRSS")
+    attend(tokens)
+    return resident("VmHWM") - before
+
+
+def _attention_rows() -> Iterator[Row]:
+    peak = f"{in_new_process(_attention_peak, 4096) / 1e6:.1f}"
+    yield ["attention, 4,096 tokens, 4 heads of 64", "0.0", peak, peak]
+
+
 def table(workloads: Sequence[Workload]) -> Table:
-    """Measure the state, and the most that the first three steps add to the process."""
+    """Measure the state, and the most that the first three steps add to the process.
+
+    The last row is one forward and backward pass of causal attention, with its inputs.
+    """
     header = "workload | state | peak growth | beyond the state"
-    return Table("Peak memory of the first three steps, MB", header, map(_row, workloads))
+    rows = chain(map(_row, workloads), _attention_rows())
+    return Table("Peak memory of the first three steps, MB", header, rows)

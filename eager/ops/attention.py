@@ -106,8 +106,8 @@ def _bind_gradients(
     if packed:
         sizes = tuple([x.shape[_HEADS] for x in given[:3]])
         outs = SECTIONS.views(device, [], outs, {"axis": _HEADS, "sizes": sizes}) or ()
-    arguments = (device, problem, dout, *outs)
-    return cudnn.bind_backward(*arguments) or tiles.bind_backward(*arguments)
+    call = cudnn.bind_backward(device, problem, dout, *outs)
+    return call or tiles.bind_backward(device, problem, dout, *outs)
 
 
 _GRADIENTS = Op("attention_grad", _infer_gradients, bind=_bind_gradients, several=True)

@@ -8,14 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
-
 from dualopt.kernels.attention.problem import Attention, Block, part, same
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.cuda.cudnn import ALIGNMENT, Graph, Layout, find_graph, is_usable
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, DType
+from dualopt.kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, INT64, UINT64, DType
 from dualopt.kernels.ir.reductions import line_max
 from dualopt.kernels.ir.trace import Value, index, maximum, typed, where
 from dualopt.kernels.launch import Array
@@ -26,7 +24,8 @@ MOST_SCORES = 1 << 27
 """In one call. The repeatable backward pass needs two bytes of workspace for each."""
 
 _FEWEST_QUERIES = 16  # decoding has a new form at each token, and a graph takes long to build
-_LOWEST_BIAS = -(2.0**24)  # it hides a key, and the softmax's arithmetic stays finite
+# It hides a key, and the softmax's arithmetic stays finite.
+_LOWEST_BIAS = {FLOAT16: -65504.0, BFLOAT16: -(2.0**24)}
 _LARGEST_OFFSET = 64
 _WORD = Layout(INT64, (1, 1, 1, 1), (1, 1, 1, 1))
 
@@ -197,7 +196,7 @@ class _Binding:
             last: Any = problem.keys
             if problem.causal:
                 last = self._run(index, new((problem.queries, 1), INT64))
-            lowest = max(float(ml_dtypes.finfo(problem.q.dtype).min), _LOWEST_BIAS)
+            lowest = _LOWEST_BIAS[problem.q.dtype]
             bias = self._run(_bias, new(shape, problem.q.dtype), mask, last, lowest, along=3)
             sees = self._run(_sees_any, new((*shape[:3], 1), BOOL), bias, mask, last, along=3)
             extras, sees = [bias], sees.swapaxes(1, 2)
