@@ -34,7 +34,7 @@ class Limits(NamedTuple):
     queries: int
 
 
-ON_HOST, ON_GPU = Limits(1 << 20, 128), Limits(1 << 25, 512)
+ON_HOST, ON_GPU = Limits(1 << 18, 64), Limits(1 << 25, 512)
 _FEWEST_ROWS = 32  # below this, reading the keys would outweigh multiplying them
 _LINE = 4  # a tile is [examples, heads of keys, queries, group, keys or size]
 
