@@ -111,7 +111,7 @@ def test_gradients_of_repeated_indices_add_up_in_the_order_of_the_indices(width)
 def test_a_bad_index_is_refused_and_writes_nothing(key, error, message):
     x = do.zeros([2, 3])
     with pytest.raises(error, match=message):
-        x[key]
+        x[key].numpy()  # a GPU raises when the host waits
     with pytest.raises(error, match=message):
         x[key] = 1
     assert not x.numpy().any()
