@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from dualopt.eager.shapes import Shape
-from dualopt.kernels.calls import NOTHING, Call, in_turn
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.copies import as_bits, bind_fill, bind_into, dense, runs_on_host_now
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import INT64, compute_dtype
@@ -49,7 +49,7 @@ def bind_rows(device: Device, out: Array, x: Array, *indices: Array) -> Call:
         return bind_fill(device, out, 0)
     if runs_on_host_now(device):
         return partial(_take_now, out, x, indices)
-    leading, copy = len(indices), NOTHING
+    leading, copy = len(indices), in_turn()
     if x.ndim == leading:
         return bind_pointwise(device, _looked_up, as_bits(out), Whole(as_bits(x)), *indices)
     along = out.ndim - (x.ndim - leading)
