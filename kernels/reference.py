@@ -121,17 +121,23 @@ class _Entry:
 
 
 class _Line(_Entry):
-    """One line of a line kernel. Element values have the shape (length,)."""
+    """One line of a line kernel, or one bundle. Element values have the shape (length,)."""
+
+    kernel: LineKernel
 
     def __init__(self, kernel: LineKernel, words: Words, number: int) -> None:
         super().__init__(kernel, words)
-        self.number, self.length = np.int64(number), kernel.length
+        self.number, self.row = np.int64(number), np.int64(0)
+        self.length = kernel.length
 
     def run(self) -> None:
-        for n in self.kernel.nodes:
-            self.values[n] = self.evaluate(n)
-        for store in self.kernel.stores:
-            self.memory(store.target)[...] = self.values[store.value]
+        bundle = self.kernel.bundle
+        while self.row == 0 or (bundle and self.row < self.values[bundle[1]]):
+            for n in self.kernel.nodes:
+                self.values[n] = self.evaluate(n)
+            for store in self.kernel.stores:
+                self.memory(store.target)[...] = self.values[store.value]
+            self.row += 1
 
     def memory(self, n: Node) -> Array:
         first = self.array(n, int(self.values[n.args[0]]), 1)
@@ -144,8 +150,8 @@ class _Line(_Entry):
         return np.arange(int(self.values[self.length]))
 
     def evaluate(self, n: Node) -> Any:
-        if n.op == "line":
-            return self.number
+        if n.op in ("line", "row"):
+            return self.number if n.op == "line" else self.row
         if n.op == "at":
             return self.memory(n).copy()
         if n.op == "gather":
@@ -154,7 +160,7 @@ class _Line(_Entry):
             )
         if n.op not in FOLDS:
             return super().evaluate(n)
-        join = np.add if n.op == "block_sum" else lambda a, b: np.where(a < b, b, a)
+        join = _FUNCTIONS[n.op] if n.op != "block_max" else lambda a, b: np.where(a < b, b, a)
         terms = np.broadcast_to(self.values[n.args[0]], self.positions().shape)
         partials = np.full(PARTIALS, fold_identity(n).number)
         for start in range(0, terms.size, PARTIALS):

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each, like_input, widened
+from dualopt.eager.op import Inferred, Op, each, like_input
 from dualopt.eager.shapes import (
     Axes,
     Shape,
@@ -23,8 +22,8 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.copies import bind_copy
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.launch import Array
+from dualopt.kernels.reducing import bind_reduction, unchanged
 
 
 def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:
@@ -195,18 +194,9 @@ def expand(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
 
 
 def _bind_sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
-    if x.shape[1:] == to and x.dtype not in HALVES:  # a bias
-        return partial(x.sum, 0, None, out)
     kept = shapes.padded(to, x.ndim)
-    axes = tuple([axis for axis, dim in enumerate(kept) if dim != x.shape[axis]])
-    if x.dtype in HALVES:
-        return partial(_sum_widely, device, out.reshape(kept), x, axes=axes)
-    return partial(x.sum, axis=axes, keepdims=True, out=out.reshape(kept))
-
-
-@widened
-def _sum_widely(device: Device, out: Array, x: Array, *, axes: tuple[int, ...]) -> None:
-    x.sum(axis=axes, keepdims=True, out=out)
+    axes = [axis for axis, dim in enumerate(kept) if dim != x.shape[axis]]
+    return bind_reduction(device, unchanged, out, x, axes=axes)
 
 
 SUM_TO = Op(

@@ -1,13 +1,17 @@
 """Ops that reduce axes."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Forward, Inferred, Op, each, widened
+from dualopt.eager.op import Bind, Inferred, Op, each
 from dualopt.eager.ops.arithmetic import divide, equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
@@ -16,9 +20,26 @@ from dualopt.eager.ops.pointwise import exp, isfinite, log, sqrt
 from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, DTypeLike, as_dtype
+from dualopt.kernels.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    DTypeLike,
+    as_dtype,
+)
+from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.reductions import line_fold
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
+from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.kernels.reducing import bind_reduction, unchanged
 
 _Axes = tuple[int, ...]
 
@@ -39,12 +60,48 @@ def _infer_extreme(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
     return _infer(x, axes=axes, keepdim=keepdim)
 
 
-def _method(name: str) -> Forward:
-    @widened
-    def forward(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
-        getattr(x, name)(axis=axes, keepdims=keepdim, out=out)
+def _summand(x: Value) -> Value:
+    """Integers add up as unsigned ones, which wrap around on every device."""
+    return x if x.dtype.kind == "f" else x.astype(UINT64)
 
-    return forward
+
+def _bind_sum(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
+    return bind_reduction(device, _summand, out, x, axes=axes)
+
+
+def _bind_mean(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
+    count = math.prod([x.shape[axis] for axis in axes])
+    return bind_reduction(
+        device, unchanged, out, x, axes=axes, finish=operator.truediv, finish_inputs=[count]
+    )
+
+
+def _mirrored(bits: Value) -> Value:
+    """Turn a float's bits, as a signed integer, into one that sorts as the float does, or back."""
+    return trace.where(bits < 0, np.iinfo(bits.dtype).max - bits, bits)
+
+
+def _rank(fold: str, x: Value) -> Value:
+    """Return an integer that sorts as `x` does, in which NaN is the most extreme value."""
+    if x.dtype.kind != "f":
+        return x.astype(UINT8) if x.dtype == BOOL else x
+    rank = _mirrored(x.view(INT32 if x.dtype == FLOAT32 else INT64))
+    return trace.where(trace.isnan(x), getattr(np.iinfo(rank.dtype), fold), rank)
+
+
+def _ranked(rank: Value) -> Value:
+    value = _mirrored(rank).view(FLOAT32 if rank.dtype == INT32 else FLOAT64)
+    return trace.where(trace.isnan(value), math.nan, value)
+
+
+def _bind_extreme(fold: str) -> Bind:
+    formula = partial(_rank, fold)
+
+    def bind(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
+        finish = _ranked if x.dtype in FLOATS else None
+        return bind_reduction(device, formula, out, x, axes=axes, fold=fold, finish=finish)
+
+    return bind
 
 
 def _with_axes(reduced: Tensor, x: Tensor, axes: _Axes) -> Tensor:
@@ -60,22 +117,16 @@ def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, keepdim
     return where(hits, _with_axes(g, x, axes) / sum(hits, axes, keepdim=True), 0)
 
 
-@widened
-def _mean(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
-    x.sum(axis=axes, keepdims=keepdim, out=out)
-    out /= out.dtype.type(math.prod([x.shape[axis] for axis in axes]))
-
-
 def _count(x: Tensor, axes: _Axes) -> Any:
     return shapes.count([x._shape[axis] for axis in axes])
 
 
-SUM = Op("sum", _infer, _method("sum"), each(_spread))
+SUM = Op("sum", _infer, gradient=each(_spread), bind=_bind_sum)
 MEAN = Op(
     "mean",
     _infer,
-    _mean,
-    each(lambda g, out, x, **attrs: _spread(g / _count(x, attrs["axes"]), out, x, **attrs)),
+    gradient=each(lambda g, out, x, **at: _spread(g / _count(x, at["axes"]), out, x, **at)),
+    bind=_bind_mean,
 )
 
 
@@ -114,25 +165,36 @@ def _reduction(op: Op, doc: str, dtype: DTypeLike | None = None) -> Callable[...
     return checked(function)
 
 
-MAX = Op("max", _infer_extreme, _method("max"), each(_share_among_ties))
+MAX = Op("max", _infer_extreme, gradient=each(_share_among_ties), bind=_bind_extreme("max"))
 max = _reduction(
     MAX,
     "Return the largest element over the given axes. Ties share the gradient.",
 )
 min = _reduction(
-    Op("min", _infer_extreme, _method("min"), each(_share_among_ties)),
+    Op("min", _infer_extreme, gradient=each(_share_among_ties), bind=_bind_extreme("min")),
     "Return the smallest element over the given axes. Ties share the gradient.",
 )
-all = _reduction(Op("all", _infer, _method("all")), "Return whether all are non-zero.", BOOL)
-any = _reduction(Op("any", _infer, _method("any")), "Return whether any is non-zero.", BOOL)
+all = _reduction(
+    Op("all", _infer, bind=_bind_extreme("min")), "Return whether all are non-zero.", BOOL
+)
+any = _reduction(
+    Op("any", _infer, bind=_bind_extreme("max")), "Return whether any is non-zero.", BOOL
+)
 
 
 def _position(which: str) -> Callable[..., Tensor]:
-    @widened
-    def forward(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> None:
-        getattr(x, which)(axis=axes[0], keepdims=keepdim, out=out)
+    fold = which.removeprefix("arg")
 
-    op = Op(which, lambda x, **attrs: (_infer_extreme(x, **attrs)[0], INT64), forward)
+    def formula(x: Value) -> Value:
+        rank = _rank(fold, x + 0.0 if x.dtype.kind == "f" else x)  # the zeros tie
+        hits = rank == line_fold(fold, rank)
+        return line_fold("min", trace.where(hits, trace.index(), np.iinfo(INT64).max))
+
+    def bind(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
+        column = out.reshape(_reduced(x.shape, axes, keepdim=True))
+        return bind_pointwise(device, formula, column, x, along=axes[0])
+
+    op = Op(which, lambda x, **attrs: (_infer_extreme(x, **attrs)[0], INT64), bind=bind)
 
     def function(
         x: Tensor,

@@ -1,6 +1,7 @@
 """Conversions between float32 and the bits of a float16 or bfloat16, rounding to nearest even."""
 
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT32, UINT16, UINT32, DType
+from dualopt.kernels.ir.native import for_gpu
 from dualopt.kernels.ir.nodes import node
 from dualopt.kernels.ir.trace import Value, isnan, where
 
@@ -21,6 +22,8 @@ def _carried(x: Value) -> Value:
 def narrow(x: Value, dtype: DType) -> Value:
     """Round a float32 to a half-precision `dtype`, and return its bits."""
     if dtype == BFLOAT16:
+        if for_gpu.get():
+            return where(isnan(x), 0x7FC0, Value(node("to_bfloat", UINT16, x.node)))
         return where(isnan(x), 0x7FC0, _carried(x) >> 16).astype(UINT16)
     return Value(node("to_half", UINT16, x.node))
 

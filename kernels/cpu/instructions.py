@@ -77,7 +77,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def combine(self, fold: Node, a: Any, b: Any) -> Any:
         """Emit one step of a block's fold."""
         if fold.op == "block_sum":
-            return self.fadd(a, b)
+            return self.fadd(a, b) if fold.dtype.kind == "f" else self.add(a, b)
         smaller = self.compare("lt", fold.dtype, a, b)
         return self.select(smaller, *((a, b) if fold.op == "block_min" else (b, a)))
 

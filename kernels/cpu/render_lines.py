@@ -38,6 +38,8 @@ class _LineFunction(Function):
     def scalar(self, n: Node, position: Any) -> Any:
         if n.op == "line":
             return position
+        if n.op == "row":
+            return self.row
         if n.op == "at":
             return self.b.read(self.address(n, position), n.dtype)
         if n.op in FOLDS:
@@ -45,6 +47,14 @@ class _LineFunction(Function):
         return super().scalar(n, position)
 
     def emit_block(self, block: Any) -> None:
+        self.emit_scalars(list(self.kernel.leading), block)
+        if self.kernel.bundle is None:
+            self.emit_line(block)
+            return
+        with self.b.loop(I64(0), self.scalars[self.kernel.bundle[1]], name="row") as self.row:
+            self.emit_line(block)
+
+    def emit_line(self, block: Any) -> None:
         self.partials: dict[Node, Any] = {}
         native = self.lanes
         for sweep in self.kernel.sweeps:

@@ -17,8 +17,8 @@ from dualopt.kernels.cuda.modules import Loader
 from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.cuda.products import Products
 from dualopt.kernels.cuda.range_checks import RangeChecks
-from dualopt.kernels.cuda.render import THREADS, render, shipped_source
-from dualopt.kernels.cuda.render_lines import LINES_PER_BLOCK, render_lines
+from dualopt.kernels.cuda.render import render, shipped_source
+from dualopt.kernels.cuda.render_lines import Teams, render_lines
 from dualopt.kernels.cuda.runner import CudaRunner
 from dualopt.kernels.device import CUDAPlace, Device, HostArray, LineLauncher, Mirror
 from dualopt.kernels.dtypes import INT64, DType
@@ -54,7 +54,7 @@ def _copy_within(target: Array, source: Array) -> None:
 class CudaDevice(Device):
     """One GPU. Get it with `gpu`."""
 
-    alignment, span = 512, 256
+    alignment, span = 512, 1024
     library_limit = 0  # CuPy's own kernels flush subnormal numbers to zero
 
     def __init__(self, index: int) -> None:
@@ -67,7 +67,7 @@ class CudaDevice(Device):
         load, kept = Loader(self.xp, self.architecture).load, lru_cache(maxsize=_MOST_KEPT)
         self._function = kept(load)
         self._kernel = kept(lambda kernel: load(render(kernel), kernel.symbol))
-        self._line_kernel = kept(lambda kernel: load(render_lines(kernel), kernel.symbol))
+        self._line_kernel = kept(lambda k, held: load(render_lines(k, held), k.symbol))
 
     def active(self) -> AbstractContextManager[Any]:
         if not self._context():
@@ -158,10 +158,13 @@ class CudaDevice(Device):
     def line_launcher(self, kernel: LineKernel, lines: int, width: int) -> LineLauncher:
         if not lines:  # CuPy would turn a grid of 0 into 1
             return lambda *words: NOTHING
+        teams = Teams.of(kernel, lines, width)
         with self.active():
-            function = self._line_kernel(kernel)
-        launch = partial(function, (-(-lines // LINES_PER_BLOCK),), (THREADS,))
-        return lambda *words: Joinable(launch, tuple(np.array((lines, *words), np.int64)))
+            function = self._line_kernel(kernel, teams.held)
+        launch = partial(function, (teams.blocks,), (teams.threads,))
+        return lambda *words: Joinable(
+            launch, tuple(np.array((lines, teams.size, *words), np.int64))
+        )
 
     @cached_property
     def products(self) -> Products:

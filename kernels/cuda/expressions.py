@@ -21,7 +21,7 @@ _INFIX = {
     "shl": "<<",
     "shr": ">>",
 }
-_CALLS = {"from_half": "from_half", "to_half": "to_half", "powi": "square_and_multiply"}
+_CALLS = {"powi": "square_and_multiply"}
 
 
 def type_name(dtype: DType) -> str:
@@ -57,10 +57,12 @@ def expression(n: Node, args: list[str]) -> str:
         case "abs" | "sqrt":
             function = "fabs" if n.op == "abs" else "sqrt"
             return f"{function}{'f' if n.dtype == FLOAT32 else ''}({args[0]})"
+        case "library":
+            return f"{n.attr}{'f' if n.dtype == FLOAT32 else ''}({', '.join(args)})"
         case "add" | "sub" | "mul" if n.dtype.kind == "i" or n.dtype.itemsize < 4:
             # Only unsigned arithmetic is sure to wrap around, as the other renderings do.
             return f"{result}(u64({args[0]}) {_INFIX[n.op]} u64({args[1]}))"
         case op if op in _INFIX:
             return f"{args[0]} {_INFIX[op]} {args[1]}"
         case op:
-            return f"{_CALLS[op]}({', '.join(args)})"
+            return f"{_CALLS.get(op, op)}({', '.join(args)})"

@@ -127,13 +127,3 @@ template <int RUN, typename Op, typename T> HELPER T fold(T (&x)[8], int lane) {
   }
   return x[0];
 }
-
-// Fold one value of each lane in halves. Every lane gets the result.
-template <typename Op, typename T> HELPER T fold_lanes(T own, int lane) {
-#pragma unroll
-  for (int apart = 16; apart != 0; apart /= 2) {
-    const T other = (T)__shfl_xor_sync(0xffffffffu, own, apart);
-    own = (lane & apart) != 0 ? Op::of(other, own) : Op::of(own, other);
-  }
-  return own;
-}

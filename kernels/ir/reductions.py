@@ -45,6 +45,18 @@ def line_max(x: Value) -> Value:
     return Value(node("block_max", x.dtype, x.node, level=Level.BLOCK))
 
 
+def line_fold(kind: str, x: Value) -> Value:
+    """Return the "sum", "min" or "max" along a line. Only floats and unsigned integers add up."""
+    return Value(node(f"block_{kind}", x.dtype, x.node, level=Level.BLOCK))
+
+
+def combined(kind: str, a: Value, b: Value) -> Value:
+    """Return one step of `line_fold`."""
+    if kind == "sum":
+        return a + b
+    return where(a < b, a, b) if kind == "min" else where(a < b, b, a)
+
+
 def total(x: Operand) -> Value:
     """Return the sum of `x` over the whole tensor, in float64."""
     return Value(node("tensor_sum", FLOAT64, typed(x, FLOAT64).node, level=Level.TENSOR))

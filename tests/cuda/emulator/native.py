@@ -35,7 +35,7 @@ def _library(kind, text, *options, mode=ctypes.DEFAULT_MODE):
         environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder, "built.so")
-            command = [*_COMMON, *options, "-x", "c++", "-", "-lgcc", "-o", built]
+            command = [*_COMMON, *options, "-x", "c++", "-", "-lgcc", "-lm", "-o", built]
             subprocess.run(command, input=text, text=True, check=True, env=environment)
             return built.read_bytes()
 

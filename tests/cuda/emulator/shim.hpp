@@ -3,6 +3,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __shared__ static
 #define memcpy __builtin_memcpy
 #define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
@@ -12,6 +13,7 @@
 struct Index { unsigned x; };
 extern "C" Index threadIdx, blockIdx, blockDim;
 extern "C" unsigned long long warp_exchange(unsigned long long given, int apart);
+extern "C" void __syncthreads();
 
 inline void __syncwarp() { warp_exchange(0, 0); }
 
@@ -27,6 +29,14 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int apart) {
 inline void* __cvta_global_to_generic(unsigned long long address) { return (void*)address; }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+inline float quick_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+
+#define LIBRARY(name) extern "C" double name(double); extern "C" float name##f(float);
+LIBRARY(sin) LIBRARY(cos) LIBRARY(tanh) LIBRARY(exp) LIBRARY(expm1) LIBRARY(log) LIBRARY(log1p)
+LIBRARY(erfc) LIBRARY(floor) LIBRARY(ceil) LIBRARY(rint)
+extern "C" double pow(double, double), fmod(double, double);
+extern "C" float powf(float, float), fmodf(float, float);
 
 template <typename... Parameters> void call_kernel(void (*kernel)(Parameters...), void** values) {
   struct InOrder {  // braces, unlike a call, evaluate from left to right
