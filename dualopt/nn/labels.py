@@ -1,5 +1,6 @@
 """Ops on integer class labels. Each checks the labels when it runs, so in both modes."""
 
+from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
@@ -10,9 +11,9 @@ from dualopt.eager.ops.normalizing import softmax_of
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import Dim, Spec, as_int, differ
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.calls import Call
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.reductions import line_max, line_sum
 from dualopt.kernels.ir.trace import Value, index, maximum, where
@@ -30,28 +31,17 @@ def as_labels(label: Any, beside: Tensor | None = None) -> Tensor:
     return tensor
 
 
-def _check_range(label: Array, classes: int, ignore_index: int | None) -> None:
-    wide = label.astype(INT64, copy=False)
-    bad = (wide < 0) | (wide >= classes)
-    if (bad := bad if ignore_index is None else bad & (wide != ignore_index)).any():
-        spared = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
-        raise ValueError(
-            f"with {classes} classes, a label must be in [0, {classes}){spared}, "
-            f"got {int(wide[bad][0])}"
-        )
+def _bad_label(classes: int, ignore_index: int | None, label: int) -> ValueError:
+    spared = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
+    return ValueError(
+        f"with {classes} classes, a label must be in [0, {classes}){spared}, got {label}"
+    )
 
 
-def _checked(call: Call, label: Array, classes: int, ignore_index: int | None) -> Call:
-    # As unsigned, a negative label is huge, so one pass clears the usual case.
-    quick = label.size and label.dtype == INT64 and label.flags.c_contiguous
-    unsigned = label.reshape(-1).view(UINT64) if quick else None
-
-    def run() -> None:
-        if unsigned is None or unsigned[unsigned.argmax()] >= classes:
-            _check_range(label, classes, ignore_index)
-        call()
-
-    return run
+def _bind_check(device: Device, label: Array, *, classes: int, ignore_index: int | None) -> Call:
+    """Kernels only compare labels with positions, so a bad one reads nothing out of bounds."""
+    error = partial(_bad_label, classes, ignore_index)
+    return device.range_check(label, 0, classes, error, ignore_index)
 
 
 def _infer_nll(scores: Spec, label: Spec, *, ignore_index: int | None, softmax: bool) -> Inferred:
@@ -109,7 +99,9 @@ def _bind_nll(
         -1 if ignore_index is None else ignore_index,  # -1 does not pass the check
         along=scores.ndim - 1,
     )
-    return _checked(call, label, scores.shape[-1], ignore_index)
+    return in_turn(
+        _bind_check(device, label, classes=scores.shape[-1], ignore_index=ignore_index), call
+    )
 
 
 def _bind_nll_grad(
@@ -191,7 +183,7 @@ def _is_label(label: Value) -> Value:
 
 def _bind_one_hot(device: Device, out: Array, label: Array, *, classes: int) -> Call:
     call = bind_pointwise(device, _is_label, out, label[..., None], along=label.ndim)
-    return _checked(call, label, classes, None)
+    return in_turn(_bind_check(device, label, classes=classes, ignore_index=None), call)
 
 
 ONE_HOT = Op(
