@@ -16,6 +16,7 @@ _WHITE = _PRODUCTS | {"conv2d"}
 _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
 _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
 _BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
+_BY_OTHER_NAMES |= {"batch_norm", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
     "elementwise_add": "add",

@@ -4,17 +4,17 @@ from typing import ClassVar
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import EAGER, in_mode, mode
+from dualopt.eager.dispatch import EAGER, apply_all, in_mode, mode
 from dualopt.eager.ops.arithmetic import where
-from dualopt.eager.ops.creation import cast, full
+from dualopt.eager.ops.batch_norm import BATCH_MOMENTS, BATCH_NORM
+from dualopt.eager.ops.creation import cast, clone, full
 from dualopt.eager.ops.layout import reshape_to
 from dualopt.eager.ops.operands import as_float, as_tensor
-from dualopt.eager.ops.pointwise import rsqrt
 from dualopt.eager.ops.training import keep_statistic, when_training
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import differ, is_known
-from dualopt.eager.tensor import Tensor
-from dualopt.eager.tracking import no_grad
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.eager.tracking import is_grad_enabled, no_grad
 from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.nn.activations import activation_named
 from dualopt.nn.initializer import Constant
@@ -65,30 +65,37 @@ def batch_norm(
             )
     if not is_known(given._shape[axis]):  # the reshape fails in a run with other channels
         given = reshape_to(given, (*given._shape[:axis], channels, *given._shape[axis + 1 :]))
-    x = cast(given, compute_dtype(given._dtype))
-    others = [at for at in range(x.ndim) if at != axis]
+    wide, epsilon = compute_dtype(given._dtype), fraction("epsilon", epsilon)
     learns = training if use_global_stats is None else not use_global_stats
 
-    def along(vector: Tensor) -> Tensor:
-        return reshape_to(cast(vector, x._dtype), (channels,) + (1,) * (x.ndim - 1 - axis))
-
-    def statistic(terms: Tensor, running: Tensor) -> Tensor:
-        if not learns:
-            return along(running)
-        mean = terms.mean(others)
+    def learned(statistic: Tensor, running: Tensor) -> Tensor:
         with no_grad():
-            moved = running * momentum + mean * (1 - momentum)
-            keep_statistic(where(as_tensor(x.size, x) > 0, moved, running), running)
-        if use_global_stats is None:
-            mean = when_training(mean, cast(running, x._dtype))
-        return along(mean)
+            moved = running * momentum + statistic * (1 - momentum)
+            if not is_known(*given._shape):
+                keep_statistic(where(as_tensor(given.size, given) > 0, moved, running), running)
+            elif given.size:
+                keep_statistic(moved, running)
+        return (
+            when_training(statistic, cast(running, wide)) if use_global_stats is None else statistic
+        )
+
+    def kept(running: Tensor) -> Tensor:
+        # A training pass may move the statistic before this pass's gradient reads it.
+        return (
+            clone(running) if running._dtype == wide and is_grad_enabled() else cast(running, wide)
+        )
+
+    def operand(vector: Tensor | None, absent: float) -> Tensor:
+        return Scalar(wide.type(absent)) if vector is None else cast(vector, wide)
 
     with casting(None):
-        centered = x - statistic(x, running_mean)
-        variance = statistic(centered * centered if learns else x, running_var)
-        factor = rsqrt(variance + fraction("epsilon", epsilon))
-        scaled = centered * (factor if weight is None else factor * along(weight))
-        return cast(scaled if bias is None else scaled + along(bias), given._dtype)
+        buffers = running_mean, running_var
+        if learns:
+            mean, variance = map(learned, apply_all(BATCH_MOMENTS, given, axis=axis), buffers)
+        else:
+            mean, variance = map(kept, buffers)
+        vectors = mean, variance, operand(weight, 1), operand(bias, -0.0)
+        return apply_all(BATCH_NORM, given, *vectors, axis=axis, epsilon=epsilon, batch=learns)[0]
 
 
 class _BatchNorm(Layer):

@@ -1,24 +1,27 @@
-"""Convolution of images, as one matrix product over their windows."""
+"""Convolution of images."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.dispatch import apply
+from dualopt.eager.ops.convolution import CONV2D
 from dualopt.eager.ops.indexing import gather
 from dualopt.eager.ops.layout import reshape_to
-from dualopt.eager.ops.matmul import matmul
-from dualopt.eager.ops.operands import as_float
+from dualopt.eager.ops.operands import as_float, promoted
+from dualopt.eager.ops.windows import slides_of
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import count, differ
+from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.initializer import Normal
 from dualopt.nn.layer import Layer
 from dualopt.nn.parameters import AttrLike
-from dualopt.nn.windows import Padding, Size, Slide, channels_first, in_format, pair, unfold, window
+from dualopt.nn.windows import Padding, Size, is_channels_last, pair, window
 from dualopt.options import one_of, positive
 
 _PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -49,24 +52,25 @@ def conv2d(
         raise ValueError(f"conv2d: the weight must have 4 axes, got shape {weight._shape}")
     outputs, inputs, *kernel = weight._shape
     geometry = window(kernel, stride, padding, data_format, dilation)
-    images, weight = cast_for("conv2d", channels_first(as_float(x), data_format), weight)
-    if differ(images._shape[1], inputs * positive("groups", groups)) or outputs % groups:
+    last = is_channels_last(x, data_format)
+    channels = x._shape[3 if last else 1]
+    if differ(channels, inputs * positive("groups", groups)) or outputs % groups:
         raise ValueError(
-            f"conv2d: shape {x._shape} in {data_format} has {images._shape[1]} channels, which do "
+            f"conv2d: shape {x._shape} in {data_format} has {channels} channels, which do "
             f"not fit a weight of shape {weight._shape} in {groups} group(s)"
         )
     if bias is not None and bias._shape != (outputs,):
         raise ValueError(f"conv2d: the bias must have shape ({outputs},), got {bias._shape}")
-    shifts = () if bias is None else cast_for("conv2d", bias)
+    images, weight, *shift = cast_for(
+        "conv2d", as_float(x), weight, *([] if bias is None else [bias])
+    )
+    attrs: dict[str, Any] = {"geometry": geometry, "groups": int(groups), "channels_last": last}
     with casting(None):
-        windows, depth = unfold(images, geometry), inputs * math.prod(kernel)
-        places = windows._shape[3:]
-        filters = reshape_to(weight, (groups, outputs // groups, depth))
-        product = matmul(filters, reshape_to(windows, (groups, depth, count(places))))
-        result = reshape_to(product, (outputs, *places))
-        for shift in shifts:
-            result = result + reshape_to(shift, (outputs, 1, 1, 1))
-        return in_format(result, data_format)
+        images, weight = promoted(images, weight)
+        if not shift or shift[0]._dtype == images._dtype:
+            return apply(CONV2D, images, weight, *shift, **attrs)
+        along = shift[0] if last else reshape_to(shift[0], (outputs, 1, 1))
+        return apply(CONV2D, images, weight, **attrs) + along
 
 
 class Conv2D(Layer):
@@ -118,10 +122,11 @@ class Conv2D(Layer):
         )
 
     def _padded(self, x: Tensor) -> Tensor:
-        sizes = channels_first(x, self._data_format)._shape[2:]
-        for letter, size, slide in zip("HW", map(int, sizes), self._geometry, strict=True):
+        sizes = x._shape[1:3] if is_channels_last(x, self._data_format) else x._shape[2:]
+        slides = slides_of(self._geometry)
+        for letter, size, slide in zip("HW", map(int, sizes), slides, strict=True):
             mode = _PADDING_MODES[self._padding_mode]
-            taken = np.pad(np.arange(size), Slide(*slide).margins(size), mode)  # type: ignore[call-overload]
+            taken = np.pad(np.arange(size), slide.margins(size), mode)  # type: ignore[call-overload]
             x = gather(x, taken, self._data_format.index(letter))
         return x
 

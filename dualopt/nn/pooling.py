@@ -1,55 +1,27 @@
 """Pooling of images: the largest value or the mean of each window."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
-from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Op, each
-from dualopt.eager.ops.arithmetic import equal, where
-from dualopt.eager.ops.creation import cast
-from dualopt.eager.ops.indexing import positions_along
-from dualopt.eager.ops.layout import flatten, reshape_to, unsqueeze
+from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.ops.operands import as_float
-from dualopt.eager.ops.reductions import MAX, argmax
-from dualopt.eager.ops.slicing import concat
+from dualopt.eager.ops.pooling import ADAPTIVE_AVG_POOL, AVG_POOL, MAX_POOL
+from dualopt.eager.ops.windows import Geometry
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import INT32, compute_dtype
 from dualopt.nn.activations import Bound
-from dualopt.nn.windows import (
-    Padding,
-    Size,
-    Window,
-    channels_first,
-    in_format,
-    unfold,
-    window,
-    window_sizes,
-)
-from dualopt.options import one_of, positive
+from dualopt.nn.windows import Padding, Size, is_channels_last, window
+from dualopt.options import positive
 
 
-def _geometry(kernel: Size, stride: Size | None, padding: Padding, ceil: bool, form: str) -> Window:
+def _geometry(
+    kernel: Size, stride: Size | None, padding: Padding, ceil: bool, form: str
+) -> Geometry:
     geometry = window(kernel, kernel if stride is None else stride, padding, form, ceil=ceil)
     if any(max(margins or [0]) >= size for size, _, _, margins, _ in geometry):
         raise ValueError(f"padding, {padding!r}, must be less than kernel_size, {kernel!r}")
     return geometry
-
-
-def _winners(windows: Tensor) -> Tensor:
-    """Return whether each value is the first largest of its window, which lies along axis 1."""
-    places = reshape_to(positions_along(windows._shape[1], windows), (-1, 1, 1, 1))
-    return equal(places, argmax(windows, 1, keepdim=True))
-
-
-_FIRST_MAX = Op(
-    "first_max",
-    MAX.infer,
-    MAX.forward,
-    each(lambda g, out, x, **attrs: where(_winners(x), unsqueeze(g, 1), 0)),
-)
 
 
 @checked
@@ -74,16 +46,10 @@ def max_pool2d(
     [[[[5.0, 7.0]]]]
     """
     geometry = _geometry(kernel_size, stride, padding, ceil_mode, data_format)
-    images = channels_first(as_float(x), data_format)
+    last = is_channels_last(x, data_format)
     with casting(None):
-        windows = flatten(unfold(images, geometry, -math.inf), 1, 2)
-        largest = in_format(apply(_FIRST_MAX, windows, axes=(1,), keepdim=False), data_format)
-    if not return_mask:
-        return largest
-    height, width = images._shape[2:]
-    numbers = reshape_to(positions_along(height * width, images), (1, 1, height, width))
-    found = where(_winners(windows), flatten(unfold(numbers, geometry), 1, 2), 0).sum(1)
-    return largest, cast(in_format(found, data_format), INT32)
+        largest, mask = apply_all(MAX_POOL, as_float(x), geometry=geometry, channels_last=last)
+    return (largest, mask) if return_mask else largest
 
 
 @checked
@@ -110,12 +76,10 @@ def avg_pool2d(
     geometry = _geometry(kernel_size, stride, padding, ceil_mode, data_format)
     if divisor_override is not None and not divisor_override > 0:
         raise ValueError(f"divisor_override must be above 0, got {divisor_override!r}")
-    given = channels_first(as_float(x), data_format)
-    images = cast(given, compute_dtype(given._dtype))
-    divisor = divisor_override or window_sizes(images, geometry, padded=not exclusive)
+    last, divisor = is_channels_last(x, data_format), divisor_override and float(divisor_override)
+    counting: dict[str, Any] = {"padded": not exclusive, "divisor": divisor}
     with casting(None):
-        means = unfold(images, geometry).sum([1, 2]) / divisor
-        return in_format(cast(means, given._dtype), data_format)
+        return apply(AVG_POOL, as_float(x), geometry=geometry, channels_last=last, **counting)
 
 
 @checked
@@ -131,17 +95,18 @@ def adaptive_avg_pool2d(
     >>> nn.functional.adaptive_avg_pool2d(x, [1, 2]).tolist()
     [[[[0.5, 1.5]]]]
     """
-    channels_first(x, one_of("data_format", data_format, "NCHW", "NHWC"))
+    last = is_channels_last(x, data_format)
     wanted = list(output_size) if isinstance(output_size, Sequence) else [output_size] * 2
     if len(wanted) != 2:
         raise ValueError(f"output_size must be an integer or a pair, got {output_size!r}")
-    for letter, given in zip("HW", wanted, strict=True):
-        if given is not None:
-            axis, n = data_format.index(letter), positive("output_size", given)
-            size, before = x._shape[axis], (slice(None),) * axis
-            parts = (x[(*before, slice(k * size // n, -(-(k + 1) * size // n)))] for k in range(n))
-            x = concat([part.mean(axis, keepdim=True) for part in parts], axis)
-    return x
+    counts = tuple(None if given is None else positive("output_size", given) for given in wanted)
+    if counts == (None, None):
+        return x
+    if counts == (1, 1):  # a reduction needs no gathering
+        return x.mean([1, 2] if last else [2, 3], keepdim=True)
+    (images,) = cast_for("mean", as_float(x))
+    with casting(None):
+        return apply(ADAPTIVE_AVG_POOL, images, counts=counts, channels_last=last)
 
 
 class MaxPool2D(Bound):

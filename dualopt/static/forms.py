@@ -1,6 +1,7 @@
 """The ops that a saved program may hold. Files outlive releases, so a row is never changed."""
 
 from dualopt.graph.stored import Form
+from dualopt.static import retired  # noqa: F401 - it defines the ops that only old files hold
 
 _MANY = 1 << 20
 
@@ -32,6 +33,12 @@ FORMS = {
     **_rows("softmax log_softmax masked_softmax", 1, "axis"),
     **_rows("one_hot", 1, "classes"),
     **_rows("unfold", 1, "geometry fill"),
+    **_rows("conv2d", 2, "geometry groups channels_last", most=3),
+    **_rows("max_pool2d", 1, "geometry channels_last"),
+    **_rows("avg_pool2d", 1, "geometry channels_last padded divisor"),
+    **_rows("adaptive_avg_pool2d", 1, "counts channels_last"),
+    **_rows("batch_moments", 1, "axis"),
+    **_rows("batch_norm", 5, "axis epsilon batch"),
     **_rows("concat", 1, "axis", most=_MANY),
     **_rows("add subtract multiply divide floor_divide remainder pow maximum minimum", 2),
     **_rows("equal not_equal less_than less_equal greater_than greater_equal", 2),

@@ -27,7 +27,8 @@ data_type = SimpleNamespace(
 )
 heur_mode = Enum("heur_mode", "A FALLBACK")
 numerical_note = Enum(
-    "numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC"
+    "numerical_note",
+    "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC FFT WINOGRAD",
 )
 
 _ALIGNMENT = 16
