@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import dualopt
+from dualopt import jit, nn, optimizer
 from dualopt.kernels.calls import parts
+from dualopt.kernels.cpu import native
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.device import binder
 from dualopt.kernels.pointwise import bind_pointwise
@@ -63,6 +65,34 @@ def test_stages_keep_their_order_while_several_threads_lead_at_once():
 
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lead, range(3)))
+
+
+def test_a_steady_training_step_is_one_native_call_which_a_bad_label_stops(monkeypatch):
+    lead, calls = native._leader(), []
+    monkeypatch.setattr(native, "_leader", lambda: lambda *a: calls.append(a[1]) or lead(*a))
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+    opt = optimizer.AdamW(parameters=model.parameters())
+
+    @jit.to_static
+    def step(x, y):
+        opt.minimize(loss := nn.functional.cross_entropy(model(x), y))
+        opt.clear_grad()
+        return loss
+
+    x, y = np.ones((4, 8), "float32"), np.array([0, 1, 2, 0])
+    for _ in range(4):
+        calls.clear()
+        step(x, y)
+    assert len(calls) == 1 and calls[0] > 10
+    assert step.profile(x, y).replay == "1 native call"
+    before = model[0].weight.tolist()
+    with pytest.raises((IndexError, ValueError), match=r"recorded at .*test_cpu_native\.py"):
+        step(x, y + 1)
+    assert model[0].weight.tolist() == before
+    for _ in range(4):
+        calls.clear()
+        step(x, y)
+    assert len(calls) == 1
 
 
 LAZY = """
