@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, TypeAlias
 
+from dualopt.eager.lines import LineForm
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
@@ -58,6 +59,8 @@ class Op:
             takes other memory from `device.scratch`. `forward` defaults to making that call.
         formula: What an elementwise op computes, on traced values. It has the bits of `forward`
             wherever `exact(result's dtype, *inputs' dtypes)`, and a program may then fuse it.
+        lines: `(*specs)` gives the `LineForm` with the op's bits, or None if it has none for those.
+            A program may then fuse it.
         in_place: Whether the first result may be the very memory of an input of its form.
         reads_values: False if the gradient reads no input's values, which may then change.
     """
@@ -75,6 +78,7 @@ class Op:
     bind: Bind | None = None
     formula: Formula | None = None
     exact: Callable[..., bool] = field(default=lambda *dtypes: True)
+    lines: Callable[..., LineForm | None] | None = None
     several: bool = False
     saves: int = 0
     gradients: Callable[..., Sequence[Tensor | None]] | None = None

@@ -34,7 +34,7 @@ def accuracy(input: Tensor, label: Tensor, k: int = 1, *, name: str | None = Non
     if k < 1 or (type(classes) is int and k > classes):
         raise ValueError(f"k must be from 1 to the number of classes, {classes}, got {k}")
     label = as_labels(label, scores)
-    own = -negated_pick(scores, label, None, softmax=False)
+    own = -negated_pick(scores, label, None)
     if label.ndim < scores.ndim:
         own, label = unsqueeze(own, -1), unsqueeze(label, -1)
     ahead = (scores > own) | (equal(scores, own) & (positions_along(classes, scores) < label))

@@ -4,17 +4,19 @@ from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
+from dualopt.eager.dispatch import apply, apply_all
+from dualopt.eager.lines import LineForm, binding
 from dualopt.eager.op import Bind, Inferred, Op, each, like_input
-from dualopt.eager.ops.layout import flatten
+from dualopt.eager.ops.layout import flatten, reshape_to, unsqueeze
 from dualopt.eager.ops.normalizing import softmax_of
 from dualopt.eager.ops.operands import as_tensor
-from dualopt.eager.shapes import Dim, Spec, as_int, differ
+from dualopt.eager.shapes import Dim, Spec, as_int, differ, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, INTEGERS, compute_dtype
 from dualopt.kernels.ir.elementary import exp, log
+from dualopt.kernels.ir.native import quick_exp
 from dualopt.kernels.ir.reductions import line_max, line_sum
 from dualopt.kernels.ir.trace import Value, index, maximum, where
 from dualopt.kernels.launch import Array
@@ -119,6 +121,7 @@ def _bind_nll_grad(
     return bind_pointwise(device, formula, out, x, *columns, ignore_index, along=x.ndim - 1)
 
 
+# Only older saved programs have `softmax=True`.
 _NLL_GRAD = Op("nll_grad", like_input, bind=_bind_nll_grad, in_place=True)
 _NLL = Op(
     "nll",
@@ -128,14 +131,77 @@ _NLL = Op(
 )
 
 
-def negated_pick(
-    scores: Tensor, label: Tensor, ignore_index: int | None, *, softmax: bool
-) -> Tensor:
-    """Return minus the score, on the last axis, of each label, and 0 for an ignored one.
+def _is_picked(label: Value) -> Value:
+    return index().astype(INT32) == label.astype(INT32)  # half the work of 64 bits on a GPU
 
-    With `softmax`, it picks from the scores' `log_softmax`, which is never stored.
+
+def _cross_entropy(x: Value, label: Value, ignored: Value) -> tuple[Value, Value, Value]:
+    """Return the loss, and the shift and the factor that give the softmax."""
+    largest = line_max(x)
+    total = line_sum(quick_exp(x - largest))
+    loss = log(total) - (line_sum(where(_is_picked(label), x, 0)) - largest)
+    return where(label.astype(INT64) == ignored, 0, loss), largest, 1 / total
+
+
+def _cross_entropy_slope(
+    x: Value, label: Value, g: Value, largest: Value, factor: Value, ignored: Value
+) -> Value:
+    share = quick_exp(x - largest) * factor
+    return where(label.astype(INT64) == ignored, 0, where(_is_picked(label), share - 1, share) * g)
+
+
+def _infer_cross_entropy(scores: Spec, label: Spec, *, ignore_index: int) -> list[Inferred]:
+    shape, dtype = _infer_nll(scores, label, ignore_index=ignore_index, softmax=True)
+    classes = scores.shape[-1]
+    if len(shape) != len(scores.shape) or (is_known(classes) and classes > 2**31):
+        raise ValueError(
+            f"it needs a column of labels and at most 2**31 classes, got {scores.shape}"
+        )
+    return [(shape, compute_dtype(dtype))] * 3
+
+
+def _loss_form(scores: Spec, label: Spec, *, ignore_index: int) -> LineForm:
+    check = partial(_bind_check, classes=scores.shape[-1], ignore_index=ignore_index)
+    return LineForm(_cross_entropy, (ignore_index,), check=(1, check))
+
+
+def _slope_form(*inputs: Spec, ignore_index: int) -> LineForm:
+    return LineForm(_cross_entropy_slope, (ignore_index,))
+
+
+_CROSS_ENTROPY_GRAD = Op(
+    "cross_entropy_grad", like_input, bind=binding(_slope_form), lines=_slope_form, in_place=True
+)
+_CROSS_ENTROPY = Op(
+    "cross_entropy",
+    _infer_cross_entropy,
+    bind=binding(_loss_form),
+    lines=_loss_form,
+    several=True,
+    saves=2,
+    gradients=lambda wanted, grads, outs, x, label, **attrs: (
+        apply(_CROSS_ENTROPY_GRAD, x, label, grads[0], *outs[1:], **attrs),
+        None,
+    ),
+)
+
+
+def cross_entropies(logits: Tensor, label: Tensor, ignore_index: int) -> Tensor:
+    """Return each label's loss, or 0 if it is ignored. The classes are on the last axis.
+
+    Half-precision logits are read as they are, and give float32.
     """
-    return apply(_NLL, scores, label, ignore_index=ignore_index, softmax=softmax)
+    specs = (Spec(t._shape, t._dtype) for t in (logits, label))
+    _NLL.specs(specs, {"ignore_index": ignore_index, "softmax": True})
+    is_column = len(label._shape) == len(logits._shape)
+    column = label if is_column else unsqueeze(label, -1)
+    losses = apply_all(_CROSS_ENTROPY, logits, column, ignore_index=ignore_index)[0]
+    return losses if is_column else reshape_to(losses, label._shape)
+
+
+def negated_pick(scores: Tensor, label: Tensor, ignore_index: int | None) -> Tensor:
+    """Return minus the score, on the last axis, of each label, and 0 for an ignored one."""
+    return apply(_NLL, scores, label, ignore_index=ignore_index, softmax=False)
 
 
 def _counted(label: Value, ignored: Value) -> Value:

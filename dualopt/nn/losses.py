@@ -17,7 +17,7 @@ from dualopt.eager.ops.pointwise import isinf, log
 from dualopt.eager.shapes import as_axis, as_int, differ, padded
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
-from dualopt.nn.labels import as_labels, labelled_mean, negated_pick
+from dualopt.nn.labels import as_labels, cross_entropies, labelled_mean, negated_pick
 from dualopt.nn.layer import Layer
 
 _Loss = TypeVar("_Loss", bound=Callable[..., Tensor])
@@ -80,7 +80,7 @@ def _with_hard_labels(
     reduction: str,
     smoothing: float,
 ) -> Tensor:
-    losses = negated_pick(logp, label, ignore_index, softmax=False)
+    losses = negated_pick(logp, label, ignore_index)
     label = cast(label, INT64)
     kept = not_equal(label, ignore_index)
     if smoothing:
@@ -113,7 +113,6 @@ def _with_soft_labels(
 
 
 @checked
-@_never_in_half
 def cross_entropy(
     input: Tensor,
     label: Tensor,
@@ -149,6 +148,9 @@ def cross_entropy(
     '0.6931'
     """
     given = as_float(input)
+    dtype = given._dtype if policy.get() is None else compute_dtype(given._dtype)
+    is_plain = use_softmax and weight is None and not (soft_label or label_smoothing)
+    given = given if is_plain else cast(given, dtype)
     label = as_tensor(label, given)
     soft = label._dtype in FLOATS if label_smoothing else soft_label
     _check_options(ignore_index, reduction, soft, label_smoothing)
@@ -158,29 +160,30 @@ def cross_entropy(
     if label_smoothing and not soft and label.ndim == given.ndim - 1:
         label = unsqueeze(label, axis)
     moved, keeps_axis = axis != given.ndim - 1, label.ndim == given.ndim
-    scores = cast(given, compute_dtype(given._dtype))
-    if moved:
-        scores = move_axis(scores, axis, -1)
-        label = move_axis(label, axis, -1) if keeps_axis else label
-    ignored = int(ignore_index)
-    if use_softmax and weight is None and not (soft or label_smoothing):
-        label = as_labels(label)
-        loss = negated_pick(scores, label, ignored, softmax=True)
-        if reduction == "mean":
-            loss = labelled_mean(loss, label, ignored)
-        loss = loss.sum() if reduction == "sum" else loss
-    else:
-        # The `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
-        logp = log_softmax(scores) if use_softmax else log(where(equal(scores, 0), 0, scores))
-        weight = None if weight is None else _class_weights(weight, logp)
-        if soft:
-            loss = _with_soft_labels(logp, label, weight, reduction, label_smoothing)
+    with casting(None):
+        scores = given if is_plain else cast(given, compute_dtype(given._dtype))
+        if moved:
+            scores = move_axis(scores, axis, -1)
+            label = move_axis(label, axis, -1) if keeps_axis else label
+        ignored = int(ignore_index)
+        if is_plain:
+            label = as_labels(label)
+            loss = cross_entropies(scores, label, ignored)
+            if reduction == "mean":
+                loss = labelled_mean(loss, label, ignored)
+            loss = loss.sum() if reduction == "sum" else loss
         else:
-            hard = as_labels(label)
-            loss = _with_hard_labels(logp, hard, weight, ignored, reduction, label_smoothing)
-    if moved and keeps_axis and reduction == "none":
-        loss = move_axis(loss, -1, axis)
-    return cast(loss, given._dtype)
+            # `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.
+            logp = log_softmax(scores) if use_softmax else log(where(equal(scores, 0), 0, scores))
+            weight = None if weight is None else _class_weights(weight, logp)
+            if soft:
+                loss = _with_soft_labels(logp, label, weight, reduction, label_smoothing)
+            else:
+                hard = as_labels(label)
+                loss = _with_hard_labels(logp, hard, weight, ignored, reduction, label_smoothing)
+        if moved and keeps_axis and reduction == "none":
+            loss = move_axis(loss, -1, axis)
+    return cast(loss, dtype)
 
 
 @checked

@@ -51,5 +51,7 @@ FORMS = {
     **_rows("guarded_write", 2),
     **_rows("where affine", 3),
     **_rows("layer_norm", 3, "epsilon"),
+    **_rows("layer_normalization", 3, "epsilon"),
+    **_rows("cross_entropy", 2, "ignore_index"),
     **_rows("attention", 3, "causal scale", most=4),
 }

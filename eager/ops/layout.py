@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
+from dualopt.eager.lines import LineForm
 from dualopt.eager.op import Inferred, Op, each, like_input
 from dualopt.eager.shapes import (
     Axes,
@@ -199,11 +200,19 @@ def _bind_sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
     return bind_reduction(device, unchanged, out, x, axes=axes)
 
 
+def _column_sums(x: Spec, *, to: Shape) -> LineForm | None:
+    is_bias = len(x.shape) > 1 and x.shape != to and to[-1:] == x.shape[-1:]
+    if not (is_bias and math.prod(to) == to[-1] > 1):
+        return None
+    return LineForm(unchanged, summed=(x.dtype,), whole_lines=False)
+
+
 SUM_TO = Op(
     "sum_to",
     lambda x, to: (to, x.dtype),
     view=lambda device, shape, x, to: x if x.shape == shape else None,
     bind=_bind_sum_to,
+    lines=_column_sums,
 )
 
 

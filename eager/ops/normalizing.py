@@ -1,20 +1,24 @@
 """Ops that normalise along an axis, forward and backward, each as one generated kernel."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.dispatch import apply, apply_all
+from dualopt.eager.lines import LineForm, binding
+from dualopt.eager.op import Gradient, Inferred, Op, each
 from dualopt.eager.ops.creation import cast
-from dualopt.eager.ops.layout import flatten, reshape_to, sum_to
+from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.shapes import Spec, as_axis
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import DTypeLike, compute_dtype
+from dualopt.kernels.dtypes import DType, DTypeLike, compute_dtype
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.reductions import line_max, line_sum
 from dualopt.kernels.ir.trace import Value, sqrt, where
@@ -28,11 +32,14 @@ def _infer_along(x: Spec, *others: Spec, axis: int) -> Inferred:
     return shapes.broadcast(x.shape, *(other.shape for other in others)), x.dtype
 
 
-def _along(formula: Formula) -> Callable[..., Call]:
+def _along(name: str, formula: Formula, gradient: Gradient | None = None) -> Op:
     def bind(device: Device, out: Array, *inputs: Array, axis: int) -> Call:
         return bind_pointwise(device, formula, out, *inputs, along=axis)
 
-    return bind
+    def lines(x: Spec, *others: Spec, axis: int) -> LineForm | None:
+        return LineForm(formula) if axis == len(x.shape) - 1 else None
+
+    return Op(name, _infer_along, gradient=gradient, bind=bind, lines=lines, in_place=True)
 
 
 def softmax_of(x: Value) -> Value:
@@ -55,9 +62,8 @@ def log_softmax_of(x: Value) -> Value:
 
 
 def _softmax_op(name: str, formula: Formula, backward: Formula) -> Op:
-    slope = Op(f"{name}_grad", _infer_along, bind=_along(backward), in_place=True)
-    gradient = each(lambda g, out, x, axis: apply(slope, g, out, axis=axis))
-    return Op(name, _infer_along, gradient=gradient, bind=_along(formula), in_place=True)
+    slope = _along(f"{name}_grad", backward)
+    return _along(name, formula, each(lambda g, out, x, axis: apply(slope, g, out, axis=axis)))
 
 
 def _softmax_slope(g: Value, out: Value) -> Value:
@@ -97,68 +103,102 @@ def masked_softmax(x: Tensor) -> Tensor:
     return _apply_softmax(_MASKED_SOFTMAX, x, -1, None)
 
 
-def _standardized(x: Value, width: Value, epsilon: Value) -> tuple[Value, Value]:
-    """Return `x` with mean 0 and variance 1 along its line, and the factor that scaled it."""
-    centered = x - line_sum(x) / width
-    factor = 1 / sqrt(line_sum(centered * centered) / width + epsilon)
-    return centered * factor, factor
+def _layer_norm(
+    x: Value, weight: Value, bias: Value, width: Value, epsilon: Value
+) -> tuple[Value, Value, Value]:
+    """Return the result, and the mean and the factor that standardized the line."""
+    mean = line_sum(x) / width
+    factor = 1 / sqrt(line_sum((x - mean) * (x - mean)) / width + epsilon)
+    return (x - mean) * factor * weight + bias, mean, factor
 
 
-def _layer_norm(x: Value, weight: Value, bias: Value, width: Value, epsilon: Value) -> Value:
-    return _standardized(x, width, epsilon)[0] * weight + bias
+@dataclass(frozen=True)
+class _LayerNormSlopes:
+    """The input's gradient, and the terms of the weight's and the bias's if they are wanted."""
+
+    wanted: tuple[bool, ...]
+
+    def __call__(
+        self, x: Value, weight: Value, g: Value, mean: Value, factor: Value, width: Value
+    ) -> tuple[Value, ...]:
+        standard, scaled = (x - mean) * factor, g * weight
+        drift = line_sum(scaled) + standard * line_sum(scaled * standard)
+        return (scaled - drift * (1 / width)) * factor, *compress((standard * g, g), self.wanted)
 
 
-def _layer_norm_by_input(x: Value, weight: Value, g: Value, width: Value, epsilon: Value) -> Value:
-    (standard, factor), scaled = _standardized(x, width, epsilon), g * weight
-    drift = line_sum(scaled) + standard * line_sum(scaled * standard)
-    return (scaled - drift * (1 / width)) * factor
+def _infer_norm(x: Spec, weight: Spec, bias: Spec, *, epsilon: float) -> list[Inferred]:
+    _infer_along(x, weight, bias, axis=len(x.shape) - 1)
+    return [(x.shape, x.dtype), *[((*x.shape[:-1], 1), compute_dtype(x.dtype))] * 2]
 
 
-def _infer_norm(x: Spec, weight: Spec, other: Spec, *, epsilon: float) -> Inferred:
-    _infer_along(x, weight, other, axis=len(x.shape) - 1)
-    return x.shape, x.dtype
+def _norm_form(x: Spec, *others: Spec, epsilon: float) -> LineForm:
+    return LineForm(_layer_norm, (x.shape[-1], float(epsilon)))
 
 
-def _on_last_axis(formula: Formula) -> Callable[..., Call]:
-    def bind(device: Device, out: Array, *inputs: Array, epsilon: float) -> Call:
-        numbers = (out.shape[-1], float(epsilon))
-        return bind_pointwise(device, formula, out, *inputs, *numbers, along=out.ndim - 1)
+_Sums = tuple[DType | None, ...]
 
-    return bind
+
+def _infer_slopes(x: Spec, *others: Spec, sums: _Sums) -> list[Inferred]:
+    return [(x.shape, x.dtype), *((x.shape[-1:], dtype) for dtype in sums if dtype is not None)]
+
+
+def _slopes_form(x: Spec, *others: Spec, sums: _Sums) -> LineForm:
+    formula = _LayerNormSlopes(tuple([dtype is not None for dtype in sums]))
+    return LineForm(formula, (x.shape[-1],), tuple([d for d in sums if d is not None]))
+
+
+def _norm_gradients(
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    outs: Sequence[Tensor],
+    x: Tensor,
+    *affine: Tensor,
+    epsilon: float,
+) -> list[Tensor | None]:
+    sums = tuple([t._dtype if w else None for t, w in zip(affine, wanted[1:], strict=True)])
+    by_input, *rest = apply_all(_NORM_GRAD, x, affine[0], grads[0], *outs[1:], sums=sums)
+    return [by_input, *(None if dtype is None else rest.pop(0) for dtype in sums)]
+
+
+_NORM_GRAD = Op(
+    "layer_norm_grad",
+    _infer_slopes,
+    bind=binding(_slopes_form),
+    lines=_slopes_form,
+    several=True,
+    in_place=True,
+)
+_NORM = Op(
+    "layer_normalization",
+    _infer_norm,
+    bind=binding(_norm_form),
+    lines=_norm_form,
+    several=True,
+    saves=2,
+    gradients=_norm_gradients,
+)
+
+
+def _layer_norm_alone(*inputs: Value) -> Value:
+    return _layer_norm(*inputs)[0]
+
+
+def _gradient_alone(k: int, g: Tensor, out: Tensor, *inputs: Tensor, epsilon: float) -> Any:
+    outs = apply_all(_NORM, *inputs, epsilon=epsilon)
+    return _norm_gradients([at == k for at in range(3)], [g], outs, *inputs, epsilon=epsilon)[k]
+
+
+# Older saved programs hold this form, which keeps no mean and no factor.
+Op(
+    "layer_norm",
+    lambda *inputs, epsilon: _infer_norm(*inputs, epsilon=epsilon)[0],
+    gradient=_gradient_alone,
+    bind=binding(lambda x, *_, epsilon: LineForm(_layer_norm_alone, (x.shape[-1], float(epsilon)))),
+)
 
 
 def _number(value: float, x: Tensor) -> Tensor:
     return Scalar(compute_dtype(x._dtype).type(value))
-
-
-def _by_input(
-    g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, **at: float
-) -> Tensor:
-    return apply(_LAYER_NORM_GRAD, x, weight, g, on=None, **at)
-
-
-def _by_weight(
-    g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, **at: float
-) -> Tensor:
-    terms = apply(_LAYER_NORM, cast(x, weight._dtype), g, _number(-0.0, x), on=None, **at)
-    return sum_to(terms, weight._shape)
-
-
-def _by_bias(
-    g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, **at: float
-) -> Tensor:
-    return sum_to(cast(g, bias._dtype), bias._shape)
-
-
-_LAYER_NORM_GRAD = Op(
-    "layer_norm_grad", _infer_norm, bind=_on_last_axis(_layer_norm_by_input), in_place=True
-)
-_LAYER_NORM: Op = Op(
-    "layer_norm",
-    _infer_norm,
-    gradient=each(_by_input, _by_weight, _by_bias),
-    bind=_on_last_axis(_layer_norm),
-)
 
 
 def normalize(
@@ -174,5 +214,5 @@ def normalize(
         return flat if compute_dtype(flat._dtype) == wide else cast(flat, wide)
 
     lines = x if axes == 1 else flatten(x, -axes)
-    result = apply(_LAYER_NORM, lines, operand(weight, 1), operand(bias, -0.0), epsilon=epsilon)
+    result = apply_all(_NORM, lines, operand(weight, 1), operand(bias, -0.0), epsilon=epsilon)[0]
     return result if axes == 1 else reshape_to(result, x._shape)

@@ -19,7 +19,7 @@ from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT64, FLOATS, compute_dtype
-from dualopt.kernels.ir import elementary, trace
+from dualopt.kernels.ir import elementary, native, trace
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.pointwise import Formula
 
@@ -162,10 +162,34 @@ def _gelu_tanh_argument(x: Value) -> Value:
     return math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
 
 
-def _gelu_tanh_backward(g: Value, x: Value) -> Value:
+def _quick_logistic(u: Value) -> tuple[Value, Value]:
+    """Return `sigmoid(u)` and its slope, from one exponential."""
+    small = native.quick_exp(-operator.abs(u))
+    upper = native.quick_quotient(trace.typed(1, u.dtype), 1 + small)
+    lower = small * upper
+    return trace.where(u < 0, lower, upper), lower * upper
+
+
+def _gelu_tanh(x: Value) -> Value:
     u = _gelu_tanh_argument(x)
-    slope = math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x**2)
-    return g * (elementary.sigmoid(u) + x * _logistic_slope(u) * slope)
+    return x * (_quick_logistic(u)[0] if native.is_quick(u) else elementary.sigmoid(u))
+
+
+def _gelu_tanh_backward(g: Value, x: Value) -> Value:
+    share, slope = _quick_logistic(_gelu_tanh_argument(x))
+    return g * (share + x * slope * (math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x**2)))
+
+
+def _normal_cdf(x: Value) -> Value:
+    if not native.is_quick(x):
+        return elementary.normal_cdf(x)
+    return 0.5 * native.library("erfc", x * -math.sqrt(0.5))
+
+
+def _normal_pdf(x: Value) -> Value:
+    if not native.is_quick(x):
+        return elementary.normal_pdf(x)
+    return native.quick_exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
 _RELU = _generated_op(
@@ -184,13 +208,9 @@ _ERF = _generated_op(
     "erf", elementary.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * elementary.exp(-(x * x))
 )
 _GELU = _generated_op(
-    "gelu",
-    lambda x: x * elementary.normal_cdf(x),
-    lambda g, x: g * (elementary.normal_cdf(x) + x * elementary.normal_pdf(x)),
+    "gelu", lambda x: x * _normal_cdf(x), lambda g, x: g * (_normal_cdf(x) + x * _normal_pdf(x))
 )
-_GELU_TANH = _generated_op(
-    "gelu_tanh", lambda x: x * elementary.sigmoid(_gelu_tanh_argument(x)), _gelu_tanh_backward
-)
+_GELU_TANH = _generated_op("gelu_tanh", _gelu_tanh, _gelu_tanh_backward)
 
 relu = _unary(_RELU, "Return `x` where it is positive, and 0 elsewhere. NaN stays NaN.")
 sigmoid = _unary(_SIGMOID, "Return `1 / (1 + exp(-x))`.")

@@ -78,6 +78,7 @@ def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
     unsaved = {name for name, op in OPS.items() if not op.trains and not name.endswith("_grad")}
     assert unsaved - set(FORMS) == {
         "attention_with_dropout",
+        "fused_sums",
         *("sum_to", "untake", "unslice", "when_training", "fused", "transfer"),
     }
     assert set(FORMS) <= set(OPS)

@@ -52,11 +52,11 @@ def test_repeats_are_merged_unless_a_write_lies_between_or_a_zero_has_another_si
     assert ops_left(lambda x: [x * 0.0, x * -0.0, x * 0.0], [2]) == ["multiply"] * 2
 
 
-def test_chains_fuse_up_to_a_fetch_a_broadcast_or_a_library_call():
+def test_chains_fuse_up_to_a_broadcast_or_a_library_call():
     assert ops_left(lambda x: do.where(x > 0, x * x + 1, -x).sqrt(), [4]) == ["fused"]
     assert ops_left(lambda x: (x * 2).exp() + 1, [4]) == ["multiply", "exp", "add"]
     assert ops_left(lambda x, b: x + b * 2, [4, 2], [2]) == ["multiply", "add"]
-    assert ops_left(lambda x: [y := x * 2, y + 1], [4]) == ["multiply", "add"]
+    assert ops_left(lambda x: [y := x * 2, y + 1], [4]) == ["fused"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
