@@ -24,6 +24,10 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else a // b
 
 
+def _larger(a: Any, b: Any) -> Any:
+    return np.where(a < b, b, a)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -160,7 +164,7 @@ class _Line(_Entry):
             )
         if n.op not in FOLDS:
             return super().evaluate(n)
-        join = _FUNCTIONS[n.op] if n.op != "block_max" else lambda a, b: np.where(a < b, b, a)
+        join: Any = _larger if n.op == "block_max" else _FUNCTIONS[n.op]
         terms = np.broadcast_to(self.values[n.args[0]], self.positions().shape)
         partials = np.full(PARTIALS, fold_identity(n).number)
         for start in range(0, terms.size, PARTIALS):

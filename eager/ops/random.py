@@ -27,7 +27,7 @@ def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:
     """Return the op that gives each element `formula(u, *numbers)`, for a uniform `u`."""
 
     def keyed(key: Value, *numbers: Value) -> Value:
-        return formula(unit_interval(key, trace.index()), *numbers)
+        return formula(unit_interval(key, trace.index()), *numbers)  # type: ignore[no-any-return]
 
     def bind(
         device: Device, out: Array, *, key: int | Array, numbers: tuple[float, ...], **attrs: Any

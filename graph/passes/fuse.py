@@ -13,6 +13,7 @@ from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.passes.routine import Routine
 from dualopt.graph.program import Instruction
+from dualopt.graph.variable import Variable
 from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.plain import rounded
 from dualopt.kernels.device import Device
@@ -74,7 +75,8 @@ class _Fused(NamedTuple):
     def __str__(self) -> str:
         return str(self.form.formula)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _infer(*inputs: Spec, chain: _Fused) -> Any:
@@ -106,18 +108,18 @@ def _extent(step: Instruction) -> Shape:
     return (step.results if step.op.lines is None else step.inputs)[0]._shape
 
 
-def _sums(step: Instruction, form: LineForm) -> Sequence[Tensor]:
+def _sums(step: Instruction, form: LineForm) -> Sequence[Variable]:
     return step.results[len(step.results) - len(form.summed) :]
 
 
 class _Group:
     """Steps, latest first, that run as one at the place of the latest."""
 
-    def __init__(self, last: Instruction, form: LineForm, epoch: int, live: set[Tensor]) -> None:
+    def __init__(self, last: Instruction, form: LineForm, epoch: int, live: set[Variable]) -> None:
         self._members, self._epoch, self._shape = [(last, form)], epoch, _extent(last)
         self._inputs, self._live = set(last.inputs), live
 
-    def take(self, step: Instruction, form: LineForm, epoch: int, live: set[Tensor]) -> bool:
+    def take(self, step: Instruction, form: LineForm, epoch: int, live: set[Variable]) -> bool:
         """Add a step that this group is the first to read, if that saves work.
 
         Args:
@@ -186,8 +188,8 @@ def _with_early_sums(routine: Routine) -> Routine:
     """Move each bias's sum up to the step that makes its terms, and have it do its own cast."""
     steps, epochs = routine.steps, routine.epochs
     reads = Counter((*routine.fetches, *(t for step in steps for t in step.inputs)))
-    reader = {t: at for at, step in enumerate(steps) for t in step.inputs}
-    maker = {t: at for at, step in enumerate(steps) for t in step.results}
+    reader: dict[Tensor, int] = {t: at for at, step in enumerate(steps) for t in step.inputs}
+    maker: dict[Tensor, int] = {t: at for at, step in enumerate(steps) for t in step.results}
     slots = [[step] for step in steps]
     for at, step in enumerate(steps):
         if step.op is not SUM_TO or _form(step) is None:

@@ -157,7 +157,10 @@ class _LineFunction(Emitter):
         self.emit_transfers("store", stored)
 
     def declare(self, places: Iterable[Node], prefix: str, start: str = "") -> dict[Node, str]:
-        names = {n: f"{prefix}_{self.shares}_{k}" for k, n in enumerate(places)}
+        names = {
+            n: f"{'strided_' if len(n.args) > 1 else ''}{prefix}_{self.shares}_{k}"
+            for k, n in enumerate(places)
+        }
         for n, name in names.items():
             self.emit(f"{type_name(n.dtype)} {name}[{_EACH}]{start};")
         return names
