@@ -17,6 +17,8 @@ _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softm
 _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
 _BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
 _BY_OTHER_NAMES |= {"batch_norm", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+_BY_OTHER_NAMES |= {"cross_entropy", "layer_normalization"}
+_RETIRED = frozenset({"unfold", "first_max"})  # they only select values, so no cast bears on them
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
     "elementwise_add": "add",
@@ -48,7 +50,7 @@ def _names(given: Iterable[str] | None, option: str) -> frozenset[str]:
     if isinstance(given, str):
         raise TypeError(f"{option} must be a list of names, got {given!r}")
     names = frozenset(_PADDLE_NAMES.get(name, name) for name in given or ())
-    if unknown := names and names - _castable():
+    if unknown := names and names - _castable() - _RETIRED:
         raise ValueError(f"{option} names {sorted(unknown)}, but the ops are {sorted(_castable())}")
     return names
 

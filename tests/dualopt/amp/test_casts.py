@@ -33,6 +33,27 @@ def test_each_op_gets_the_dtype_of_its_list_and_gradients_that_of_their_paramete
     assert layer.weight.grad.dtype == "float32"
 
 
+RELEASED = """abs add ceil conv2d cos divide embedding erf exp expm1 first_max floor gelu gelu_tanh
+labelled_mean layer_norm linear log log1p log_softmax matmul max maximum mean min minimum multiply
+neg nll pow relu remainder round sigmoid sign silu sin softmax sqrt subtract sum tanh unfold where
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "dtype"), [("custom_white_list", "float16"), ("custom_black_list", "float32")]
+)
+def test_the_lists_take_every_released_name_and_steer_the_ops_that_replaced_them(option, dtype):
+    functional, main = nn.functional, static.Program()
+    with static.program_guard(main), amp.auto_cast(**{option: RELEASED.split()}):
+        x = static.data("x", [2, 2, 4, 4], "bfloat16")
+        results = [
+            functional.conv2d(x, x),
+            functional.adaptive_avg_pool2d(x, 2),
+            functional.scaled_dot_product_attention(x, x, x),
+        ]
+    assert [result.dtype.name for result in results] == [dtype] * 3
+
+
 def test_a_half_precision_product_is_summed_in_float32_and_float64_is_left():
     with amp.auto_cast(dtype="bfloat16"):
         assert (dualopt.ones([1024]) @ dualopt.ones([1024])).item() == 1024
