@@ -11,6 +11,7 @@ import numpy as np
 import dualopt as do
 from dualopt.eager.ops import normalizing, pointwise, training
 from dualopt.kernels.dtypes import as_dtype
+from dualopt.nn import functional as F
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
@@ -164,6 +165,45 @@ for axes, shape in [(1, (3, 5)), (1, (0, 5)), (2, (2, 3, 2))]:
     case("normalize", op, lambda x, w, b, f=plain: f(x) * w + b, shape, *[shape[-axes:]] * 2)
     case("normalize:plain", partial(op, weight=None, bias=None), plain, shape)
 case("when_training", lambda x: training.when_training(x * 2, x), lambda x: x * 2, (2, 3))
+
+
+def _windows(x):
+    return np.lib.stride_tricks.sliding_window_view(x, (2, 2), (2, 3))
+
+
+def _batch_normalized(x, weight, bias):
+    mean, variance = do.zeros([3], x.dtype), do.ones([3], x.dtype)
+    return F.batch_norm(x, mean, variance, weight, bias, training=True, epsilon=0.125)
+
+
+def _attended(q, k, v):
+    weights = _softmax(np.einsum("bqhs,bkhs->bhqk", q, k) / math.sqrt(q.shape[-1]), -1)
+    return np.einsum("bhqk,bkhs->bqhs", weights, v)
+
+
+_IMAGES = (1, 2, 3, 3)
+case(
+    "conv2d",
+    F.conv2d,
+    lambda x, w: np.einsum("nchwij,ocij->nohw", _windows(x), w),
+    _IMAGES,
+    (2, 2, 2, 2),
+    free=False,
+)
+case("max_pool2d", lambda x: F.max_pool2d(x, 2, 1), lambda x: _windows(x).max((4, 5)), _IMAGES)
+for name, sizes in [("avg_pool2d", (2, 1)), ("adaptive_avg_pool2d", (2,))]:
+    pool = getattr(F, name)
+    case(name, lambda x, f=pool, s=sizes: f(x, *s), lambda x: _windows(x).mean((4, 5)), _IMAGES)
+case(
+    "batch_norm",
+    _batch_normalized,
+    lambda x, w, b: _standardized(x.T, 1).T * w + b,
+    (4, 3),
+    (3,),
+    (3,),
+    free=False,
+)
+case("attention", F.scaled_dot_product_attention, _attended, *[(1, 3, 2, 2)] * 3, free=False)
 
 for shapes in [
     ((3, 4), (4, 2)),

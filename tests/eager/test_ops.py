@@ -135,6 +135,7 @@ def test_the_cases_reach_every_op_record():
         for draw in DRAWS.values():
             draw("float32")
         do.nn.functional.dropout(do.ones([1]))
+        do.nn.functional.scaled_dot_product_attention(*[do.ones([1] * 4)] * 3, dropout_p=0.5)
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70
