@@ -80,6 +80,39 @@ def test_a_bad_id_changes_no_state_and_is_raised_once(capture, calls_before):
     assert_same_bits(trained(bad=True), trained(bad=False))
 
 
+LOSSES = {
+    "cross_entropy": F.cross_entropy,
+    "one_hot": lambda scores, labels: (scores * F.one_hot(labels, 3)).sum(),
+    "accuracy": lambda scores, labels: scores.sum() + do.metric.accuracy(scores, labels),
+}
+
+
+@pytest.mark.parametrize("capture", [lambda step: step, jit.to_static], ids=["eager", "captured"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_bad_label_never_reaches_the_weights(capture, loss):
+    scores = do.Parameter([[1.0, 2.0, 4.0], [3.0, 1.0, 0.0]])
+    opt = optimizer.Momentum(0.1, parameters=[scores])
+
+    @capture
+    def step(labels):
+        opt.clear_grad()
+        value = LOSSES[loss](scores, labels)
+        opt.minimize(value)
+        return value
+
+    good = do.to_tensor([2, 0])
+    for _ in range(4):  # by then a captured step is joined
+        step(good)
+    before = scores.numpy().copy(), copy.deepcopy(opt.state_dict())
+    with pytest.raises(ValueError, match=r"a label must be in \[0, 3\).*, got 3"):
+        for labels in (do.to_tensor([1, 3]), good):
+            step(labels)
+        good.numpy()
+    assert_same_bits((scores.numpy(), opt.state_dict()), before)
+    step(good)
+    assert (scores.numpy() != before[0]).any()
+
+
 @pytest.mark.parametrize("capture", [lambda step: step, jit.to_static], ids=["eager", "captured"])
 @pytest.mark.parametrize("value", [128, -129, 128.0, -129.0, 1e30, np.nan])
 def test_a_value_that_does_not_fit_is_named_and_not_written(capture, value):
