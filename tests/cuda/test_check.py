@@ -17,6 +17,7 @@ def test_check_says_which_paths_ran(capsys):
     assert main(["check"]) == 0
     default, plain = capsys.readouterr().out.split("the plain path")
     assert "ran by cuBLASLt" in default and "ran by cuBLASLt" in plain
+    assert "conv2d ran by cuDNN" in default and "attention ran by cuDNN" in default
     assert "CUDA graph" in default and "CUDA graph" not in plain and "cuDNN" not in plain
 
 

@@ -99,7 +99,10 @@ def test_a_joined_step_follows_a_change_as_eager_code_does(change):
     run = changed(jit.to_static, CHANGES[change])
     assert_same_bits(run.left(), expected)
     replay = run.step.profile(*run.batch()).replay
-    assert replay.startswith(("1 CUDA graph", "1 native call", "2 native", "3 native")), replay
+    on_the_cpu = "1 native call"
+    if change == "tensor rate":  # NumPy copies it to the kernel's numbers
+        on_the_cpu = "2 native calls and 1 separate call (fused_update)"
+    assert replay == (on_the_cpu if do.get_device() == "cpu" else "1 CUDA graph")
 
 
 def trained_twice_in_a_call(capture, *, rate_from_loss):
