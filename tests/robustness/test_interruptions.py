@@ -1,5 +1,6 @@
 """Ctrl-C leaves a step done or not done, and a kill leaves a checkpoint whole."""
 
+import dis
 import itertools
 import signal
 import subprocess
@@ -19,7 +20,9 @@ def interrupted(action, moment):
     moments = itertools.count()
 
     def watch(frame, event, argument):
-        if event in ("call", "c_return") and next(moments) == moment:
+        # Closing a generator is reported as a call too, but Python looks for no signal there.
+        enters = event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
+        if (enters or event == "c_return") and next(moments) == moment:
             signal.raise_signal(signal.SIGINT)
 
     try:
