@@ -3,7 +3,6 @@
 import ctypes
 import io
 from dataclasses import replace
-from functools import cache
 from unittest import mock
 
 import llvmlite.binding as llvm
@@ -57,13 +56,16 @@ def update_kernels(rules):
     return list(dict.fromkeys(kernels))
 
 
-@cache
-def line_kernels():
-    """Every op and its gradient, as a program fuses them."""
+def op_of(case):
+    return case.name.partition(":")[0]
+
+
+def line_kernels(ops):
+    """The named ops and their gradients, as a program fuses them."""
     pointwise._launcher.cache_clear()
     with mock.patch.object(line_launcher, "_compiled", wraps=line_launcher._compiled) as spy:
         for dtype in ("float16", "float64"):
-            for case in cases.CASES:
+            for case in (case for case in cases.CASES if op_of(case) in ops):
                 arrays = case.arrays(dtype)
                 tensors = [dualopt.to_tensor(a, stop_gradient=case.writes) for a in arrays]
                 if not (out := dualopt.jit.to_static(case.op)(*tensors)).stop_gradient:
@@ -75,8 +77,9 @@ def line_kernels():
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
-    rules = CASES[turn(pytestconfig, name, TARGETS)]
-    target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels()
+    share = turn(pytestconfig, name, TARGETS)
+    rules, ops = CASES[share], list(dict.fromkeys(map(op_of, cases.CASES)))[share]
+    target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels(ops)
     assert len(updates) > 20 + 2 * len(rules) and len(lines) > 40
     sources = [driver.LEADER, driver.WORKER, *(render(kernel, target) for kernel in updates)]
     sources += [render_lines(kernel, target, at % 2 == 0) for at, kernel in enumerate(lines)]
@@ -84,7 +87,6 @@ def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
 
 
 def test_the_jit_supplies_those_and_the_check_sees_a_missing_one():
-
     assert all(llvm.address_of_symbol(n) or hasattr(ctypes.CDLL(None), n) for n in SUPPLIED)
     pretending = replace(TARGETS["sse2"], features=frozenset({"+f16c"}))
     source = render(sums._kernel(dualopt.float16, 2), pretending)
