@@ -178,17 +178,3 @@ def find_graph(
     return _library(load_cudnn(), device).graph(
         barred, describe, tuple(outs), tuple(inputs), options
     )
-
-
-def bind_graph(
-    device: Device,
-    describe: Describe,
-    outs: Sequence[Array],
-    inputs: Sequence[Array],
-    *options: Hashable,
-    barred: tuple[str, ...] = (),
-) -> Call | None:
-    """Return the call that fills `outs` by `find_graph`'s graph, or None if there is none."""
-    results, operands = ([Layout.of(x) for x in arrays] for arrays in (outs, inputs))
-    graph = find_graph(device, describe, results, operands, *options, barred=barred)
-    return None if graph is None else graph.bind(outs, inputs)
