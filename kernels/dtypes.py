@@ -25,8 +25,9 @@ FLOAT64: DType = np.dtype(np.float64)
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset({UINT8, INT8, INT16, INT32, INT64})
+TENSOR_DTYPES = FLOATS | INTEGERS | {BOOL}
 
-_BY_NAME = {dtype.name: dtype for dtype in FLOATS | INTEGERS | {BOOL}}
+_BY_NAME = {dtype.name: dtype for dtype in TENSOR_DTYPES}
 _KNOWN: dict[object, DType] = {key: d for name, d in _BY_NAME.items() for key in (name, d)}
 
 

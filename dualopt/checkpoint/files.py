@@ -14,10 +14,8 @@ from dualopt.checkpoint.tree import Stored, decode, encode
 from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOATS, INTEGERS
+from dualopt.kernels.dtypes import TENSOR_DTYPES
 from dualopt.kernels.places import device_at
-
-_TENSOR_DTYPES = FLOATS | INTEGERS | {BOOL}
 
 
 def as_path(path: Any) -> Path:
@@ -91,7 +89,7 @@ def load_onto(path: str | os.PathLike[str], device: Device, *, return_numpy: boo
         array = reader.read_into(stored.name, np.empty(shape, dtype))
         if stored.kind == "scalar":
             return array[()]
-        if return_numpy or stored.kind == "array" or dtype not in _TENSOR_DTYPES:
+        if return_numpy or stored.kind == "array" or dtype not in TENSOR_DTYPES:
             return array
         return Tensor(array if device.xp is np else device.upload(array), device)
 

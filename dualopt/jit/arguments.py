@@ -1,6 +1,7 @@
 """A call's arguments: its tensors, and the signature that says which program can serve it."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.spec import InputSpec
 from dualopt.jit.nests import Outline, flatten
-from dualopt.kernels.dtypes import DType
+from dualopt.kernels.dtypes import TENSOR_DTYPES, DType
 from dualopt.kernels.places import device_at
 
 
@@ -108,17 +109,22 @@ def _context() -> tuple[Hashable, ...]:
     return device_at(None), is_grad_enabled(), autocast.policy.get(), float_dtype(None)
 
 
-def read_plain(args: Sequence[Any]) -> tuple[list[Tensor], Hashable] | None:
-    """Return the tensors and the signature of the usual call: distinct arrays or tensors alone."""
-    tensors, parts = list[Tensor](), list[Hashable]()
-    for arg in args:
-        if type(arg) is np.ndarray:
-            x = constant(arg)
-        elif type(x := arg) is not Tensor or any(x is earlier for earlier in tensors):
+def plain_signature(args: Sequence[Any]) -> Hashable | None:
+    """Return the signature of the usual call, of arrays or distinct tensors alone, or else None."""
+    parts: list[Hashable] = [context := _context()]
+    for x in args:
+        if type(x) is np.ndarray and x.dtype in TENSOR_DTYPES:
+            parts += (x.shape, x.dtype, True, True, context[0])
+        elif type(x) is Tensor and countOf(map(id, args), id(x)) == 1:
+            parts += (x._shape, x._dtype, x.stop_gradient, x._origin is None, x._device)
+        else:
             return None
-        tensors.append(x)
-        parts += (x._shape, x._dtype, x.stop_gradient, x._origin is None, x._device)
-    return tensors, (_context(), *parts)
+    return tuple(parts)
+
+
+def as_tensors(args: Sequence[Any]) -> list[Tensor]:
+    """Return the tensors of a call that has a plain signature."""
+    return [x if type(x) is Tensor else constant(x) for x in args]
 
 
 def read_arguments(

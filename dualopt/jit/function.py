@@ -18,7 +18,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
-from dualopt.jit.arguments import as_specs, read_arguments, read_plain
+from dualopt.jit.arguments import as_specs, as_tensors, plain_signature, read_arguments
 from dualopt.jit.frames import Frames, Staged
 from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
@@ -58,6 +58,8 @@ class StaticFunction:
             not _enabled or mode.get() is not EAGER
         ):  # a program that is being recorded takes its ops
             return self.dygraph_function(*args, **kwargs)
+        if not kwargs and self._input_spec is None and (trace := self._self_contained(args)):
+            return trace.run_on_values(self._frames[trace.device], args)
         trace, tensors = self._trace(args, kwargs)
         return trace.run(self._frames[trace.device], tensors)
 
@@ -93,10 +95,19 @@ class StaticFunction:
             raise TypeError("input_spec describes more arguments than the function takes") from None
         return [self._input_spec, named.arguments]
 
+    def _self_contained(self, args: Sequence[Any]) -> Trace | None:
+        """Return a trace that holds, and that needs no tensor to be made of an array."""
+        with self._finding:
+            for trace in self._traces.find(plain_signature(args)) or ():
+                if trace.needs_only_values and trace.holds([]):
+                    return trace
+        return None
+
     def _trace(self, args: Any, kwargs: Any) -> tuple[Trace, list[Tensor]]:
-        plain = None if kwargs or self._input_spec is not None else read_plain(args)
+        plain = None if kwargs or self._input_spec is not None else plain_signature(args)
         arguments = None if plain else read_arguments(args, kwargs, self._specs)
-        tensors, signature = plain or (arguments.tensors, arguments.signature)  # type: ignore[union-attr]
+        tensors = as_tensors(args) if arguments is None else arguments.tensors
+        signature = plain if arguments is None else arguments.signature
         with self._finding:
             traces = self._traces.find(signature) or []
             for trace in traces:

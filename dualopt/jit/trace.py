@@ -6,6 +6,8 @@ from itertools import count, repeat
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
+
 from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
@@ -64,6 +66,13 @@ def _in_place(array: Array) -> Array:
     return array
 
 
+def _sharing_error() -> ValueError:
+    return ValueError(
+        "an argument shares memory with another tensor that the to_static function uses, "
+        "and it changes one of them, which the other would not see. Pass a clone() of it."
+    )
+
+
 class Trace:
     """A function's program for one signature and one state of what it looks at.
 
@@ -109,6 +118,21 @@ class Trace:
         self._note_traffic(recorder)
         self._read_after_write = read | self._used_after_write(captured) if self._changed else set()
         self.device = common_device("a to_static function", [*stand_ins.values(), *captured])
+        self.needs_only_values = self._needs_only_values()
+        """Whether `run_on_values` can serve a call, and `holds` looks at no argument."""
+
+    def _needs_only_values(self) -> bool:
+        touched = {*self._variables_left(), *self._cleared}
+        return (
+            not (self._carried or self._flipped or self._arguments_have_gradients)
+            and not self._reverse.usable
+            and touched.isdisjoint(self._arguments)
+            and (len(self._feeds), len(self._fetches)) == (len(self._arguments), len(self._outputs))
+        )
+
+    def _variables_left(self) -> list[Variable]:
+        """Return the variables that the function returned, or put in attributes."""
+        return [x for x in (*self._results, *self._changes.variables) if isinstance(x, Variable)]
 
     def _note_tensors(
         self, recorder: Capturer, captured: list[Tensor], stand_ins: dict[Tensor, Tensor]
@@ -142,10 +166,8 @@ class Trace:
         self._changed = [at for at, feed in enumerate(self._feeds) if feed._memory in written]
         self._exclusive = {*written, *(leaf._memory for leaf in self._outgoing)}
         self._cleared = recorder.cleared
-        left = (*self._results, *self._changes.variables)
-        variables = (x for x in left if isinstance(x, Variable))
         given = set(self._arguments)
-        self._outputs = [x for x in dict.fromkeys(variables) if x not in given]
+        self._outputs = [x for x in dict.fromkeys(self._variables_left()) if x not in given]
         self._reverse = Reverse(self.program, self._outputs)
         changed = (self._feeds[at] for at in self._changed)
         copied = (*self._outputs, *self._outgoing.values(), *changed)
@@ -207,10 +229,7 @@ class Trace:
             if not self.device.is_writable(fed[at]._data):
                 raise ValueError("the to_static function writes to an argument that is read-only")
         if shared or not self._exclusive.isdisjoint(memories):
-            raise ValueError(
-                "an argument shares memory with another tensor that the to_static function uses, "
-                "and it changes one of them, which the other would not see. Pass a clone() of it."
-            )
+            raise _sharing_error()
         return fed
 
     def staged(self, frame: Frame, tensors: list[Tensor]) -> Staged:
@@ -241,6 +260,33 @@ class Trace:
             if not variable.stop_gradient:
                 tensor._origin = call.origin_of(at) if at in self._reverse.usable else used_up()
                 tensor.stop_gradient = False
+        return self._finish(actual)
+
+    def run_on_values(self, frames: Frames, args: Sequence[Any]) -> Any:
+        """Do as `run`, where `needs_only_values`. A host array goes straight to its buffer."""
+        device, arrays = self.device, []
+        for x in args:
+            if type(x) is np.ndarray:
+                arrays.append(np.asarray(x, order="C"))
+            elif x._memory in self._exclusive:
+                raise _sharing_error()
+            else:
+                arrays.append(x._data)
+        frame = frames.take()
+        actual: dict[Tensor, Tensor] = {}
+        with device.active():
+            staged = frame.staged(self.program, self._feeds, arrays, self._fetches)
+            copies = staged.run(arrays, partial(copy_alike, device))
+        frames.give_back(frame)
+        self._leave([], [], actual)
+        for at, variable in enumerate(self._outputs):
+            tensor = actual[variable] = Tensor(copies[at], device)
+            if not variable.stop_gradient:
+                tensor._origin, tensor.stop_gradient = used_up(), False
+        return self._finish(actual)
+
+    def _finish(self, actual: dict[Tensor, Tensor]) -> Any:
+        """Change attributes as the function did, and return its results."""
         self._changes.make(actual)
         for guard in self._unsure:
             if guard.read() != guard.value:

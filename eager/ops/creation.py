@@ -28,6 +28,7 @@ from dualopt.kernels.dtypes import (
     HALVES,
     INT64,
     INTEGERS,
+    TENSOR_DTYPES,
     UINT16,
     DType,
     DTypeLike,
@@ -38,7 +39,6 @@ from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
 from dualopt.kernels.pointwise import bind_pointwise
 
-_DTYPES = FLOATS | INTEGERS | {BOOL}
 _default_dtype = FLOAT32
 
 
@@ -64,7 +64,7 @@ def float_dtype(dtype: DTypeLike | None) -> DType:
 def host_array(data: Any, dtype: DTypeLike | None = None) -> HostArray:
     """Return the user's data as a NumPy array of a tensor dtype, without a needless copy."""
     array: HostArray = np.asarray(data)
-    if dtype is None and array.dtype in _DTYPES and type(data) is np.ndarray:
+    if dtype is None and array.dtype in TENSOR_DTYPES and type(data) is np.ndarray:
         return array
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise TypeError(f"a tensor holds real numbers, got {type(data).__name__} of {array.dtype}")

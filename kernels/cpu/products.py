@@ -34,14 +34,15 @@ _addresses = struct.Struct("4q").pack
 
 
 @cache
-def _code(target: Target, dtype: DType, is_small: bool) -> Code:
-    def render() -> str:
-        emitter = (
-            small_products.SmallProduct(target) if is_small else blas.BlasProduct(target, dtype)
-        )
-        return str(emitter.module)
+def _code(target: Target, dtype: DType, vectors: int) -> Code:
+    """Return our own kernel with panels of so many vectors, or for 0 the one that calls BLAS."""
 
-    return compile_rendered(f"{_RENDERER} {dtype} {is_small}", render, "product", target)
+    def render() -> str:
+        if vectors:
+            return str(small_products.SmallProduct(target, vectors).module)
+        return str(blas.BlasProduct(target, dtype).module)
+
+    return compile_rendered(f"{_RENDERER} {dtype} {vectors}", render, "product", target)
 
 
 class _Matrices(NamedTuple):
@@ -123,7 +124,8 @@ def _form(target: Target, dtype: DType, *layouts: _Sizes) -> _Form | _Copy | Non
     tiles = count * -(-m // rows) * -(-n // columns)
     threads = count * m * k * n // _WORK_PER_THREAD
     tasks = min(tiles, threads, _MOST_TASKS)
-    call = over_range(_code(target, dtype, is_small), tiles, tasks, threads - 1)
+    vectors = small_products.vectors_for(target, n) if is_small else 0
+    call = over_range(_code(target, dtype, vectors), tiles, tasks, threads - 1)
     path = "small product" if is_small else "OpenBLAS"
     return _Form(call, struct.pack(f"{len(words)}q", *words), path)
 

@@ -13,8 +13,7 @@ from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.cpu.tiles import TileFunction
 from dualopt.kernels.dtypes import FLOAT32
 
-_VECTORS = 2
-_MOST_TERMS = 512
+_MOST_TERMS, _SQUARE = 512, 8
 _TINY, _MOST_WORK = 1 << 13, 1 << 20  # multiply-adds
 
 
@@ -25,11 +24,17 @@ def suits(target: Target, m: int, k: int, n: int) -> bool:
     return is_small and {"+avx2", "+fma"} <= target.features
 
 
+def vectors_for(target: Target, n: int) -> int:
+    """Return how many vectors wide a panel is, for a product of `n` columns."""
+    return 1 if n <= target.lanes else 2
+
+
 class SmallProduct(TileFunction):
     """The emitter. A panel of columns of `y` is packed, and a few rows of `x` at a time meet it."""
 
-    def __init__(self, target: Target) -> None:
-        self.lanes, self.width, self.rows = target.lanes, target.lanes * _VECTORS, 4
+    def __init__(self, target: Target, vectors: int) -> None:
+        self.lanes, self.width, self.rows = target.lanes, target.lanes * vectors, 4
+        self.vectors = vectors
         self.vector = ir.VectorType(ir.FloatType(), self.lanes)
         super().__init__()
 
@@ -76,14 +81,34 @@ class SmallProduct(TileFunction):
                     )
             with strided:
                 columns = self.clamped(self.column, self.width, "n")
-                with b.loop(I64(0), self.word["k"], name="term") as term:
+                whole = b.and_(self.word["k"], I64(-_SQUARE))
+                squared = b.select(b.icmp_signed("==", down, I64(4)), whole, I64(0))
+                with b.loop(I64(0), squared, _SQUARE, name="square") as term:
+                    for at in range(0, self.width, _SQUARE):
+                        self.emit_square(term, at, columns[at : at + _SQUARE])
+                with b.loop(squared, self.word["k"], name="term") as term:
                     for at, column in enumerate(columns):
                         value = b.read(self.item("y", (column, across), (term, down)), FLOAT32)
                         b.write(value, self.in_panel(term, at), FLOAT32)
 
+    def emit_square(self, first: Any, at: int, columns: list[Any]) -> None:
+        """Emit the packing of some terms of dense columns, which are transposed in registers."""
+        b, word, half = self.b, self.word, _SQUARE // 2
+        starts = (self.item("y", (c, word["y_across"]), (first, word["y_down"])) for c in columns)
+        vectors = [b.read(start, FLOAT32, _SQUARE) for start in starts]
+        zips = [
+            ir.VectorType(I32, _SQUARE)([low + k // 2 + k % 2 * _SQUARE for k in range(_SQUARE)])
+            for low in (0, half)
+        ]
+        for _ in range(half.bit_length()):  # so many perfect shuffles make a transposition
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [b.shuffle_vector(*pair, order) for pair in pairs for order in zips]
+        for term, vector in enumerate(vectors):
+            b.write(vector, self.in_panel(b.add(first, I64(term)), at), FLOAT32)
+
     def emit_rows(self, first: Any) -> None:
         b, word, rows = self.b, self.word, self.clamped(first, self.rows, "m")
-        sums = [[b.variable(self.vector(None)) for _ in range(_VECTORS)] for _ in rows]
+        sums = [[b.variable(self.vector(None)) for _ in range(self.vectors)] for _ in rows]
         with b.loop(I64(0), word["k"], name="term") as term:
             right = [
                 b.read(self.in_panel(term, at), FLOAT32, self.lanes)

@@ -173,3 +173,16 @@ def test_threads_get_their_own_results():
 def test_options_that_we_do_not_have_are_refused(options):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))}"):
         jit.to_static(**options)
+
+
+def test_arrays_of_any_layout_share_a_program_with_tensors_and_are_not_kept():
+    (product, recordings), given = counted(lambda x: (x @ x.T)[1:]), np.arange(24.0).reshape(4, 6)
+    for array in [given[:, :4].copy(), given[:, 2:], given[::-1, :4].T, given[:, :4].astype(">f8")]:
+        expected = do.to_tensor(array)
+        assert_same_bits(product(array), (expected @ expected.T)[1:])
+        assert_same_bits(product(expected), product(array))
+    assert len(recordings) == 2  # the second is for the array that had to be converted
+    for function in map(jit.to_static, [lambda x: x, lambda x: x.T]):
+        results = [function(given) for _ in range(2)]
+        given += 1
+        assert results[1].sum().item() == (given - 1).sum()
