@@ -17,6 +17,7 @@ from dualopt.eager.ops.operands import as_float, as_tensor, promoted
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.ops.triangles import diagonals
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.dtypes import BOOL, FLOATS
 from dualopt.nn.dropout import dropout
 from dualopt.nn.layer import Layer
@@ -72,9 +73,10 @@ def _attend(
                 check_mask(mask._shape, (q._shape[0], q._shape[2], q._shape[1], k._shape[1]))
             mask = cast(mask, inputs[0]._dtype if mask._dtype in FLOATS else BOOL)
             inputs.append(reshape_to(mask, shapes.padded(mask._shape, 4)))
+        attrs: dict[str, Any] = {"causal": causal, "scale": scale, "plain": is_plain()}
         if p:
-            return apply_all(DROPPING_ATTENTION, *inputs, causal=causal, scale=scale, p=p)[0]
-        return apply_all(ATTENTION, *inputs, causal=causal, scale=scale)[0]
+            return apply_all(DROPPING_ATTENTION, *inputs, p=p, **attrs)[0]
+        return apply_all(ATTENTION, *inputs, **attrs)[0]
 
 
 @checked

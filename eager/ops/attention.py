@@ -1,4 +1,8 @@
-"""Attention as one op on `[batch, length, heads, size]`, which never stores all its scores."""
+"""Attention as one op on `[batch, length, heads, size]`, which never stores all its scores.
+
+The two paths keep other statistics and draw other dropout masks. So `plain` holds the switch between
+them as it was at the call, for both passes. A program for evaluation has none, and asks the switch.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +18,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.attention import cudnn, tiles
 from dualopt.kernels.attention.problem import Attention, same
 from dualopt.kernels.calls import Call, in_turn
+from dualopt.kernels.cuda.paths import plain_path
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, compute_dtype
 from dualopt.kernels.launch import Array
@@ -33,7 +38,7 @@ def check_mask(mask: Shape, scores: Shape) -> None:
 
 
 def _infer(
-    q: Spec, k: Spec, v: Spec, *masks: Spec, causal: bool, scale: float | None
+    q: Spec, k: Spec, v: Spec, *masks: Spec, **attrs: Any
 ) -> list[Inferred]:
     if any(len(x.shape) != 4 for x in (q, k, v, *masks)):
         raise ValueError(f"each input must have 4 axes, got {[x.shape for x in (q, k, v, *masks)]}")
@@ -72,11 +77,12 @@ def _zeros(device: Device, arrays: Sequence[Array]) -> Call:
     return in_turn(*(bind_pointwise(device, same, array, 0.0) for array in arrays))
 
 
-def _bind(device: Device, outs: Sequence[Array], *inputs: Array, **attrs: Any) -> Call:
+def _bind(device: Device, outs: Sequence[Array], *inputs: Array, plain: bool | None = None, **attrs: Any) -> Call:
     problem = _problem(outs, inputs, **attrs)
     if not (problem.out.size and problem.keys):
         return _zeros(device, outs[:2])
-    return cudnn.bind_forward(device, problem) or tiles.bind_forward(device, problem)
+    with plain_path(plain):
+        return cudnn.bind_forward(device, problem) or tiles.bind_forward(device, problem)
 
 
 def _bind_dropping(
@@ -96,7 +102,7 @@ def _infer_gradients(
 
 
 def _bind_gradients(
-    device: Device, outs: Sequence[Array], dout: Array, *given: Array, packed: bool, **attrs: Any
+    device: Device, outs: Sequence[Array], dout: Array, *given: Array, packed: bool, plain: bool | None = None, **attrs: Any
 ) -> Call:
     """`given` has the forward op's inputs, and then its results."""
     count = len(given) - (3 if "p" in attrs else 2)
@@ -106,7 +112,8 @@ def _bind_gradients(
     if packed:
         sizes = tuple([x.shape[_HEADS] for x in given[:3]])
         outs = SECTIONS.views(device, [], outs, {"axis": _HEADS, "sizes": sizes}) or ()
-    call = cudnn.bind_backward(device, problem, dout, *outs)
+    with plain_path(plain):
+        call = cudnn.bind_backward(device, problem, dout, *outs)
     return call or tiles.bind_backward(device, problem, dout, *outs)
 
 
@@ -142,7 +149,11 @@ def _gradients(
     ]
 
 
-ATTENTION = Op("attention", _infer, bind=_bind, several=True, saves=1, gradients=_gradients)
+def _evaluated(*, causal: bool, scale: float | None, **training: Any) -> tuple[Op, dict[str, Any]]:
+    return ATTENTION, {"causal": causal, "scale": scale}
+
+
+ATTENTION = Op("attention", _infer, bind=_bind, several=True, saves=1, gradients=_gradients, evaluated=_evaluated)
 DROPPING_ATTENTION = Op(
     "attention_with_dropout",
     lambda *inputs, p, **attrs: [*_infer(*inputs, **attrs), ((), INT64)],
@@ -151,5 +162,5 @@ DROPPING_ATTENTION = Op(
     several=True,
     saves=2,
     gradients=_gradients,
-    evaluated=lambda p, **attrs: (ATTENTION, attrs),
+    evaluated=_evaluated,
 )

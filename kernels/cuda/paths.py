@@ -18,6 +18,9 @@ def is_plain() -> bool:
     return value == "1"
 
 
-def plain_path(on: bool) -> Scope:
-    """Return the scope in which this thread binds and joins calls as if the switch were so."""
-    return Scope((_forced, on))
+def plain_path(on: bool | None) -> Scope:
+    """Return the scope in which this thread binds and joins calls as if the switch were so.
+
+    None leaves it as it is.
+    """
+    return Scope() if on is None else Scope((_forced, on))

@@ -10,6 +10,7 @@ import dualopt
 from dualopt import amp, nn, static
 from dualopt.kernels.attention import cudnn, tiles
 from dualopt.kernels.cuda.cudnn import is_usable
+from dualopt.kernels.cuda.paths import plain_path
 from dualopt.kernels.places import device_at
 from tests.bits import assert_same_bits
 
@@ -186,6 +187,23 @@ def test_each_piece_drops_its_own_share_of_weights(monkeypatch):
     kept = Case(p=0.25).survivors()
     assert len({head.tobytes() for example in kept for head in example}) == 12
     assert abs(kept.mean() - 0.75) < 0.02
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("name", ["causal", "causal dropout"])
+def test_the_backward_pass_takes_the_path_of_the_forward_pass(name, plain):
+    if not is_usable(device_at(None)):
+        pytest.skip("there is one path")
+    case, runs = CASES[name], []
+    for later in (plain, not plain):
+        *qkv, g = (dualopt.to_tensor(x, case.dtype, stop_gradient=False) for x in case.arrays())
+        dualopt.seed(5)
+        with plain_path(plain):
+            out = case.attend(*qkv)
+        with plain_path(later):
+            out.backward(g.detach())
+        runs.append([x.grad for x in qkv])
+    assert_same_bits(*runs)
 
 
 def test_a_padding_mask_with_one_row_would_get_wrong_gradients(monkeypatch, pytestconfig):
