@@ -71,8 +71,11 @@ def holding(call: Call, arrays: Sequence[Any]) -> Call:
 
     It may be the call itself, which must be new.
     """
+    if isinstance(call, Joinable):
+        call.held = call.held, arrays
+        return call
     if isinstance(call, InTurn):
         return InTurn([*(holding(part, arrays) for part in call[:1]), *call[1:]])
-    kept: Any = call if isinstance(call, Joinable) else partial(call)
+    kept: Any = partial(call)
     kept.held = (getattr(call, "held", None), arrays)
     return kept  # type: ignore[no-any-return]

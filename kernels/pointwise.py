@@ -7,10 +7,12 @@ words, so a formula compiles once for each pattern of layouts, not for each shap
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
+from itertools import compress
+from operator import attrgetter, call
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,7 +35,8 @@ Formula: TypeAlias = Callable[..., Any]
 Layout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]
 """An array's dtype, shape and strides in bytes."""
 
-_NUMBERS = (np.generic, float, int)
+_NUMBERS, _WHOLE_NUMBERS = (np.generic, float, int), (int, np.integer, np.bool_)
+layout_of, _form_of = attrgetter("dtype", "shape", "strides"), attrgetter("form")
 _AS_FLOAT, _AS_WORD = struct.Struct("d"), struct.Struct("q")
 
 
@@ -284,16 +287,34 @@ def _launcher(
 
 
 def _as_word(number: Any) -> int:
-    if isinstance(number, int | np.integer | np.bool_):
+    if isinstance(number, _WHOLE_NUMBERS):
         return (int(number) + 2**63) % 2**64 - 2**63
     return _AS_WORD.unpack(_AS_FLOAT.pack(number))[0]  # type: ignore[no-any-return]
 
 
-def kind_of(operand: Any) -> Any:
-    """Return what a kernel depends on: an array's `Layout`, or a number's type."""
-    if isinstance(operand, _NUMBERS):
-        return type(operand)
-    return operand.dtype, operand.shape, operand.strides
+class _Roles(NamedTuple):
+    """What operands of some types are. Eager mode binds for every op, so it must not ask each."""
+
+    readers: tuple[Callable[[Any], Any], ...]
+    """Each gives its operand's kind."""
+    is_array: tuple[bool, ...]
+    others: tuple[int, ...]
+    """The positions of numbers and of `Whole` arrays."""
+
+
+@lru_cache(maxsize=1024)
+def _roles(*types: type) -> _Roles:
+    readers = tuple(
+        type if issubclass(kind, _NUMBERS) else _form_of if kind is Whole else layout_of
+        for kind in types
+    )
+    is_array = tuple(reader is layout_of for reader in readers)
+    return _Roles(readers, is_array, tuple(at for at, it in enumerate(is_array) if not it))
+
+
+def kinds_of(operands: Sequence[Any]) -> Iterator[Any]:
+    """Yield what a kernel depends on: each array's `Layout`, and each number's type."""
+    return map(call, _roles(*map(type, operands)).readers, operands)
 
 
 class Stage(NamedTuple):
@@ -305,12 +326,21 @@ class Stage(NamedTuple):
     grouping: Grouping | None
     kinds: tuple[Any, ...]
 
-    def bind(self, device: Device, operands: Sequence[Any]) -> Call:
-        """Return the call on these arrays and numbers. It keeps the arrays alive."""
-        arrays = [x for x in operands if not isinstance(x, _NUMBERS)]
-        numbers = [_as_word(x) for x in operands if isinstance(x, _NUMBERS)]
+    def binder(self, device: Device, sources: Sequence[int]) -> Callable[[Sequence[Any]], Call]:
+        """Return what binds the launch to the items at `sources`. A call keeps its arrays alive."""
         launcher, geometry = _launcher(device, *self[:4], *self.kinds)
-        return holding(launcher(*device.starts(arrays), *numbers, *geometry), arrays)
+        pairs = list(zip(sources, self.kinds, strict=True))
+        arrays_at = [at for at, kind in pairs if type(kind) is tuple]
+        numbers_at = [at for at, kind in pairs if type(kind) is not tuple]
+
+        def bind(operands: Sequence[Any]) -> Call:
+            arrays = list(map(operands.__getitem__, arrays_at))
+            words = device.starts(arrays)
+            for at in numbers_at:
+                words.append(_as_word(operands[at]))
+            return holding(launcher(*words, *geometry), arrays)
+
+        return bind
 
 
 def bind_pointwise(
@@ -331,19 +361,17 @@ def bind_pointwise(
             `index` counts. If a value is the same all along it, its array may have size 1 there.
     """
     outs = out if type(out) is tuple else (out,)
-    arrays, numbers, kinds = [], [], list[Any]()
-    for x in (*outs, *inputs):  # one pass, since eager mode comes here for every op
-        if isinstance(x, _NUMBERS):
-            numbers.append(_as_word(x))
-            kinds.append(type(x))
-        elif type(x) is Whole:
-            numbers += x.words(*device.starts([x.array]))
-            kinds.append(x.form)
+    operands = outs + inputs
+    readers, is_array, others = _roles(*map(type, operands))
+    words = device.starts(list(compress(operands, is_array)))
+    for at in others:
+        if type(x := operands[at]) is Whole:
+            words += x.words(*device.starts([x.array]))
         else:
-            arrays.append(x)
-            kinds.append((x.dtype, x.shape, x.strides))
+            words.append(_as_word(x))
+    kinds = map(call, readers, operands)
     launcher, geometry = _launcher(device, formula, len(outs), along, None, *kinds)
-    return holding(launcher(*device.starts(arrays), *numbers, *geometry), (out, inputs))
+    return holding(launcher(*words, *geometry), operands)
 
 
 def run_pointwise(

@@ -6,10 +6,10 @@ device, never on dtypes, strides or threads.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from dualopt.kernels.ir.nodes import Level, fold_identity, node
 from dualopt.kernels.ir.reductions import line_fold
 from dualopt.kernels.ir.trace import Value, typed
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, Grouping, Layout, Stage, kind_of, values_of
+from dualopt.kernels.pointwise import Formula, Grouping, Layout, Stage, kinds_of, values_of
 
 _Shape = tuple[int, ...]
 
@@ -162,7 +162,6 @@ class _Form(NamedTuple):
     """How many operands are results, are filled beside those, and are the formula's inputs."""
 
 
-@lru_cache(maxsize=1024)
 def _recipe(on_host: bool, form: _Form, *kinds: Any) -> _Recipe:
     formula, axes, fold, finish, along, counts = form
     given = [_Operand(at, kind) for at, kind in enumerate(kinds)]
@@ -225,6 +224,21 @@ class _Zeros:
         return tuple(typed(0, dtype) for dtype in self.dtypes)
 
 
+@lru_cache(maxsize=1024)
+def _binder(device: Device, form: tuple[Any, ...], *kinds: Any) -> Callable[[list[Any]], Call]:
+    """Return what binds a reduction to operands of these kinds."""
+    recipe = _recipe(device.is_host, _Form(*form), *kinds)
+    stages = [stage.binder(device, sources) for stage, sources in recipe.stages]
+    if len(stages) == 1 and not recipe.scratch:
+        return stages[0]
+
+    def bind(given: list[Any]) -> Call:
+        operands = [*given, *starmap(device.scratch, recipe.scratch)]
+        return in_turn(*[stage(operands) for stage in stages])
+
+    return bind
+
+
 def bind_reduction(
     device: Device,
     formula: Formula,
@@ -253,9 +267,5 @@ def bind_reduction(
     """
     outs = out if type(out) is tuple else (out,)
     operands = [*outs, *beside, *inputs, *finish_inputs]
-    form = _Form(formula, tuple(axes), fold, finish, along, (len(outs), len(beside), len(inputs)))
-    recipe = _recipe(device.is_host, form, *map(kind_of, operands))
-    operands += [device.scratch(shape, dtype) for shape, dtype in recipe.scratch]
-    return in_turn(
-        *[stage.bind(device, [operands[at] for at in sources]) for stage, sources in recipe.stages]
-    )
+    form = formula, tuple(axes), fold, finish, along, (len(outs), len(beside), len(inputs))
+    return _binder(device, form, *kinds_of(operands))(operands)

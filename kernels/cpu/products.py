@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
-from dualopt.kernels.calls import Call, holding, in_turn
+from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.cpu import blas, small_products
 from dualopt.kernels.cpu.compiler import Code, compile_rendered
 from dualopt.kernels.cpu.fingerprints import layer_fingerprint
@@ -21,7 +21,7 @@ from dualopt.kernels.cpu.tiles import tile_shape
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOATS, HALVES, DType
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.kernels.pointwise import Layout, bind_pointwise, layout_of
 from dualopt.kernels.products import library_product
 
 _Sizes: TypeAlias = tuple[int, ...]
@@ -163,12 +163,34 @@ def _widened(
     return in_turn(fill_x, fill_y, bind_product(device, target, wide, x, y, None), narrow)
 
 
+@lru_cache(maxsize=1024)
+def _direct_form(target: Target, *layouts: Layout) -> _Form | None:
+    """Return the form of a product that is one call. A bias's layout, if any, comes last."""
+    (dtype, shape, _), *_ = layouts
+    if dtype in HALVES or dtype not in FLOATS or any(other != dtype for other, *_ in layouts):
+        return None
+    if layouts[3:] not in ((), ((dtype, shape[-1:], (dtype.itemsize,)),)):
+        return None
+    form = _form(target, dtype, *(sizes for layout in layouts[:3] for sizes in layout[1:]))
+    return form if isinstance(form, _Form) else None
+
+
+def _bind_form(device: Device, form: _Form, arrays: list[Array]) -> Call:
+    starts = [*device.starts(arrays), 0]  # an address of 0 stands for no bias
+    call = form.call(_addresses(*starts[:4]) + form.words)
+    call.path, call.held = form.path, arrays
+    return call
+
+
 def bind_product(
     device: Device, target: Target, out: Array, x: Array, y: Array, bias: Array | None
 ) -> Call:
     """Return the call that `Device.product` describes."""
-    dtype, added = out.dtype, out if bias is None else bias
-    if not dtype == x.dtype == y.dtype == added.dtype or dtype not in FLOATS:
+    arrays = [out, x, y] if bias is None else [out, x, y, bias]
+    if direct := _direct_form(target, *map(layout_of, arrays)):
+        return _bind_form(device, direct, arrays)
+    dtype = out.dtype
+    if dtype not in FLOATS or any(array.dtype != dtype for array in arrays):
         return library_product(device, out, x, y, bias)
     if dtype in HALVES:
         return _widened(device, target, out, x, y, bias)
@@ -182,7 +204,4 @@ def bind_product(
         operands = [x, y]
         operands[form.operand], fill = _packed(device, operands[form.operand], dtype, form.by_rows)
         return in_turn(fill, bind_product(device, target, out, operands[0], operands[1], bias))
-    *starts, bias_start = device.starts(arrays := [out, x, y, added])
-    call = form.call(_addresses(*starts, 0 if bias is None else bias_start) + form.words)
-    call.path = form.path
-    return holding(call, arrays)
+    return _bind_form(device, form, arrays)

@@ -15,7 +15,7 @@ in_llvm = held_over_forks(threading.RLock())
 """Held for every call into LLVM, so that no child is forked in the middle of one."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # caches are asked for it in every eager op, so it hashes by id
 class Target:
     """A processor, in LLVM's words."""
 
