@@ -1,6 +1,7 @@
 """The hook through which automatic mixed precision casts an op's inputs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 from dualopt.eager.tensor import Tensor
@@ -15,6 +16,11 @@ policy: Setting[Policy | None] = Setting("policy", None)
 def casting(chosen: Policy | None) -> Scope:
     """Cast the body's ops by a policy, or not at all."""
     return Scope((policy, chosen))
+
+
+def without_casts() -> AbstractContextManager[None]:
+    """Cast none of the body's ops, at no cost where none would be. The body sets no policy."""
+    return nullcontext() if policy.get() is None else casting(None)
 
 
 def cast_for(name: str, *inputs: Tensor) -> tuple[Tensor, ...]:

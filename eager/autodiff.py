@@ -5,14 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import policy
 from dualopt.eager.dispatch import EAGER, Mode, Origin, changed_error, mode
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor, tick
-from dualopt.eager.tracking import no_grad
+from dualopt.eager.tracking import tracking
 from dualopt.kernels.interrupts import to_the_end
+from dualopt.kernels.settings import Scope
+
+
+def _walking() -> Scope:
+    """Note no op, and cast none: a gradient has the precision that its forward op had."""
+    return Scope((tracking, False), (policy, None))
 
 
 def propagate(
@@ -22,26 +28,31 @@ def propagate(
 
     Ops are visited latest first, which fixes the order in which contributions are added.
     """
-    current = mode.get()
+    with _walking():
+        return _propagate(seeds, to_leaf, mode.get())
+
+
+def _propagate(
+    seeds: Iterable[tuple[Tensor, Tensor]], to_leaf: Callable[[Tensor, Tensor], None], current: Mode
+) -> list[Origin]:
     pending: dict[Origin, Tensor] = {}
     latest: list[tuple[int, Origin]] = []
     visited: list[Origin] = []
     contributions = seeds
-    with no_grad(), casting(None):  # a gradient has the precision that its forward op had
-        while True:
-            for tensor, gradient in contributions:
-                origin = tensor._origin
-                if origin is None:
-                    to_leaf(tensor, gradient)
-                elif origin in pending:
-                    pending[origin] = pending[origin] + gradient
-                else:
-                    pending[origin] = gradient
-                    heapq.heappush(latest, (-origin.time, origin))
-            if not latest:
-                return visited
-            visited.append(heapq.heappop(latest)[1])
-            contributions = visited[-1].contributions(pending, current)
+    while True:
+        for tensor, gradient in contributions:
+            origin = tensor._origin
+            if origin is None:
+                to_leaf(tensor, gradient)
+            elif origin in pending:
+                pending[origin] = pending[origin] + gradient
+            else:
+                pending[origin] = gradient
+                heapq.heappush(latest, (-origin.time, origin))
+        if not latest:
+            return visited
+        visited.append(heapq.heappop(latest)[1])
+        contributions = visited[-1].contributions(pending, current)
 
 
 def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tensor]:
@@ -61,8 +72,9 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
     def add(leaf: Tensor, gradient: Tensor) -> None:
         leaves[leaf] = leaves[leaf] + gradient if leaf in leaves else gradient
 
-    with no_grad(), casting(None):
-        visited = propagate([(loss, ones_like(loss) if seed is None else clone(seed))], add)
+    with _walking():
+        first = ones_like(loss) if seed is None else clone(seed)
+        visited = _propagate([(loss, first)], add, current)
         _add_earlier(leaves, current)
 
     def deposit() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from dualopt.kernels.calls import Call, in_turn
@@ -12,6 +13,8 @@ from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
 from dualopt.kernels.reducing import bind_reduction
+
+_ndim = attrgetter("ndim")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class LineForm(NamedTuple):
     def bind(self, device: Device, outs: Sequence[Array], inputs: Sequence[Any]) -> Call:
         """Return the call that fills the results."""
         count, operands = len(outs) - len(self.summed), (*inputs, *self.numbers)
-        last = max(x.ndim for x in (*outs[:count], *inputs)) - 1
+        last = max(map(_ndim, (*outs[:count], *inputs))) - 1
         along = last if self.whole_lines else None
         if self.summed:
             call = bind_reduction(

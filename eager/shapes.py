@@ -6,6 +6,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from operator import countOf
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from dualopt.kernels.dtypes import DType
@@ -97,7 +98,7 @@ def size_sources(item: Any) -> Iterator[Any]:
 
 def is_known(*dims: Dim) -> bool:
     """Return whether all of these sizes are numbers."""
-    return all(type(dim) is int for dim in dims)
+    return countOf(map(type, dims), int) == len(dims)
 
 
 def differ(a: Dim, b: Dim) -> bool:

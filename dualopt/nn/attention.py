@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.autocast import cast_for, without_casts
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.attention import ATTENTION, DROPPING_ATTENTION, check_mask
@@ -67,7 +67,7 @@ def _attend(
         weights = dropout(_weights(q, k, mask, scale, causal=causal), p)
         return transpose(matmul(weights, v), _HEADS_FIRST)
     inputs = promoted(*cast_for("matmul", as_float(q), k, v))
-    with casting(None):
+    with without_casts():
         if mask is not None:
             if mask.ndim > 4:
                 check_mask(mask._shape, (q._shape[0], q._shape[2], q._shape[1], k._shape[1]))

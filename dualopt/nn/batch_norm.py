@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import without_casts
 from dualopt.eager.dispatch import EAGER, apply_all, in_mode, mode
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.batch_norm import BATCH_MOMENTS, BATCH_NORM
@@ -88,7 +88,7 @@ def batch_norm(
     def operand(vector: Tensor | None, absent: float) -> Tensor:
         return Scalar(wide.type(absent)) if vector is None else cast(vector, wide)
 
-    with casting(None):
+    with without_casts():
         buffers = running_mean, running_var
         if learns:
             mean, variance = map(learned, apply_all(BATCH_MOMENTS, given, axis=axis), buffers)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.autocast import cast_for, without_casts
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.convolution import CONV2D
 from dualopt.eager.ops.indexing import gather
@@ -65,7 +65,7 @@ def conv2d(
         "conv2d", as_float(x), weight, *([] if bias is None else [bias])
     )
     attrs: dict[str, Any] = {"geometry": geometry, "groups": int(groups), "channels_last": last}
-    with casting(None):
+    with without_casts():
         images, weight = promoted(images, weight)
         if not shift or shift[0]._dtype == images._dtype:
             return apply(CONV2D, images, weight, *shift, **attrs)

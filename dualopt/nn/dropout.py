@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import without_casts
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.random import survivors
@@ -45,7 +45,7 @@ def dropout(
     axes = as_axes(axis, x.ndim)
     if p == 0:
         return x
-    with casting(None):
+    with without_casts():
         evaluated = x if upscale else x * (1 - p)
         if not training:
             return evaluated

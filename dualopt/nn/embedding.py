@@ -3,7 +3,7 @@
 from functools import partial
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import without_casts
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.arithmetic import equal, where
@@ -73,7 +73,7 @@ def embedding(
     """
     _check(max_norm, sparse, scale_grad_by_freq)
     ids = as_index(x, weight)
-    with casting(None):  # a cast would convert the whole table
+    with without_casts():  # a cast would convert the whole table
         rows = apply(_EMBEDDING, weight, ids)
         if padding_idx is None:
             return rows

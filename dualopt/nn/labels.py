@@ -7,7 +7,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.lines import LineForm, binding
 from dualopt.eager.op import Bind, Inferred, Op, each, like_input
-from dualopt.eager.ops.layout import flatten, reshape_to, unsqueeze
+from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.normalizing import softmax_of
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import Dim, Spec, as_int, differ, is_known
@@ -186,17 +186,31 @@ _CROSS_ENTROPY = Op(
 )
 
 
+def _columns(logits: Tensor, label: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Return the losses and the labels, each with a last axis of size 1."""
+    if len(label._shape) != len(logits._shape):
+        if not is_known(*label._shape, *logits._shape) or label._shape != logits._shape[:-1]:
+            specs = (Spec(t._shape, t._dtype) for t in (logits, label))
+            _NLL.specs(specs, {"ignore_index": ignore_index, "softmax": True})
+        label = reshape_to(label, (*label._shape, 1))
+    return apply_all(_CROSS_ENTROPY, logits, label, ignore_index=ignore_index)[0], label
+
+
 def cross_entropies(logits: Tensor, label: Tensor, ignore_index: int) -> Tensor:
     """Return each label's loss, or 0 if it is ignored. The classes are on the last axis.
 
     Half-precision logits are read as they are, and give float32.
     """
-    specs = (Spec(t._shape, t._dtype) for t in (logits, label))
-    _NLL.specs(specs, {"ignore_index": ignore_index, "softmax": True})
-    is_column = len(label._shape) == len(logits._shape)
-    column = label if is_column else unsqueeze(label, -1)
-    losses = apply_all(_CROSS_ENTROPY, logits, column, ignore_index=ignore_index)[0]
-    return losses if is_column else reshape_to(losses, label._shape)
+    losses, column = _columns(logits, label, ignore_index)
+    return losses if column is label else reshape_to(losses, label._shape)
+
+
+def mean_cross_entropy(logits: Tensor, label: Tensor, ignore_index: int) -> Tensor:
+    """Return the `labelled_mean` of `cross_entropies`."""
+    losses, column = _columns(logits, label, ignore_index)
+    if len(column._shape) == 2:
+        return apply(_MEAN, losses, column, ignore_index=ignore_index)
+    return labelled_mean(losses, column, ignore_index)
 
 
 def negated_pick(scores: Tensor, label: Tensor, ignore_index: int | None) -> Tensor:
@@ -218,7 +232,8 @@ def _mean_slope(g: Value, label: Value, ignored: Value) -> Value:
 
 def _over_labels(formula: Formula) -> Bind:
     def bind(device: Device, out: Array, x: Array, label: Array, *, ignore_index: int) -> Call:
-        return bind_pointwise(device, formula, out.reshape(-1), x, label, ignore_index, along=0)
+        out = out if out.ndim else out.reshape((1,) * label.ndim)  # labels are a row or a column
+        return bind_pointwise(device, formula, out, x, label, ignore_index, along=0)
 
     return bind
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import without_casts
 from dualopt.eager.ops.layout import reshape_to
 from dualopt.eager.ops.normalizing import normalize
 from dualopt.eager.ops.operands import as_float
@@ -50,7 +50,7 @@ def layer_norm(
             raise ValueError(f"layer_norm: {what} must have shape {dims}, got {given._shape}")
     if not is_known(*own):  # the reshape fails in a run whose sizes are others
         x = reshape_to(x, x._shape[: -len(dims)] + dims)
-    with casting(None):
+    with without_casts():
         return normalize(x, weight, bias, axes=len(dims), epsilon=fraction("epsilon", epsilon))
 
 

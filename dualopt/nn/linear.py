@@ -3,7 +3,7 @@
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import cast_for, casting, policy
+from dualopt.eager.autocast import cast_for, policy, without_casts
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.ops.matmul import AFFINE, matmul
@@ -43,11 +43,11 @@ def linear(
     if isinstance(bias, Tensor):
         (bias,) = cast_for("linear", bias)
     if _is_plain(left, right, bias):
-        with casting(None):
+        with without_casts():
             return apply(AFFINE, left, right, bias)
     product = matmul(left, right)
     (shift,) = cast_for("linear", as_tensor(bias, product))
-    with casting(None):  # the sum is part of the linear map, whatever list `add` is on
+    with without_casts():  # the sum is part of the linear map, whatever list `add` is on
         return product + shift
 
 

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting, policy
+from dualopt.eager.autocast import policy, without_casts
 from dualopt.eager.ops.arithmetic import equal, not_equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.indexing import gather
@@ -17,7 +17,12 @@ from dualopt.eager.ops.pointwise import isinf, log
 from dualopt.eager.shapes import as_axis, as_int, differ, padded
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
-from dualopt.nn.labels import as_labels, cross_entropies, labelled_mean, negated_pick
+from dualopt.nn.labels import (
+    as_labels,
+    cross_entropies,
+    mean_cross_entropy,
+    negated_pick,
+)
 from dualopt.nn.layer import Layer
 
 _Loss = TypeVar("_Loss", bound=Callable[..., Tensor])
@@ -30,7 +35,7 @@ def _never_in_half(loss: _Loss) -> _Loss:
     def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if policy.get() is None:
             return loss(input, *args, **kwargs)
-        with casting(None):
+        with without_casts():
             given = as_float(input)
             return loss(cast(given, compute_dtype(given._dtype)), *args, **kwargs)
 
@@ -160,7 +165,7 @@ def cross_entropy(
     if label_smoothing and not soft and label.ndim == given.ndim - 1:
         label = unsqueeze(label, axis)
     moved, keeps_axis = axis != given.ndim - 1, label.ndim == given.ndim
-    with casting(None):
+    with without_casts():
         scores = given if is_plain else cast(given, compute_dtype(given._dtype))
         if moved:
             scores = move_axis(scores, axis, -1)
@@ -168,9 +173,8 @@ def cross_entropy(
         ignored = int(ignore_index)
         if is_plain:
             label = as_labels(label)
-            loss = cross_entropies(scores, label, ignored)
-            if reduction == "mean":
-                loss = labelled_mean(loss, label, ignored)
+            losses = mean_cross_entropy if reduction == "mean" else cross_entropies
+            loss = losses(scores, label, ignored)
             loss = loss.sum() if reduction == "sum" else loss
         else:
             # `where` keeps the logarithm's 0 / 0 out of the gradient of a probability of 0.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import cast_for, casting
+from dualopt.eager.autocast import cast_for, without_casts
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.pooling import ADAPTIVE_AVG_POOL, AVG_POOL, MAX_POOL
@@ -47,7 +47,7 @@ def max_pool2d(
     """
     geometry = _geometry(kernel_size, stride, padding, ceil_mode, data_format)
     last = is_channels_last(x, data_format)
-    with casting(None):
+    with without_casts():
         largest, mask = apply_all(MAX_POOL, as_float(x), geometry=geometry, channels_last=last)
     return (largest, mask) if return_mask else largest
 
@@ -78,7 +78,7 @@ def avg_pool2d(
         raise ValueError(f"divisor_override must be above 0, got {divisor_override!r}")
     last, divisor = is_channels_last(x, data_format), divisor_override and float(divisor_override)
     counting: dict[str, Any] = {"padded": not exclusive, "divisor": divisor}
-    with casting(None):
+    with without_casts():
         return apply(AVG_POOL, as_float(x), geometry=geometry, channels_last=last, **counting)
 
 
@@ -105,7 +105,7 @@ def adaptive_avg_pool2d(
     if counts == (1, 1):  # a reduction needs no gathering
         return x.mean([1, 2] if last else [2, 3], keepdim=True)
     (images,) = cast_for("mean", as_float(x))
-    with casting(None):
+    with without_casts():
         return apply(ADAPTIVE_AVG_POOL, images, counts=counts, channels_last=last)
 
 

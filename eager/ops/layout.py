@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
@@ -28,6 +29,8 @@ from dualopt.kernels.reducing import bind_reduction, unchanged
 
 
 def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:
+    if is_known(*x.shape, *to) and -1 not in to and math.prod(to) == math.prod(x.shape):
+        return tuple(to), x.dtype
     inferred = [at for at, dim in enumerate(to) if is_wildcard(dim)]
     if len(inferred) > 1:
         raise ValueError(f"only one size can be -1, got {list(to)}")
@@ -47,8 +50,9 @@ def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:
 
 
 def _reshape_view(device: Device, shape: Shape, x: Array, *, to: Shape) -> Array | None:
-    keeps_axes = [dim for dim in x.shape if dim != 1] == [dim for dim in shape if dim != 1]
-    return x.reshape(shape) if x.flags.c_contiguous or keeps_axes else None
+    if x.flags.c_contiguous or [d for d in x.shape if d != 1] == [d for d in shape if d != 1]:
+        return x.reshape(shape)
+    return None
 
 
 def _bind_reshape(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
@@ -194,10 +198,13 @@ def expand(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
     return apply(EXPAND, x, to=tuple(have if is_wildcard(d) else d for have, d in pairs))
 
 
+@lru_cache(maxsize=1024)
+def _stretched_axes(shape: Shape, to: Shape) -> tuple[int, ...]:
+    return tuple(at for at, dim in enumerate(shapes.padded(to, len(shape))) if dim != shape[at])
+
+
 def _bind_sum_to(device: Device, out: Array, x: Array, *, to: Shape) -> Call:
-    kept = shapes.padded(to, x.ndim)
-    axes = [axis for axis, dim in enumerate(kept) if dim != x.shape[axis]]
-    return bind_reduction(device, unchanged, out, x, axes=axes)
+    return bind_reduction(device, unchanged, out, x, axes=_stretched_axes(x.shape, out.shape))
 
 
 def _column_sums(x: Spec, *, to: Shape) -> LineForm | None:
