@@ -30,6 +30,10 @@ class Case:
     writes: bool = False
     """Whether the op changes a tensor in place, so that no gradient flows."""
 
+    @property
+    def op_name(self):
+        return self.name.partition(":")[0]
+
     def arrays(self, dtype):
         rng = np.random.default_rng(7)
 

@@ -22,11 +22,16 @@ each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 @pytest.fixture
 def floats(case, pytestconfig):
-    """The emulator is slow to compile, so there the dtypes beside float32 take turns among ops."""
+    """The emulator is slow to compile, so there the dtypes beside float32 take turns among ops.
+
+    An op meets its other dtype in its first case alone.
+    """
     if pytestconfig.getoption("device") != "emulated" or pytestconfig.getoption("full_matrix"):
         return FLOATS
+    if case is not next(first for first in CASES if first.op_name == case.op_name):
+        return ["float32"]
     others = [dtype for dtype in FLOATS if dtype != "float32"]
-    return ["float32", others[len(case.name.partition(":")[0]) % len(others)]]
+    return ["float32", others[len(case.op_name) % len(others)]]
 
 
 def tensors_of(arrays, stop_gradient=False):
@@ -151,7 +156,7 @@ def test_the_cases_name_every_public_op_and_method():
         and not name.startswith("__")
     }
     not_ops = {"from_dlpack", "get_default_dtype", "set_default_dtype", "set_value", "to"}
-    assert public - {case.name.split(":")[0] for case in CASES} - set(DRAWS) == not_ops
+    assert public - {case.op_name for case in CASES} - set(DRAWS) == not_ops
 
 
 def test_a_method_is_the_function_of_its_name():

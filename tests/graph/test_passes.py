@@ -140,6 +140,7 @@ def play(graph, x, state):
     return values[::-5]
 
 
+@pytest.mark.in_turns("alone", always=None)
 @pytest.mark.parametrize("alone", [*passes.PASSES, None], ids=lambda f: f.__name__ if f else "all")
 @settings(max_examples=30)
 @given(graph=graphs, size=st.sampled_from([3, 17]))

@@ -56,16 +56,12 @@ def update_kernels(rules):
     return list(dict.fromkeys(kernels))
 
 
-def op_of(case):
-    return case.name.partition(":")[0]
-
-
 def line_kernels(ops):
     """The named ops and their gradients, as a program fuses them."""
     pointwise._launcher.cache_clear()
     with mock.patch.object(line_launcher, "_compiled", wraps=line_launcher._compiled) as spy:
         for dtype in ("float16", "float64"):
-            for case in (case for case in cases.CASES if op_of(case) in ops):
+            for case in (case for case in cases.CASES if case.op_name in ops):
                 arrays = case.arrays(dtype)
                 tensors = [dualopt.to_tensor(a, stop_gradient=case.writes) for a in arrays]
                 if not (out := dualopt.jit.to_static(case.op)(*tensors)).stop_gradient:
@@ -78,7 +74,7 @@ def line_kernels(ops):
 @pytest.mark.parametrize("name", TARGETS)
 def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
     share = turn(pytestconfig, name, TARGETS)
-    rules, ops = CASES[share], list(dict.fromkeys(map(op_of, cases.CASES)))[share]
+    rules, ops = CASES[share], list(dict.fromkeys(case.op_name for case in cases.CASES))[share]
     target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels(ops)
     assert len(updates) > 20 + 2 * len(rules) and len(lines) > 40
     sources = [driver.LEADER, driver.WORKER, *(render(kernel, target) for kernel in updates)]

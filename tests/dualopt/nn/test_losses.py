@@ -39,6 +39,7 @@ def formula(label, weight, smoothing, reduction):
     return {"none": each, "sum": losses.sum(), "mean": losses.sum() / factor.sum()}[reduction]
 
 
+@pytest.mark.in_turns("reduction")
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["plain", "weighted"])
