@@ -13,6 +13,8 @@ from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.pointwise import run_pointwise
 from tests.bits import assert_same_bits
 
+pytestmark = pytest.mark.host_only
+
 FORKING = """
 import os, signal, threading
 import numpy as np

@@ -18,6 +18,8 @@ from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.kernels.settings import Scope
 from tests.kernels.test_cpu import python_prints
 
+pytestmark = pytest.mark.host_only
+
 
 def counting(array):
     return bind_pointwise(CPU, operator.add, array, array, 1.0)

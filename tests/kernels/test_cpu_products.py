@@ -11,6 +11,8 @@ from dualopt.kernels.cpu.products import bind_product
 from dualopt.kernels.cpu.target import Target, host
 from tests.bits import assert_same_bits
 
+pytestmark = pytest.mark.host_only
+
 SHAPES = [
     ((3, 5), (5, 2)),
     ((33, 70), (70, 45)),
