@@ -1,7 +1,8 @@
 """Attention as one op on `[batch, length, heads, size]`, which never stores all its scores.
 
-The two paths keep other statistics and draw other dropout masks. So `plain` holds the switch between
-them as it was at the call, for both passes. A program for evaluation has none, and asks the switch.
+The two paths keep other statistics and draw other dropout masks. So `plain` holds the switch
+between them as it was at the call, for both passes. A program for evaluation has none, and asks the
+switch.
 """
 
 import math
@@ -37,9 +38,7 @@ def check_mask(mask: Shape, scores: Shape) -> None:
         )
 
 
-def _infer(
-    q: Spec, k: Spec, v: Spec, *masks: Spec, **attrs: Any
-) -> list[Inferred]:
+def _infer(q: Spec, k: Spec, v: Spec, *masks: Spec, **attrs: Any) -> list[Inferred]:
     if any(len(x.shape) != 4 for x in (q, k, v, *masks)):
         raise ValueError(f"each input must have 4 axes, got {[x.shape for x in (q, k, v, *masks)]}")
     dtypes = [x.dtype for x in (q, k, v, *(mask for mask in masks if mask.dtype != BOOL))]
@@ -77,7 +76,9 @@ def _zeros(device: Device, arrays: Sequence[Array]) -> Call:
     return in_turn(*(bind_pointwise(device, same, array, 0.0) for array in arrays))
 
 
-def _bind(device: Device, outs: Sequence[Array], *inputs: Array, plain: bool | None = None, **attrs: Any) -> Call:
+def _bind(
+    device: Device, outs: Sequence[Array], *inputs: Array, plain: bool | None = None, **attrs: Any
+) -> Call:
     problem = _problem(outs, inputs, **attrs)
     if not (problem.out.size and problem.keys):
         return _zeros(device, outs[:2])
@@ -102,7 +103,13 @@ def _infer_gradients(
 
 
 def _bind_gradients(
-    device: Device, outs: Sequence[Array], dout: Array, *given: Array, packed: bool, plain: bool | None = None, **attrs: Any
+    device: Device,
+    outs: Sequence[Array],
+    dout: Array,
+    *given: Array,
+    packed: bool,
+    plain: bool | None = None,
+    **attrs: Any,
 ) -> Call:
     """`given` has the forward op's inputs, and then its results."""
     count = len(given) - (3 if "p" in attrs else 2)
@@ -153,7 +160,15 @@ def _evaluated(*, causal: bool, scale: float | None, **training: Any) -> tuple[O
     return ATTENTION, {"causal": causal, "scale": scale}
 
 
-ATTENTION = Op("attention", _infer, bind=_bind, several=True, saves=1, gradients=_gradients, evaluated=_evaluated)
+ATTENTION = Op(
+    "attention",
+    _infer,
+    bind=_bind,
+    several=True,
+    saves=1,
+    gradients=_gradients,
+    evaluated=_evaluated,
+)
 DROPPING_ATTENTION = Op(
     "attention_with_dropout",
     lambda *inputs, p, **attrs: [*_infer(*inputs, **attrs), ((), INT64)],
