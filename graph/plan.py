@@ -17,7 +17,7 @@ from dualopt.graph.passes import optimize
 from dualopt.graph.passes.buffers import reuse_buffers
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Instruction, Program
-from dualopt.graph.segments import Piece, run_pieces, segmented
+from dualopt.graph.segments import Piece, as_call, run_pieces, segmented
 from dualopt.graph.variable import Variable
 from dualopt.graph.workspace import StepBinder, Workspace
 from dualopt.kernels.calls import Call
@@ -33,6 +33,7 @@ class _Bound(NamedTuple):
     """A call for each of the plan's steps."""
     segments: list[Piece]
     """The same work, with what needs no host in segments."""
+    run: Call
     outputs: list[Array]
     followers: PlanCache[Plan]
 
@@ -85,6 +86,7 @@ class Plan:
         """Let go of the workspace's buffer, and of the graphs that work in it."""
         self._bound = None
 
+    @np.errstate(all="ignore")
     def _bind(self) -> _Bound:
         routine, workspace, device = self.routine, self._workspace, self._workspace.device
         buffer = workspace.lend(self, self.layout.size)
@@ -112,7 +114,8 @@ class Plan:
                     pieces.append(Piece(self._call(step, outs, inputs), step))
         feeds = [arrays[feed] for feed in routine.feeds.values()]
         outputs = list(map(array, routine.fetches))
-        self._bound = _Bound(feeds, pieces, segmented(device, pieces), outputs, PlanCache())
+        segments = segmented(device, pieces)
+        self._bound = _Bound(feeds, pieces, segments, as_call(segments), outputs, PlanCache())
         return self._bound
 
     def _call(self, step: Instruction, outs: tuple[Array, ...], inputs: list[Array]) -> Call:
@@ -141,7 +144,6 @@ class Plan:
         """What a run calls: segments, and between them the calls that need the host."""
         return (self._bound or self._bind()).segments
 
-    @np.errstate(all="ignore")
     def run(
         self,
         feeds: Iterable[Array],
@@ -156,17 +158,18 @@ class Plan:
         """
         device = self._workspace.device
         with self._workspace.lock:
-            inputs, pieces, segments, outputs, _ = self._bound or self._bind()
+            inputs, pieces, _, run, outputs, _ = self._bound or self._bind()
             for target, array in zip(inputs, feeds, strict=True):
                 device.write(target, array)
             if self._keys is not None:
                 self._keys.host.view(np.uint64)[:] = generator.current().keys(len(self._draws))
                 self._keys.push()
             mark_written(self._written)
-            if seconds is not None:
-                segments = [Piece(partial(_timed, c, device, seconds), step) for c, step in pieces]
-            run_pieces(segments)
-            return [deliver(array) for array in outputs]
+            if seconds is None:
+                run()
+            else:
+                run_pieces([Piece(partial(_timed, c, device, seconds), step) for c, step in pieces])
+            return list(map(deliver, outputs))
 
 
 def _timed(call: Call, device: Device, seconds: list[float]) -> None:

@@ -4,12 +4,15 @@ A call that needs the host, such as a scheduler's step or an exchange among rank
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from operator import is_
 from typing import NamedTuple
 
+import numpy as np
+
 from dualopt.graph.program import Instruction
-from dualopt.kernels.calls import Call, Joinable, Prepared, parts
+from dualopt.kernels.calls import NOTHING, Call, Joinable, Prepared, parts
 from dualopt.kernels.device import Device
 
 
@@ -20,6 +23,7 @@ class Piece(NamedTuple):
     step: Instruction | None
 
 
+@np.errstate(all="ignore")
 def run_pieces(pieces: Sequence[Piece]) -> None:
     """Make calls in order."""
     for call, step in pieces:
@@ -29,6 +33,13 @@ def run_pieces(pieces: Sequence[Piece]) -> None:
             if step is not None:
                 step.blame(error)
             raise
+
+
+def as_call(pieces: Sequence[Piece]) -> Call:
+    """Return the call that makes these. One without a step sees to its errors itself."""
+    if len(pieces) == 1 and pieces[0].step is None:
+        return pieces[0].call
+    return partial(run_pieces, pieces)
 
 
 def _flattened(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -52,6 +63,7 @@ class Segment:
         self._locks = sorted((call.lock for call in self._prepared), key=id)
         self._launches: list[Call] | None = None
         self.joined: list[Piece] | None = None
+        self._run_joined: Call = NOTHING
 
     def __call__(self, held: int = 0) -> None:
         if held < len(self._locks):
@@ -59,13 +71,15 @@ class Segment:
                 return self(held + 1)
         launches = [call.prepare() for call in self._prepared]
         if self._launches is None or not all(map(is_, launches, self._launches)):
-            self.joined = self._launches = None
+            self.joined, self._launches, self._run_joined = None, None, NOTHING
             run_pieces(self._with(launches))
             self._launches = launches
             return None
         if self.joined is None:
-            self.joined = list(self._join(self._with(launches)))
-        return run_pieces(self.joined)
+            joined = list(self._join(self._with(launches)))
+            self._run_joined, self.joined = as_call(joined), joined
+        self._run_joined()
+        return None
 
     def _with(self, launches: list[Call]) -> list[Piece]:
         """Return the pieces with each update's launches in its place."""
