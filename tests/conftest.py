@@ -10,6 +10,7 @@ from hypothesis import settings
 
 import dualopt
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus
+from dualopt.kernels.places import device_at
 from tests import matrix
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -111,8 +112,10 @@ def emulated_cupy():
 @pytest.fixture(autouse=True)
 def _current_device(request):
     dualopt.set_device(_PLACES[getattr(request, "param", "cpu")])
+    device = device_at(None)
     yield
     dualopt.set_device("cpu")
+    device.wait()  # a GPU's late error belongs to this test, not to the next
 
 
 @pytest.fixture(autouse=True)

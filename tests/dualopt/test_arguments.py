@@ -171,6 +171,7 @@ def test_an_integer_dtype_takes_its_extremes_and_nothing_beyond(name):
         assert NARROWINGS[name](dualopt.zeros([2], "int8"), fits).tolist()[-1] == fits
         with pytest.raises(ValueError, match=rf"{beyond}(\.0)? does not fit int8"):
             NARROWINGS[name](target := dualopt.zeros([2], "int8"), beyond)
+            target.numpy()  # a GPU raises when the host next waits
         assert target.tolist() == [0, 0]
 
 

@@ -186,6 +186,7 @@ def test_a_gradient_has_the_dtype_of_its_leaf():
     assert (half.grad.dtype, wide.grad.dtype) == (do.bfloat16, do.float64)
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("differentiate", [False, True])
 def test_a_chain_of_10000_ops_differentiates_and_is_freed(w, differentiate):
     y = w * 1

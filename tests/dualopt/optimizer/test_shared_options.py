@@ -14,6 +14,7 @@ from tests.dualopt.optimizer.runs import Stepper, everything, parameters, values
 
 
 @both_modes
+@pytest.mark.in_turns("clip")
 @pytest.mark.parametrize("clip", [None, 30.0])
 @pytest.mark.parametrize("percent", [0, 37, 99])
 def test_a_gradient_is_scaled_to_the_percentile_that_a_sort_gives(percent, clip, mode):
