@@ -10,6 +10,7 @@ from dualopt.distributed import distributed_optimizer, get_rank
 
 
 def outcome(change, shard):
+    dualopt.seed(0)
     net = nn.Linear(40, 40)
     opt = distributed_optimizer(optimizer.Adam(0.01, parameters=net.parameters()), shard)
     scaler, first = amp.GradScaler(init_loss_scaling=4.0), opt.state_dict()
@@ -26,7 +27,8 @@ def outcome(change, shard):
 
 def nudge(net, **_):
     weight = net.weight.numpy()
-    weight[-1, -1] = np.nextafter(weight[-1, -1], np.float32(9))
+    at = -1, weight[-1].argmax()  # it shrinks; one that grows may round the bit away
+    weight[at] = np.nextafter(weight[at], np.float32(9))
     net.weight.set_value(weight)
 
 
