@@ -27,7 +27,7 @@ def outcome(change, shard):
 
 def nudge(net, **_):
     weight = net.weight.numpy()
-    at = -1, weight[-1].argmax()  # it shrinks; one that grows may round the bit away
+    at = -1, weight[-1].argmax()  # under this seed, no later update rounds its bit away
     weight[at] = np.nextafter(weight[at], np.float32(9))
     net.weight.set_value(weight)
 
