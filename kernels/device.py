@@ -118,6 +118,12 @@ class Device(ABC):
         """Return the address of each array's first element, whatever its layout."""
 
     @abstractmethod
+    def at_address(
+        self, address: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
+    ) -> Array:
+        """Return an array on another library's memory, which it does not keep alive."""
+
+    @abstractmethod
     def is_writable(self, array: Array) -> bool:
         """Return whether an array's memory may be written."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualopt.kernels.calls import Call
-from dualopt.kernels.ir.nodes import BLOCK, Kernel
+from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Kernel
 from dualopt.kernels.locks import fork_safe
 
 Array: TypeAlias = Any
@@ -42,6 +42,13 @@ class Launch:
     scratch: Sequence[Array] = ()
     """Arrays that the columns point into, and that nothing else keeps alive."""
 
+    @property
+    def blocks(self) -> Words:
+        """How many blocks each tensor has."""
+        rows = self.columns[ROW_SIZE.name] if self.kernel.by_rows else None
+        found: Words = count_blocks(self.sizes, rows)
+        return found
+
 
 class Runner(ABC):
     """Launches made ready for a device. The host's part of a run is apart from the kernels'."""
@@ -62,16 +69,17 @@ class Runner(ABC):
             self.launch()
 
 
-def count_blocks(sizes: Any) -> Any:
-    """Return how many blocks hold a size, or each of an array of sizes."""
-    return -(-sizes // BLOCK)
+def count_blocks(sizes: Any, row_sizes: Any = None) -> Any:
+    """Return how many blocks hold a size, or each of an array of sizes, perhaps row by row."""
+    if row_sizes is None:
+        return -(-sizes // BLOCK)
+    return sizes // row_sizes * -(-row_sizes // BLOCK)
 
 
-def cut_pieces(sizes: Words, most: int) -> tuple[Words, Words, Words]:
+def cut_pieces(blocks: Words, most: int) -> tuple[Words, Words, Words]:
     """Cut tensors into pieces of at most `most` blocks: each piece's entry, first block and end."""
-    blocks = count_blocks(sizes)
     pieces = -(-blocks // most)
-    entries = np.repeat(np.arange(len(sizes), dtype=np.int64), pieces)
+    entries = np.repeat(np.arange(len(blocks), dtype=np.int64), pieces)
     first = (np.arange(len(entries)) - (np.cumsum(pieces) - pieces)[entries]) * most
     return entries, first, np.minimum(first + most, blocks[entries])
 

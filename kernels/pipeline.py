@@ -8,14 +8,24 @@ scalar kernel before each pass, and handed over in a few scratch words.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
-from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Node, Slot, Store, depths, ordered
+from dualopt.kernels.ir.nodes import (
+    BLOCK,
+    ROW_SIZE,
+    Kernel,
+    Level,
+    Node,
+    Slot,
+    Store,
+    depths,
+    ordered,
+)
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, Value, load, store
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
@@ -36,14 +46,17 @@ class Sum:
 
 
 class Shards(NamedTuple):
-    """For shards, which are runs of whole blocks: each one's start, and its tensor's size."""
+    """For parts of tensors: where each starts in its whole tensor, and that tensor's size."""
 
     first: Words
     whole: Words
+    merged: Literal["blocks", "sums"] | None = None
+    """What processes exchange for a sum over a whole tensor. Shards that are runs of whole blocks
+    exchange their block sums, which keeps the bits of one process. Others add up their own sums."""
 
 
 class Merge(NamedTuple):
-    """Between launches, `whole` must get the block sums that each process has in its `own`."""
+    """Between launches, `whole` must get the sum of all processes' `own`."""
 
     own: Array
     whole: Array
@@ -56,6 +69,7 @@ class Pipeline:
     steps: tuple[Kernel | Sum, ...]
     handover: Mapping[Slot, int]
     """The scratch slots, and how many items each tensor needs in them."""
+    by_rows: bool = False
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -71,7 +85,7 @@ class Pipeline:
     ) -> list[Launch | Merge]:
         """Return the launches for tensors of these sizes, with scratch memory of their own.
 
-        With `shards`, a `Merge` comes before each sum, which is then that of the whole tensor.
+        With merged `shards`, each sum has a `Merge`, and is then that of the whole tensor.
         """
         scratch: list[Array] = []
 
@@ -81,7 +95,8 @@ class Pipeline:
             starts: Words = (np.cumsum(counts) - counts) * slot.dtype.itemsize
             return device.address(scratch[-1]) + starts
 
-        first, whole = shards or (np.zeros_like(sizes), sizes)
+        first, whole, merged = shards or Shards(np.zeros_like(sizes), sizes)
+        rows = columns[ROW_SIZE.name] if self.by_rows else None
         bound = {**columns, FIRST.name: first, WHOLE_SIZE.name: whole}
         for slot, count in self.handover.items():
             bound[slot.name] = allot(slot, np.full_like(sizes, count))
@@ -90,21 +105,26 @@ class Pipeline:
             if isinstance(step, Kernel):
                 launches.append(Launch(step, sizes, bound, scratch))
                 continue
-            counts = count_blocks(whole)
-            terms = allot(step.blocks, counts)
-            bound[step.blocks.name] = terms + first // BLOCK * step.blocks.dtype.itemsize
-            if shards is not None:
+            counts = count_blocks(whole) if merged == "blocks" else count_blocks(sizes, rows)
+            terms = bound[step.blocks.name] = allot(step.blocks, counts)
+            if merged == "blocks":
+                bound[step.blocks.name] = terms + first // BLOCK * step.blocks.dtype.itemsize
                 terms = allot(step.blocks, counts)
                 launches.append(Merge(*scratch[-2:]))
             while counts.max(initial=0) > 1:
                 sums = allot(step.blocks, count_blocks(counts))
                 launches.append(Launch(FOLD, counts, {"terms": terms, "sums": sums}, scratch))
                 terms, counts = sums, count_blocks(counts)
+            if merged == "sums":
+                terms = allot(step.blocks, counts)
+                launches.append(Merge(*scratch[-2:]))
             bound[step.result.name] = terms
         return launches
 
 
-def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipeline:
+def stage(
+    name: str, stores: Sequence[Store], when: Value | None = None, *, by_rows: bool = False
+) -> Pipeline:
     """Split stores into kernels. `when` skips a tensor's passes, but not its scalar stores."""
     guard = None if when is None else when.node
     nodes = Kernel(name, tuple(stores), guard).nodes
@@ -126,7 +146,7 @@ def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipe
             hand_stores = (Store(target, value) for value, target in handed.items())
             steps.append(Kernel(f"{kernel.name}_scalars", (*scalar_stores, *hand_stores)))
         if kernel.stores:
-            steps.append(kernel.substituted(handed))
+            steps.append(replace(kernel.substituted(handed), by_rows=by_rows))
 
     for level in range(1, max(depth.values()) + 1):
         wanted = [n for n in nodes if n.op == "tensor_sum" and depth[n] == level]
@@ -147,7 +167,7 @@ def stage(name: str, stores: Sequence[Store], when: Value | None = None) -> Pipe
         Kernel(name, last, guard if last else None),
         [s for s in stores if s.target.level is Level.TENSOR],
     )
-    return Pipeline(tuple(steps), handover)
+    return Pipeline(tuple(steps), handover, by_rows)
 
 
 def _scalar_inputs(kernel: Kernel) -> list[Node]:

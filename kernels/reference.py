@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
 from dualopt.kernels.ir.lines import PARTIALS, LineKernel
-from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, fold_identity
+from dualopt.kernels.ir.nodes import BLOCK, FOLDS, ROW_SIZE, Kernel, Level, Node, fold_identity
 from dualopt.kernels.launch import Array, Launch, Runner, Table, Words, count_blocks
 
 
@@ -64,11 +64,9 @@ class _Entry:
         self.size = int(words[0])
         self.words = dict(zip(kernel.slots, words[1:], strict=True))
         self.values: dict[Node, Any] = {}
-        self.shapes = {
-            Level.TENSOR: (),
-            Level.BLOCK: (count_blocks(self.size), 1),
-            Level.ELEMENT: (count_blocks(self.size), BLOCK),
-        }
+        self.row_size = int(self.words[ROW_SIZE]) if kernel.by_rows else max(self.size, 1)
+        blocks = count_blocks(self.size, self.row_size)
+        self.shapes = {Level.TENSOR: (), Level.BLOCK: (blocks, 1), Level.ELEMENT: (blocks, BLOCK)}
 
     def run(self) -> None:
         for n in self.kernel.nodes:
@@ -79,7 +77,7 @@ class _Entry:
         for store in self.kernel.stores:
             memory = self.memory(store.target)
             value = np.broadcast_to(self.values[store.value], self.shapes[store.target.level])
-            memory[:] = value.reshape(-1)[: memory.size]
+            memory[:] = value[self.inside(store.target.level)].reshape(-1)
 
     def array(self, n: Node, offset: int, count: int) -> Array:
         address = int(self.words[n.attr]) + offset * n.dtype.itemsize
@@ -87,12 +85,26 @@ class _Entry:
         return np.frombuffer(memoryview(raw), n.dtype)
 
     def memory(self, n: Node) -> Array:
-        counts = {Level.TENSOR: 1, Level.BLOCK: count_blocks(self.size), Level.ELEMENT: self.size}
+        counts = {
+            Level.TENSOR: 1,
+            Level.BLOCK: self.shapes[Level.BLOCK][0],
+            Level.ELEMENT: self.size,
+        }
         return self.array(n, int(self.values[n.args[0]]), counts[n.level])
 
     def positions(self) -> Array:
-        blocks = count_blocks(self.size)
-        return np.arange(blocks * BLOCK, dtype=np.int64).reshape(blocks, BLOCK)
+        rows, columns = self.places()
+        return rows * self.row_size + columns
+
+    def places(self) -> tuple[Array, Array]:
+        """Return each block's row, and each of its elements' columns. A flat tensor is one row."""
+        blocks = np.arange(self.shapes[Level.BLOCK][0], dtype=np.int64)[:, None]
+        rows, within = divmod(blocks, count_blocks(self.row_size))
+        return rows, within * BLOCK + np.arange(BLOCK)
+
+    def inside(self, level: Level) -> Any:
+        """Return the index of the items that lie in memory, and are no padding."""
+        return self.places()[1] < self.row_size if level is Level.ELEMENT else ...
 
     def evaluate(self, n: Node) -> Any:
         args = [self.values[arg] for arg in n.args]
@@ -103,11 +115,13 @@ class _Entry:
                 return np.int64(self.size)
             case "index":
                 return self.positions()
+            case "row":
+                return self.places()[0]
             case "word":
                 return self.words[n.attr]
             case "load":
                 padded, memory = np.zeros(self.shapes[n.level], n.dtype), self.memory(n)
-                padded.reshape(-1)[: memory.size] = memory
+                padded[self.inside(n.level)] = memory.reshape(padded[self.inside(n.level)].shape)
                 return padded
             case "cast":
                 return args[0].astype(n.dtype)
@@ -116,7 +130,7 @@ class _Entry:
             case "serial_sum":
                 return np.add.accumulate([0.0, *self.array(n, 0, self.size)])[-1]
             case op if op in FOLDS:
-                terms = np.where(self.positions() < self.size, args[0], fold_identity(n).number)
+                terms = np.where(self.inside(Level.ELEMENT), args[0], fold_identity(n).number)
                 while terms.shape[1] > 1:
                     terms = _FUNCTIONS[op](*np.hsplit(terms, 2))
                 return terms

@@ -14,7 +14,7 @@ class ArraySpec(NamedTuple):
     """An array with an item for each element or block of a tensor, or one for all of it."""
 
     dtype: DType
-    per: Literal["element", "block", "tensor"] = "element"
+    per: Literal["element", "block", "block of a row", "tensor"] = "element"
     leading: tuple[int, ...] = ()
     """The axes that come before those."""
 
@@ -22,6 +22,8 @@ class ArraySpec(NamedTuple):
         """Return the array's shape for a tensor of some shape."""
         if self.per == "block":
             return (*self.leading, count_blocks(math.prod(of_tensor)))
+        if self.per == "block of a row":
+            return (*self.leading, of_tensor[0], count_blocks(math.prod(of_tensor[1:])))
         return (*self.leading, *(of_tensor if self.per == "element" else ()))
 
 
@@ -49,6 +51,10 @@ class StateCodec(Codec, Protocol):
     @property
     def is_exact(self) -> bool:
         """Whether a value reads back as it was written."""
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether its blocks start anew with each row, so that its kernels must too."""
 
     def constant(self, value: float) -> Mapping[str, Any]:
         """Return, by suffix, what broadcasts to each array of a tensor that is full of `value`."""

@@ -1,5 +1,6 @@
 """Converting a tensor from one codec's arrays to another's, by tracing both."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from dualopt.kernels.codecs.codec import StateCodec
 from dualopt.kernels.device import Device
-from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.launch import Array, Launch
+from dualopt.kernels.ir.nodes import ROW_SIZE, Kernel
+from dualopt.kernels.launch import Array, Column, Launch
 
 
 class Encoded(NamedTuple):
@@ -18,16 +19,20 @@ class Encoded(NamedTuple):
     arrays: Mapping[str, Array]
 
 
-def recode(device: Device, source: Encoded, target: Encoded, size: int, pages: int = 1) -> None:
-    """Fill `target` with the nearest values to those of `source`, `pages` tensors of `size`.
+def recode(
+    device: Device, source: Encoded, target: Encoded, shape: tuple[int, ...], pages: int = 1
+) -> None:
+    """Fill `target` with the nearest values to those of `source`, `pages` tensors of `shape`.
 
-    The two codecs must have different names.
+    The two codecs must have different names, and the same blocks if both have any.
     """
-    if size:
-        columns = {
+    if size := math.prod(shape):
+        columns: dict[str, Column] = {
             codec.name + suffix: device.address(array) + np.arange(pages) * (array.nbytes // pages)
             for codec, arrays in (source, target)
             for suffix, array in arrays.items()
         }
-        kernel = Kernel("recode", tuple(target.codec.write(source.codec.read())))
+        columns[ROW_SIZE.name] = math.prod(shape[1:])
+        by_rows = source.codec.by_rows or target.codec.by_rows
+        kernel = Kernel("recode", tuple(target.codec.write(source.codec.read())), by_rows=by_rows)
         device.runner([Launch(kernel, np.full(pages, size), columns)]).run([])

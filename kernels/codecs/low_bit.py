@@ -17,7 +17,7 @@ import numpy as np
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.noise import dither
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
-from dualopt.kernels.ir.nodes import BLOCK, Level, Slot, Store, node
+from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store, node
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import (
     Operand,
@@ -29,6 +29,7 @@ from dualopt.kernels.ir.trace import (
     store,
     typed,
     where,
+    word,
 )
 
 RANGE = ".range"
@@ -46,6 +47,7 @@ class EightBit:
             a second moment never vanishes. If True they span 24, and a smaller value becomes 0.
         dither: Uniform in [0, 1) for stochastic rounding, or 0.5 for the nearest code.
         page: Which of several tensors that lie end to end in the slots is meant.
+        by_rows: Whether blocks start anew with each row.
     """
 
     name: str
@@ -53,18 +55,23 @@ class EightBit:
     signed: bool
     dither: Operand = 0.5
     page: Operand = 0
+    by_rows: bool = False
 
     is_exact = False
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
         """The codes, and the ranges."""
-        return {"": ArraySpec(UINT8), RANGE: ArraySpec(INT32, "block", (2,))}
+        return {
+            "": ArraySpec(UINT8),
+            RANGE: ArraySpec(INT32, "block of a row" if self.by_rows else "block", (2,)),
+        }
 
     def constant(self, value: float) -> dict[str, Any]:
         """Return the code, and a column of the ranges, of a tensor that is full of `value`."""
         code = 0 if value == 0 else 127 if self.signed and value > 0 else 255
-        return {"": code, RANGE: [[np.float32(abs(value)).view(INT32)], [1]]}
+        ranges = np.array([np.float32(abs(value)).view(INT32), 1])
+        return {"": code, RANGE: ranges.reshape((2, 1, 1) if self.by_rows else (2, 1))}
 
     def named(self, name: str) -> Self:
         """Return the same codec in other slots."""
@@ -80,6 +87,8 @@ class EightBit:
 
     def _stored(self) -> tuple[Value, Value, Value]:
         blocks, ranges = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + RANGE, INT32)
+        if self.by_rows:
+            blocks = size() // word(ROW_SIZE) * ((word(ROW_SIZE) + (BLOCK - 1)) // BLOCK)
         code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.page)
         top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.page + k)) for k in (0, 1))
         return code, top, gap

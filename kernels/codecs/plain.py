@@ -18,7 +18,7 @@ class _Exact:
     name: str
     dtype: DType
 
-    is_exact = True
+    is_exact, by_rows = True, False
 
     def constant(self, value: float) -> dict[str, float]:
         return {"": value}

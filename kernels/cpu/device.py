@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -65,6 +66,13 @@ class CpuDevice(Device):
     def starts(self, arrays: list[Array]) -> list[int]:
         found = address_reader(True)(arrays)
         return list(map(self.address, arrays)) if -1 in found else found
+
+    def at_address(
+        self, address: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
+    ) -> Array:
+        layout = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+        interface = {**layout, "data": (address, False), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)

@@ -13,7 +13,16 @@ from dualopt.kernels.codecs import halves
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.dtypes import INT64, DType
-from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
+from dualopt.kernels.ir.nodes import (
+    BLOCK,
+    FOLDS,
+    ROW_SIZE,
+    Kernel,
+    Level,
+    Node,
+    Sweep,
+    fold_identity,
+)
 from dualopt.kernels.ir.trace import Value
 
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
@@ -82,6 +91,8 @@ class Function:
                 return scalar_type(n.dtype)(n.number.item())
             case "size":
                 return self.size
+            case "row":
+                return self.row
             case "word":
                 return self.words[n.attr]
             case "load":
@@ -112,12 +123,24 @@ class Function:
         room.type = POINTER
         return room
 
+    def locate(self, block: Any) -> Any:
+        """Find a block's start, and return how many elements its tensor or row has from there."""
+        b = self.b
+        if not self.kernel.by_rows:
+            self.start = b.mul(block, I64(BLOCK), "start")
+            return b.sub(self.size, self.start)
+        row_size = self.words[ROW_SIZE]
+        per_row = b.udiv(b.add(row_size, I64(BLOCK - 1)), I64(BLOCK), "per_row")
+        self.row = b.udiv(block, per_row, "row")
+        column = b.mul(b.urem(block, per_row), I64(BLOCK), "column")
+        self.start = b.add(b.mul(self.row, row_size), column, "start")
+        return b.sub(row_size, column)
+
     def emit_block(self, block: Any) -> None:
         b, kernel = self.b, self.kernel
         if any(n.dtype.itemsize < 4 for n in kernel.writes):  # so that narrow items fill a register
             self.lanes = min(2 * self.lanes, 16)
-        self.start = b.mul(block, I64(BLOCK), "start")
-        left = b.sub(self.size, self.start)
+        left = self.locate(block)
         short = b.icmp_signed("<", left, I64(BLOCK), "short")
         self.count = b.select(short, left, I64(BLOCK), "count")
 

@@ -1,5 +1,6 @@
 """A GPU as a device: CuPy arrays and raw kernels."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
@@ -117,6 +118,16 @@ class CudaDevice(Device):
 
     def starts(self, arrays: list[Array]) -> list[int]:
         return [array.data.ptr for array in arrays]
+
+    def at_address(
+        self, address: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
+    ) -> Array:
+        steps = (
+            zip(shape, strides, strict=True) if strides else [(math.prod(shape), dtype.itemsize)]
+        )
+        nbytes = dtype.itemsize + sum((size - 1) * stride for size, stride in steps)
+        memory = self.xp.cuda.UnownedMemory(address, nbytes, None, self.index)
+        return self.xp.ndarray(shape, dtype, self.xp.cuda.MemoryPointer(memory, 0), strides)
 
     def is_writable(self, array: Array) -> bool:
         # CuPy has no read-only flag, but a broadcast view has many elements in one place.

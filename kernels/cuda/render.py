@@ -11,7 +11,16 @@ from functools import cache
 from importlib import resources
 
 from dualopt.kernels.cuda.expressions import expression, literal, type_name
-from dualopt.kernels.ir.nodes import BLOCK, FOLDS, Kernel, Level, Node, Sweep, fold_identity
+from dualopt.kernels.ir.nodes import (
+    BLOCK,
+    FOLDS,
+    ROW_SIZE,
+    Kernel,
+    Level,
+    Node,
+    Sweep,
+    fold_identity,
+)
 
 THREADS = 128
 
@@ -100,8 +109,8 @@ class _Function(Emitter):
 
     def value(self, n: Node) -> str:
         match n.op:
-            case "size":
-                return "size"
+            case "size" | "row":
+                return n.op
             case "index":
                 return "start + position<RUN>(lane, k)"
             case "load":
@@ -140,8 +149,16 @@ class _Function(Emitter):
 
     def emit_block(self) -> None:
         kernel = self.kernel
-        self.emit(f"const i64 start = block * {BLOCK};")
-        self.emit(f"const int count = size - start < {BLOCK} ? int(size - start) : {BLOCK};")
+        if kernel.by_rows:
+            row_size = kernel.label(ROW_SIZE)
+            self.emit(f"const i64 per_row = ({row_size} + {BLOCK - 1}) / {BLOCK};")
+            self.emit(
+                f"const i64 row = block / per_row, column = (block - row * per_row) * {BLOCK};"
+            )
+            self.emit(f"const i64 start = row * {row_size} + column, left = {row_size} - column;")
+        else:
+            self.emit(f"const i64 start = block * {BLOCK}, left = size - start;")
+        self.emit(f"const int count = left < {BLOCK} ? int(left) : {BLOCK};")
         self.emit(f"[[maybe_unused]] bool whole = count == {BLOCK};")
         for n, name in self.streams.items():
             self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")

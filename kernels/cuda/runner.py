@@ -33,7 +33,7 @@ class CudaRunner(Runner):
         for number, launch in enumerate(launches):
             entries = self._words.array[table.starts[number] : table.starts[number + 1]]
             if launch.kernel.over_blocks:
-                pieces = np.stack(cut_pieces(launch.sizes, _PIECE_BLOCKS), axis=1)
+                pieces = np.stack(cut_pieces(launch.blocks, _PIECE_BLOCKS), axis=1)
                 grid, extent = len(pieces), device.upload(pieces)
             else:  # CuPy does not check arguments, so a number must have its declared type
                 grid, extent = -(-len(launch.sizes) // THREADS), np.int64(len(launch.sizes))

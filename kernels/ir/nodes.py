@@ -8,6 +8,7 @@ each of the kernel's slots, most often an array's address. Its elements are cut 
 |---|---|---|
 | `const` | | `attr` holds the value's bytes |
 | `size`, `index` | | the tensor's size; the element's position in it |
+| `row` | | in a kernel `by_rows`, the number of the block's row |
 | `word` | | the word of the slot `attr`, as an int64 |
 | `load` | offset | from slot `attr`, at offset plus the element, the block or nothing, by level |
 | `add sub mul div rem neg abs sqrt` | | exactly rounded; negative integers only divide evenly |
@@ -55,6 +56,10 @@ class Slot:
 
     name: str
     dtype: DType
+
+
+ROW_SIZE = Slot("row size", np.dtype("int64"))
+"""In a kernel `by_rows`, how many elements make a row. It divides the size, and is not 0."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,6 +142,8 @@ class Kernel:
     name: str
     stores: tuple[Store, ...]
     when: Node | None = None
+    by_rows: bool = False
+    """Whether blocks start anew with each row, so that none crosses the edge of a shard."""
 
     @property
     def over_blocks(self) -> bool:
@@ -154,7 +161,8 @@ class Kernel:
     def slots(self) -> tuple[Slot, ...]:
         """The slots of an entry, in the order of their words. Word 0, before them, is the size."""
         users = (*self.nodes, *(store.target for store in self.stores))
-        return tuple(dict.fromkeys(n.attr for n in users if isinstance(n.attr, Slot)))
+        used = [n.attr for n in users if isinstance(n.attr, Slot)]
+        return tuple(dict.fromkeys([*used, ROW_SIZE] if self.by_rows else used))
 
     @cached_property
     def reads(self) -> tuple[Node, ...]:

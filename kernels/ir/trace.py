@@ -384,6 +384,11 @@ def whole_size() -> Value:
     return word(WHOLE_SIZE)
 
 
+def row() -> Value:
+    """Return the number of the block's row, in a kernel that goes by rows."""
+    return Value(node("row", INT64, level=Level.BLOCK))
+
+
 def index() -> Value:
     """Return the element's position in its tensor."""
     return Value(node("index", INT64, level=Level.ELEMENT))

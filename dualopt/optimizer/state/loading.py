@@ -51,7 +51,7 @@ def _recoded(arrays: State, old: Quantity, new: Quantity, parameter: Tensor) -> 
         Encoded(kept.codec.named(name), {suffix: t._data for suffix, t in tensors.items()})
         for name, kept, tensors in (("old", old, arrays), ("new", new, made))
     )
-    recode(parameter._device, source, target, parameter._data.size, math.prod(new.pages))
+    recode(parameter._device, source, target, parameter._data.shape, math.prod(new.pages))
     return made
 
 

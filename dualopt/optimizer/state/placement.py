@@ -1,15 +1,17 @@
 """Placement: which memory an optimizer updates for each parameter, and which blocks of it."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.device import HostArray
+from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.kernels.launch import Array, count_blocks
 from dualopt.optimizer.groups import Member
@@ -35,15 +37,42 @@ def span_of(key: str, size: int, rank: int, ranks: int) -> slice:
     return slice(first, end)
 
 
+Exchange: TypeAlias = Callable[[Array, Array], Call]
+"""Given the float64 arrays `own` and `whole`, it returns the call that fills `whole` with the sum
+of the `own` of all that take part."""
+
+
+class Rows(NamedTuple):
+    """A shard as a box of rows and columns, within which low-bit blocks are cut."""
+
+    size: int
+    """How many elements each of its rows has, but at least 1."""
+    whole_size: int
+    """How many a row of the whole tensor has."""
+    split: bool
+    """Whether rows are split among processes."""
+
+
 class Shard(NamedTuple):
-    """What one process updates of a parameter, which is all of it unless the state is sharded."""
+    """What one process updates of a parameter, which is all of it unless it is sharded.
+
+    Attributes:
+        tensor: A tensor of its own, which keeps its array if another thread converts the parameter.
+        first, whole_size: Where in the whole parameter it starts, and that parameter's size.
+        sources: The tensors that it was taken from, each with the array that it had then.
+        exact: Whether its state must stay wide, since blocks would cross the shards' edges.
+        gradient_dtype: Its gradients' dtype, if that is not its own.
+        peers: Adds up sums with the other shards, where these are no runs of whole blocks.
+    """
 
     tensor: Tensor
-    """A tensor of its own, which keeps its array if another thread converts the parameter."""
     first: int
-    """Where in the whole parameter it starts."""
-    sources: tuple[tuple[Tensor, Array], ...]
-    """The tensors that it was taken from, each with the array that it had then."""
+    whole_size: int
+    sources: tuple[tuple[Tensor, Array], ...] = ()
+    rows: Rows | None = None
+    exact: bool = False
+    gradient_dtype: DType | None = None
+    peers: Exchange | None = None
 
 
 def _part(whole: HostArray, kept: ArraySpec, span: slice) -> HostArray:
@@ -62,11 +91,17 @@ class Placement:
         stand_ins: The tensors that are updated in the places of parameters.
         ranks: If given, this process updates only its shard of each tensor.
         keys: What the ranks call parameters, where that is not their key in the state.
+        described: The shards of parameters that another library has laid out.
+        norms: Adds up the global clips' sums of squares, where others have parameters under them.
+        scaled_outside: Whether each step comes with another library's loss scale and overflow flag.
     """
 
     stand_ins: Mapping[Tensor, Tensor] = field(default_factory=dict)
     ranks: Ranks | None = None
     keys: Mapping[Tensor, str] = field(default_factory=dict)
+    described: Mapping[Tensor, Shard] = field(default_factory=dict)
+    norms: Exchange | None = None
+    scaled_outside: bool = False
 
     @property
     def is_in_place(self) -> bool:
@@ -83,6 +118,8 @@ class Placement:
 
     def shard(self, member: Member) -> Shard:
         """Return what this process updates of a parameter."""
+        if (described := self.described.get(member.parameter)) is not None:
+            return described
         parameter, holder = member.parameter, self.whole(member.parameter)
         whole = holder.detach()
         sources: tuple[tuple[Tensor, Array], ...] = ((holder, whole._data),)
@@ -94,11 +131,12 @@ class Placement:
                     f"{whole.dtype}. Convert a model before it is replicated."
                 )
         if self.ranks is None:
-            return Shard(whole, 0, sources)
+            return Shard(whole, 0, whole._data.size, sources)
         if not whole._data.flags.c_contiguous:
             raise ValueError(f"parameter {member.key!r} must be C-contiguous to be sharded")
         span = self._span(member, self.ranks)
-        return Shard(Tensor(whole._data.reshape(-1)[span], whole._device), span.start, sources)
+        own = Tensor(whole._data.reshape(-1)[span], whole._device)
+        return Shard(own, span.start, whole._data.size, sources)
 
     def cut(self, member: Member, saved: Mapping[str, Any], specs: Mapping[str, ArraySpec]) -> Any:
         """Return this process's shard of a parameter's whole state."""

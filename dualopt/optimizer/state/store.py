@@ -8,11 +8,18 @@ import numpy as np
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.launch import Array
+from dualopt.kernels.settings import Setting
 from dualopt.optimizer.state.layout import Initial, Layout, Quantity
 
 State: TypeAlias = dict[str, Tensor]
 """A parameter's arrays of state, by name."""
 FirstValue: TypeAlias = Callable[[str | Initial], float]
+
+allocator = Setting[Callable[[Device, tuple[int, ...], DType], Array]](
+    "state's allocator", lambda device, shape, dtype: device.zeros(shape, dtype)
+)
+"""What makes the zeros that become state. Another library may own that memory."""
 
 
 def _life(parameter: Tensor) -> int:
@@ -28,7 +35,7 @@ def copied(source: Any, dtype: DType, device: Device) -> Tensor:
     """Return a copy of a tensor or of a host array, in memory that suits a kernel."""
     if isinstance(source, Tensor):
         source = source._data if source._device is device else source.numpy()
-    array = device.zeros(source.shape, dtype)
+    array = allocator.get()(device, source.shape, dtype)
     with device.active():
         device.write(array, source.astype(dtype, copy=False))
     return Tensor(array, device)
@@ -36,8 +43,8 @@ def copied(source: Any, dtype: DType, device: Device) -> Tensor:
 
 def zeros(quantity: Quantity, like: Tensor) -> State:
     """Return a quantity's arrays by suffix, for a parameter of this shape and device."""
-    device, specs = like._device, quantity.arrays.items()
-    return {end: Tensor(device.zeros(s.shape(like._shape), s.dtype), device) for end, s in specs}
+    device, specs, make = like._device, quantity.arrays.items(), allocator.get()
+    return {end: Tensor(make(device, s.shape(like._shape), s.dtype), device) for end, s in specs}
 
 
 def _first(quantity: Quantity, parameter: Tensor, first_value: FirstValue) -> State:

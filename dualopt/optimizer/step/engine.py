@@ -159,7 +159,7 @@ class Engine:
         states = [self._complete(t, k.layout) for t, k in zip(targets, kernels, strict=True)]
         entries.add(list(zip(targets, kernels, states, strict=True)))
         gate_tensors = self._gate_tensors(entries.device)
-        plan = UpdatePlan(self.definition, self.groups, entries, gate_tensors, self.placement.ranks)
+        plan = UpdatePlan(self.definition, self.groups, entries, gate_tensors, self.placement)
         plan.select(parameters)
         self._entries, self._plan = entries, plan
         return plan
@@ -228,7 +228,8 @@ class Engine:
         """Return a parameter as a step would see it now."""
         shard, group = self.placement.shard(member), self.groups.groups[member.group]
         scales = self.multipliers(member.parameter)
-        return target_of(self.definition, member, shard, group, scales, scaled=self.scaled)
+        scaling = {"scaled": self.scaled, "scaled_outside": self.placement.scaled_outside}
+        return target_of(self.definition, member, shard, group, scales, **scaling)
 
     def traced(self, signature: Signature) -> Traced:
         """Return the kernels of a signature, tracing the rule on first use."""
@@ -260,6 +261,11 @@ class Engine:
         """Return an engine with this one's definition, groups and rate, and no state yet."""
         shared = self.definition, self.groups, self.rate, self.seed if seed is None else seed
         return Engine(*shared, placement, self._multipliers, gate_state)
+
+    def first_state(self, member: Member) -> State:
+        """Return a parameter's state, after making what it lacks."""
+        target = self.target(member)
+        return self._complete(target, self.traced(target.signature).layout)
 
     def __getstate__(self) -> tuple[Any, ...]:
         # A copied parameter has another name and identity, by which a rule may choose multipliers.

@@ -42,6 +42,8 @@ class Columns(NamedTuple):
     size: Words
     first: Words
     whole_size: Words
+    row_size: Words
+    whole_row_size: Words
     parameter: Words
     state: Words
 
@@ -117,7 +119,9 @@ class Entries:
             new = np.array(words[signature], np.int64), np.array(multipliers[signature])
             if (old := self.batches.get(signature)) is not None:
                 new = np.vstack([old.words, new[0]]), np.vstack([old.multipliers, new[1]])
-            self.batches[signature] = Batch(traced, *new)
+            order = new[0][:, 0].argsort()  # all ranks then exchange sums in one order
+            self.batches[signature] = Batch(traced, new[0][order], new[1][order])
+        self.batches = dict(sorted(self.batches.items(), key=lambda item: item[1].words[0, 0]))
 
     def _hold(self, target: Target, state: State) -> list[int]:
         """Keep a parameter's arrays, and return its words in the order of `Columns`."""
@@ -135,6 +139,6 @@ class Entries:
         if isinstance(parameter, Parameter):
             self._parameters.append(parameter)
             self._attributes.append(_attributes_of(parameter))
-        sizes = array.size, shard.first, parameter._data.size
+        sizes = array.size, shard.first, shard.whole_size, *(shard.rows or (1, 1))[:2]
         addresses = self.device.addresses([dense, *entry.state])
         return [member.position, member.group, target.global_clip, *sizes, *addresses]

@@ -71,10 +71,16 @@ UNSCALED = Scaling()
 
 SQUARES = Squares(cell(slots.SQUARES), cell(slots.SHRUNK_SQUARES))
 """A gradient's sum of squares."""
-_NORM = Squares(serial_sum(slots.SQUARES), serial_sum(slots.SHRUNK_SQUARES)).root()
+_TOTALS = Squares(serial_sum(slots.SQUARES), serial_sum(slots.SHRUNK_SQUARES))
+_NORM = _TOTALS.root()
 
 GLOBAL_NORM = Kernel("global_norm", (store(cell(slots.GLOBAL_NORM), _NORM),))
 """Computes one global norm for each clip, from its tensors' sums of squares."""
+TOTALS = Kernel(
+    "totals",
+    (store(cell(slots.TOTAL), _TOTALS.plain), store(cell(slots.SHRUNK_TOTAL), _TOTALS.shrunk)),
+)
+"""Adds up each clip's sums of squares, for an exchange that comes before the root."""
 
 CALLS, DROPPED = cell(slots.CALLS), cell(slots.DROPPED)
 UPDATES, CLOSED = cell(slots.UPDATES), cell(slots.CLOSED)

@@ -14,6 +14,8 @@ class Located(NamedTuple):
     """Gradients of another library, which has checked that each lies as its parameter does."""
 
     addresses: list[int]
+    scaling: tuple[int, ...] = ()
+    """The addresses of that library's loss scale and overflow flag, if it scales."""
 
 
 Gradients: TypeAlias = list[Array] | Located
@@ -41,17 +43,19 @@ class Selection:
     def addresses(self, gradients: Gradients, copies: list[Array]) -> list[int] | Words:
         """Return each member's gradient's address, or 0 for none, which the kernels skip.
 
-        A strided gradient is copied, and the copy is appended to `copies`.
+        The addresses of an outside scaling follow. A strided gradient is copied,
+        and the copy is appended to `copies`.
         """
         found: list[int] | Words | None
+        scaling: tuple[int, ...] = ()
         if not isinstance(gradients, list):
-            found = gradients.addresses
+            found, scaling = gradients
         elif (found := self._locate(gradients)) is None:
             found = self._checked(gradients, copies)
         if self._positions is None:
-            return found
-        spread = np.zeros(self._members, np.int64)
-        spread[self._positions] = found
+            return [*found, *scaling] if scaling else found
+        spread = np.zeros(self._members + len(scaling), np.int64)
+        spread[self._positions], spread[self._members :] = found, scaling
         return spread
 
     def _checked(self, gradients: list[Array], copies: list[Array]) -> list[int]:

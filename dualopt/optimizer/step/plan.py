@@ -3,67 +3,28 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import is_
+from typing import Any
 
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.calls import Call, Joinable, holding
+from dualopt.kernels.calls import Call, InTurn, Joinable, holding
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOAT64
+from dualopt.kernels.dtypes import BOOL
 from dualopt.kernels.interrupts import uninterrupted
-from dualopt.kernels.ir.nodes import Slot
+from dualopt.kernels.ir.nodes import ROW_SIZE, Slot
 from dualopt.kernels.launch import Array, Column, Launch, Live, Words
-from dualopt.kernels.pipeline import Merge, Shards
+from dualopt.kernels.pipeline import Merge, Pipeline, Shards
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
-from dualopt.optimizer.state.placement import Ranks
+from dualopt.optimizer.state.placement import Exchange, Placement
 from dualopt.optimizer.step import percentile, slots
 from dualopt.optimizer.step.entries import Batch, Entries
-from dualopt.optimizer.step.gate import GLOBAL_NORM, gate
+from dualopt.optimizer.step.gate import gate
 from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
+from dualopt.optimizer.step.norms import Norms, Steps, by_name
 from dualopt.optimizer.step.numbers import Numbers
-from dualopt.optimizer.step.signature import NO_CLIP
-
-Steps = list[Launch | Merge]
-
-
-def _by_name(columns: Mapping[Slot, Column]) -> dict[str, Column]:
-    return {slot.name: column for slot, column in columns.items()}
-
-
-class _Norms:
-    """Room for each gradient's measures. Those under one global clip stand together, in order."""
-
-    def __init__(self, entries: Entries, members: int) -> None:
-        columns = [batch.columns for batch in entries.batches.values()]
-        positions = np.concatenate([own.position for own in columns])
-        clips = np.concatenate([own.global_clip for own in columns])
-        order = np.lexsort((positions, clips))
-        self.count = count = len(order)
-        kinds, firsts, sizes = np.unique(clips[order], return_index=True, return_counts=True)
-        self._own, self._first = np.zeros((2, members), np.int64)
-        self._own[positions[order]] = np.arange(count)
-        self._first[positions[order]] = np.repeat(firsts, sizes)
-        self._array = entries.device.zeros((4, count), FLOAT64)
-        self._starts = [entries.device.address(self._array) + 8 * count * k for k in range(4)]
-        firsts, sizes = firsts[kinds != NO_CLIP], sizes[kinds != NO_CLIP]
-        launch = Launch(GLOBAL_NORM, sizes, _by_name(self.columns(firsts, firsts)))
-        self.global_norms: Steps = [launch] if len(sizes) else []
-
-    def columns(self, own: int | Words, first: int | Words) -> dict[Slot, Column]:
-        """Return the addresses of the measures at `own`, under the clips that start at `first`."""
-        plain, shrunk, norm, limit = self._starts
-        return {
-            slots.SQUARES: plain + 8 * own,
-            slots.SHRUNK_SQUARES: shrunk + 8 * own,
-            slots.GLOBAL_NORM: norm + 8 * first,
-            slots.PERCENTILE_LIMIT: limit + 8 * own,
-        }
-
-    def columns_of(self, positions: Words) -> dict[Slot, Column]:
-        """Return the addresses of the measures of the members at these positions."""
-        return self.columns(self._own[positions], self._first[positions])
 
 
 class UpdatePlan:
@@ -71,7 +32,6 @@ class UpdatePlan:
 
     Args:
         gate_tensors: The gate's state and the loss scale. Without them the step has no gate.
-        ranks: Those among which the state is sharded.
     """
 
     def __init__(
@@ -80,12 +40,12 @@ class UpdatePlan:
         groups: Groups,
         entries: Entries,
         gate_tensors: Mapping[Slot, Tensor],
-        ranks: Ranks | None,
+        placement: Placement,
     ) -> None:
         self.device = device = entries.device
-        self._entries, self._members, self._ranks = entries, len(groups.members), ranks
+        self._entries, self._members, self._ranks = entries, len(groups.members), placement.ranks
         self._numbers = Numbers(device, definition, groups)
-        self._norms = _Norms(entries, self._members)
+        self._norms = Norms(entries, groups, placement.norms)
         self._gate_tensors = gate_tensors
         self._gate = {slot: tensor._data for slot, tensor in gate_tensors.items()}
         if gate_tensors:
@@ -96,13 +56,13 @@ class UpdatePlan:
 
         measures: Steps = []
         updates: Steps = []
-        for batch in entries.batches.values():
-            self._bind(batch, measures, updates)
+        for signature, batch in entries.batches.items():
+            self._bind(batch, signature.peers, measures, updates)
         if gate_tensors:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
-            measures.append(Launch(kernel, np.array([self._norms.count]), _by_name(columns)))
-        self._runner = runner_of(device, [*measures, *self._norms.global_norms, *updates], ranks)
+            measures.append(Launch(kernel, np.array([self._norms.count]), by_name(columns)))
+        self._runner = runner_of(device, [*measures, *self._norms.steps, *updates])
         self._copies = self._numbers.copies
         self._launches = self._launches_with(self._copies)
 
@@ -112,21 +72,35 @@ class UpdatePlan:
         addresses[slots.FAULT] = self.device.address(self.device.fault)
         return {**addresses, **self._numbers.columns(groups)}
 
-    def _bind(self, batch: Batch, measures: Steps, updates: Steps) -> None:
+    def _bind(self, batch: Batch, peers: Exchange | None, measures: Steps, updates: Steps) -> None:
         """Add one signature's launches: those before the gate, and those after it."""
         device, traced, own = self.device, batch.traced, batch.columns
         self._multipliers.append(multipliers := device.upload(batch.multipliers))
         offsets = multipliers.strides[0] * np.arange(len(multipliers))
-        columns = _by_name(self._shared(own.group) | self._norms.columns_of(own.position))
+        columns = by_name(self._shared(own.group) | self._norms.columns_of(own.position))
         columns[slots.MULTIPLIERS.name] = device.address(multipliers) + offsets
         columns |= {slots.PARAMETER: own.parameter, slots.GRADIENT: Live(own.position)}
         columns |= zip(map(slots.state_slot, traced.layout.arrays), own.state, strict=True)
-        shards = None if self._ranks is None else Shards(own.first, own.whole_size)
+        columns |= {ROW_SIZE.name: own.row_size, slots.WHOLE_ROW_SIZE.name: own.whole_row_size}
+        for at, slot in enumerate((slots.OUTSIDE_SCALE, slots.OUTSIDE_OVERFLOW), self._members):
+            columns[slot.name] = Live(np.full_like(own.size, at))
+        merged: Any = "blocks" if self._ranks else "sums" if peers else None
+        shards, exchange = Shards(own.first, own.whole_size, merged), peers or self._over_ranks
+
+        def bound(pipeline: Pipeline) -> Steps:
+            steps = pipeline.bind(device, own.size, columns, shards)
+            return [exchange(*step) if isinstance(step, Merge) else step for step in steps]
+
         for pipeline in traced.before_gate:
-            measures += pipeline.bind(device, own.size, columns, shards)
+            measures += bound(pipeline)
         if traced.ranking is not None:
             updates.append(Launch(traced.ranking, np.full_like(own.size, percentile.KEPT), columns))
-        updates += traced.update.bind(device, own.size, columns, shards)
+        updates += bound(traced.update)
+
+    def _over_ranks(self, own: Array, whole: Array) -> Call:
+        device, ranks = self.device, self._ranks
+        assert ranks is not None
+        return lambda: device.write(whole, ranks.merge(device.download(own), "a norm"))
 
     def is_current(self) -> bool:
         """Return whether the groups, the numbers and the gate's tensors are where they were."""
@@ -166,7 +140,7 @@ class UpdatePlan:
 
     def _launches_with(self, numbers: Sequence[tuple[Array, Array]]) -> Call:
         strided, launch = self._entries.strided, self._runner.launch
-        if self.device.is_host and not (numbers or strided or self._ranks):
+        if self.device.is_host and not (numbers or strided or isinstance(launch, InTurn)):
             return launch
         before = [*numbers, *((dense, shard) for shard, dense in strided)]
         on_gpu = not self.device.is_host and isinstance(launch, Joinable)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, HALVES, DType
+from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
-from dualopt.optimizer.state.placement import Shard
+from dualopt.optimizer.state.placement import Exchange, Rows, Shard
 from dualopt.options import RATE, Choice
 from dualopt.regularizer import Regularizer
 
@@ -29,6 +30,10 @@ class Signature:
     stochastic: bool
     percentile: int
     maximize: bool
+    gradient_dtype: DType
+    scaled_outside: bool
+    by_rows: bool
+    peers: Exchange | None
 
     @property
     def needs_norm(self) -> bool:
@@ -43,6 +48,9 @@ class Signature:
             "stochastic rounding": self.stochastic,
             f"percentile {self.percentile}": self.percentile < 100,
             "maximize": self.maximize,
+            f"{self.gradient_dtype.name} gradients": self.gradient_dtype != self.dtype,
+            "blocks by rows": self.by_rows,
+            "sharded": self.peers is not None,
         }
         parts = [self.dtype.name, *(flag for flag, is_set in flags.items() if is_set)]
         parts += [kind.__name__ for kind in (self.clip, self.decay) if kind is not None]
@@ -68,6 +76,13 @@ class Target(NamedTuple):
     """Whose global norm clips it: a group's number, `OPTIMIZERS_CLIP` or `NO_CLIP`."""
 
 
+def _goes_by_rows(rows: Rows | None, *, blocks: bool, noise: bool) -> bool:
+    """Return whether flat blocks would cross rows, or flat positions differ from the whole's."""
+    if rows is None:
+        return False
+    return (blocks and rows.whole_size % BLOCK != 0) or (noise and rows.split)
+
+
 def target_of(
     definition: Definition,
     member: Member,
@@ -76,6 +91,7 @@ def target_of(
     scales: Mapping[str, float],
     *,
     scaled: bool,
+    scaled_outside: bool,
 ) -> Target:
     """Merge a parameter's attributes, its group's options and the rule's `multipliers`."""
     parameter, dtype = member.parameter, shard.tensor.dtype
@@ -97,6 +113,9 @@ def target_of(
     ]
     if group["stochastic_rounding"] and dtype == FLOAT16:
         raise ValueError(f"stochastic_rounding is for bfloat16, but {member.key!r} is float16")
+    large = shard.whole_size >= group["min_8bit_size"]
+    eight_bit = group["optim_bits"] == 8 and large and not shard.exact
+    stochastic = group["stochastic_rounding"] and dtype == BFLOAT16
     signature = Signature(
         dtype=dtype,
         master=group["multi_precision"] and dtype in HALVES,
@@ -107,10 +126,14 @@ def target_of(
             *((name, None) for name in sorted(group.unused)),
         ),
         scaled=scaled,
-        eight_bit=group["optim_bits"] == 8 and parameter.size >= group["min_8bit_size"],
-        stochastic=group["stochastic_rounding"] and dtype == BFLOAT16,
+        eight_bit=eight_bit,
+        stochastic=stochastic,
         percentile=group["percentile_clipping"],
         maximize=group["maximize"],
+        gradient_dtype=dtype if shard.gradient_dtype is None else shard.gradient_dtype,
+        scaled_outside=scaled_outside,
+        by_rows=_goes_by_rows(shard.rows, blocks=eight_bit, noise=eight_bit or stochastic),
+        peers=shard.peers,
     )
     whose = member.group if group.has_own_clip else OPTIMIZERS_CLIP
     global_clip = whose if clip and clip.norm_over == "all" else NO_CLIP

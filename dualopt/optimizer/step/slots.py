@@ -20,6 +20,8 @@ MULTIPLIERS = Slot("multipliers", FLOAT64)
 SQUARES = Slot("squares", FLOAT64)
 SHRUNK_SQUARES = Slot("shrunk squares", FLOAT64)
 GLOBAL_NORM = Slot("global norm", FLOAT64)
+# A global clip's own sums of squares, where others add theirs.
+TOTAL, SHRUNK_TOTAL = Slot("total", FLOAT64), Slot("shrunk total", FLOAT64)
 PERCENTILE_LIMIT = Slot("percentile limit", FLOAT64)
 
 # The gate's own state, which `gate.GateState` describes, and its verdict on this call.
@@ -36,6 +38,13 @@ FAULT = Slot("fault", INT64)
 SCALE = Slot("scale", FLOAT32)
 OVERFLOWED = Slot("overflowed", BOOL)
 SKIPPED = Slot("skipped", BOOL)
+
+# Another library's loss scale, and its flag that a gradient overflowed. Each step gives them anew.
+OUTSIDE_SCALE = Slot("outside scale", FLOAT32)
+OUTSIDE_OVERFLOW = Slot("outside overflow", FLOAT32)
+
+# For a kernel that goes by rows: how many elements a row of the whole tensor has.
+WHOLE_ROW_SIZE = Slot("whole row size", INT64)
 
 
 def state_slot(name: str) -> str:

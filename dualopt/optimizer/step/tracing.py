@@ -15,9 +15,9 @@ from dualopt.kernels.codecs.masters import Mastered, StochasticBfloat16
 from dualopt.kernels.codecs.noise import derive, rounding_bits
 from dualopt.kernels.codecs.plain import PerTensor, Plain
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, compute_dtype
-from dualopt.kernels.ir.nodes import Kernel, Level, Store
+from dualopt.kernels.ir.nodes import ROW_SIZE, Kernel, Level, Store
 from dualopt.kernels.ir.reductions import Squares
-from dualopt.kernels.ir.trace import FIRST, TraceError, Value, index, store, typed, where, word
+from dualopt.kernels.ir.trace import FIRST, TraceError, Value, index, row, store, typed, where, word
 from dualopt.kernels.pipeline import Pipeline, stage
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.rules import Fields, Updated
@@ -49,9 +49,14 @@ class _Step:
         self.dtype = compute_dtype(signature.dtype)
         self.quantities: dict[str, Quantity] = {}
         self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
-        given = Plain(slots.GRADIENT, signature.dtype)
+        given = Plain(slots.GRADIENT, signature.gradient_dtype)
         self.given = (word(given.slot) != 0) & gate.SOUND
-        self.unscaled = given.read() * gate.UNSCALE if signature.scaled else given.read()
+        self.unscaled = given.read().astype(self.dtype)
+        if signature.scaled:
+            self.unscaled = self.unscaled * gate.UNSCALE
+        if signature.scaled_outside:
+            self.given = self.given & (cell(slots.OUTSIDE_OVERFLOW) == 0)
+            self.unscaled = self.unscaled * (1 / cell(slots.OUTSIDE_SCALE).astype(FLOAT64))
         self.gradient, self.present = self.unscaled, self.given
         if self.calls > 1:
             self.sum = self.keep(layout.ACCUMULATED, Plain("", self.dtype))
@@ -81,7 +86,10 @@ class _Step:
         own = self.keep(layout.NOISE, PerTensor("", INT64), initial=Initial.NOISE_KEY).read()
         key = derive(own.view(UINT64), self.count.view(UINT64))
         key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
-        return rounding_bits(key, word(FIRST), index())
+        first = word(FIRST)
+        if self.signature.by_rows:
+            first = first + row() * (word(slots.WHOLE_ROW_SIZE) - word(ROW_SIZE))
+        return rounding_bits(key, first, index())
 
     def parameter(self) -> Codec:
         plain = Plain(slots.PARAMETER, self.signature.dtype)
@@ -99,7 +107,9 @@ class _Step:
         codecs: list[StateCodec] = [Plain("", self.dtype)]
         exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
         if not exact:
-            low_bit = EightBit("", self.dtype, signed=not declared.nonnegative)
+            low_bit = EightBit(
+                "", self.dtype, not declared.nonnegative, by_rows=self.signature.by_rows
+            )
             codecs.insert(0 if self.signature.eight_bit else 1, low_bit)
         pages = () if declared.history is None else (self.choices[declared.history],)
         codec = self.keep(
@@ -188,7 +198,7 @@ class _Step:
             stores.extend(self.write(name, value))
         if self.calls > 1:
             stores.append(store(self.present, self.present & ~(gate.CLOSED & gate.SOUND)))
-        return stage("update", stores, self.updating)
+        return stage("update", stores, self.updating, by_rows=self.signature.by_rows)
 
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators
