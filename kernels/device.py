@@ -215,6 +215,16 @@ class Device(ABC):
         """Return the context in which `xp` and array methods work on this device."""
         return _ALWAYS_ACTIVE
 
+    def borrowing(
+        self, allocate: Callable[[int], tuple[int, object]]
+    ) -> AbstractContextManager[Any]:
+        """Return the context in which a GPU's arrays come from another library's allocator.
+
+        Args:
+            allocate: Given a number of bytes, returns their address and what keeps them alive.
+        """
+        return _ALWAYS_ACTIVE
+
     def on_stream(self, handle: int) -> AbstractContextManager[Any]:
         """Return the context in which this device is active, on another library's stream."""
         return self.active()

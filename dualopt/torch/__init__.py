@@ -9,8 +9,18 @@ except ModuleNotFoundError as _error:
 
 from dualopt.torch.adapter import Optimizer
 from dualopt.torch.own_rules import from_rule
-from dualopt.torch.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
+from dualopt.torch.planner import LoadPlanner
+from dualopt.torch.presets import (
+    Adagrad8bit,
+    Adagrad32bit,
+    Adam8bit,
+    Adam32bit,
+    AdamW8bit,
+    AdamW32bit,
+    Lion8bit,
+)
 from dualopt.torch.standard import (
+    ASGD,
     SGD,
     Adadelta,
     Adagrad,
@@ -22,9 +32,11 @@ from dualopt.torch.standard import (
     NAdam,
     RAdam,
     RMSprop,
+    Rprop,
 )
 
 __all__ = [
+    "ASGD",
     "SGD",
     "Adadelta",
     "Adagrad",
@@ -32,14 +44,19 @@ __all__ = [
     "Adagrad32bit",
     "Adam",
     "Adam8bit",
+    "Adam32bit",
     "AdamW",
     "AdamW8bit",
+    "AdamW32bit",
     "Adamax",
     "Lamb",
     "Lion",
+    "Lion8bit",
+    "LoadPlanner",
     "NAdam",
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "Rprop",
     "from_rule",
 ]

@@ -1,32 +1,42 @@
 """The base of our `torch.optim.Optimizer` subclasses."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from operator import is_
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from dualopt import optimizer
 from dualopt.nn.clip import ClipGradByGlobalNorm
+from dualopt.optimizer import report
 from dualopt.optimizer.declarations import SHARED_OPTIONS
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.lr.source import RateSource
+from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
-from dualopt.options import refuse
-from dualopt.torch.bridge import Bridge
-from dualopt.torch.memory import from_torch, on_stream_of
+from dualopt.options import RATE, Choice, Number, refuse
+from dualopt.torch import from_bitsandbytes, options, state_dicts
+from dualopt.torch.bridge import Bridge, Setup
+from dualopt.torch.options import ANY_RATE, OURS
 from dualopt.torch.translation import Dialect
 
-_OURS: dict[str, Any] = {
-    name: kind.default for name, kind in SHARED_OPTIONS.items() if name != "maximize"
-}
-_OURS["max_grad_norm"] = None
-"""Our keyword options, with their defaults. A loaded state dict leaves them as they are."""
+_FLAGS = ("maximize", "capturable", "differentiable", "decoupled_weight_decay")
+_FOR_ALL_GROUPS = ("rounding_seed", "sharded_over")
 
 
-def _clip(max_grad_norm: float | None) -> ClipGradByGlobalNorm | None:
-    return None if max_grad_norm is None else ClipGradByGlobalNorm(max_grad_norm)
+def _clip(max_grad_norm: Any) -> ClipGradByGlobalNorm | None:
+    if max_grad_norm is None:
+        return None
+    limit = options.number("max_grad_norm", max_grad_norm, Number(above=0), live=False)
+    return ClipGradByGlobalNorm(limit)
+
+
+def _items(value: Any) -> Any:
+    """Return a sequence's items. A tensor or an array is watched as a whole."""
+    return () if hasattr(value, "shape") or not hasattr(value, "__iter__") else value
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -37,159 +47,274 @@ class Optimizer(torch.optim.Optimizer):
     `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a fused clip by the global norm that
     leaves `p.grad` as it was. `foreach` and `fused` choose among torch's implementations; whatever
     their values, the step here is fused.
+
+    Two options hold for all groups. `rounding_seed` keys the noise of stochastic rounding and of
+    8-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
+    ranks hold the other parameters, as under ZeRO.
     """
 
     _rule: ClassVar[type[optimizer.Optimizer]]
-    _renamed: ClassVar[Mapping[str, str]] = {}
-    """Our name for each of torch's options. "betas" becomes two."""
+    _renamed: ClassVar[Mapping[str, str | tuple[str, ...]]] = {}
+    """Our name for each of torch's options, or our names for its items."""
     _state_names: ClassVar[Mapping[str, str]] = {}
-    """Torch's name for each of our accumulators."""
+    """Torch's name for those of our accumulators that have another."""
     _counts: ClassVar[bool] = True
     """Whether torch's class keeps a step count."""
     _fixed: ClassVar[Sequence[str]] = ()
     """Those of torch's options that the class's name settles, whatever a state dict says."""
+    _derived: ClassVar[Sequence[str]] = ()
+    """The keys of a group that follow from others, and are not saved."""
+    _keys: ClassVar[Sequence[str]] = ()
+    """The keys of a group that a step reads."""
+    _pairs: ClassVar[Sequence[str]] = ()
+    """Those of them that hold several numbers."""
+
+    _step_supports_amp_scaling = True  # so `GradScaler` sets these two, and does not wait
+    grad_scale: Any = None
+    found_inf: Any = None
 
     # Class-level, since torch pickles only the defaults, the groups and the state.
     _bridge: Bridge | None = None
-    _seen: Sequence[list[Any]] = ()
+    _seen: Sequence[tuple[list[Any], list[tuple[torch.Tensor, bool, Any]]]] = ()
+    _captured: Sequence[object] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._keys = ("lr", *cls._renamed, *OURS, *_FLAGS)
+        cls._pairs = [name for name, ours in cls._renamed.items() if not isinstance(ours, str)]
 
     def __init__(self, params: Any, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
-        if unknown := sorted(set(options) - set(_OURS)):
+        if unknown := sorted(set(options) - set(OURS)):
             raise TypeError(
-                f"unknown option {unknown[0]!r}; dualopt adds {sorted(_OURS)} to torch's"
+                f"unknown option {unknown[0]!r}; dualopt adds {sorted(OURS)} to torch's"
             )
-        super().__init__(params, {"maximize": False, **defaults, **_OURS, **options})
-        self._checked(self.defaults)
+        self.defaults = {"maximize": False, **defaults, **OURS, **options}
+        self._check_defaults()
+        super().__init__(params, self.defaults)
 
-    def _new_engine(self, options: dict[str, Any]) -> Engine:
-        """Return an engine with no groups yet, and with these options for all of them."""
-        methods = object.__new__(self._rule)  # our own rules read nothing from their instance
-        groups = Groups(methods.hyperparameters, self._options(self.defaults) | options)
-        return Engine(
-            Definition.of(methods, methods), groups, RateSource(1.0), torch.initial_seed()
-        )
+    def _check_defaults(self) -> None:
+        options.number("lr", self.defaults["lr"], RATE)
+        if not isinstance(over := self._default("sharded_over"), bool | str):
+            raise TypeError(
+                f"sharded_over must be True, False or a process group's group_name, got {over!r}. "
+                "A group itself could not be saved in a state dict."
+            )
+        self._new_engine(Placement())
 
-    def _empty_engine(self) -> Engine:
-        clip = _clip(self.defaults["max_grad_norm"])
-        return self._new_engine({} if clip is None else {"grad_clip": clip})
+    def _default(self, name: str) -> Any:
+        return self.defaults[name] if name in self.defaults else OURS.get(name)
+
+    def _value(self, group: Mapping[str, Any], name: str) -> Any:
+        """Return a group's option, or the optimizer's if the group came from elsewhere."""
+        return self._default(name) if options.is_blank(value := group.get(name, {})) else value
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a group's options under our names."""
-        refuse("capturable", group.get("capturable"), "a step cannot be captured in a CUDA graph")
+        """Return a group's options under our names. Errors use torch's."""
         refuse("differentiable", group.get("differentiable"), "autograd cannot see into a kernel")
-        given = {ours: group[theirs] for theirs, ours in self._renamed.items()}
-        if "betas" in given:
-            given["beta1"], given["beta2"] = given.pop("betas")
-        given |= {name: group[name] for name in SHARED_OPTIONS} | {"learning_rate": group["lr"]}
-        options = {k: from_torch(v) if isinstance(v, torch.Tensor) else v for k, v in given.items()}
-        if group["max_grad_norm"] != self.defaults["max_grad_norm"]:
-            options["grad_clip"] = _clip(group["max_grad_norm"])
-        return options
+        declared = {**self._rule.hyperparameters, **SHARED_OPTIONS, "learning_rate": ANY_RATE}
+        given = {}
+        for theirs, ours in {"lr": "learning_rate", **self._renamed}.items():
+            if isinstance(ours, str):
+                given[ours] = options.option(theirs, self._value(group, theirs), declared.get(ours))
+                continue
+            for at, item in enumerate(options.items(theirs, self._value(group, theirs), len(ours))):
+                given[ours[at]] = options.option(f"{theirs}[{at}]", item, declared[ours[at]])
+        for name, kind in SHARED_OPTIONS.items():
+            given[name] = options.option(name, self._value(group, name), kind)
+        for name in _FOR_ALL_GROUPS:
+            if self._value(group, name) != self._default(name):
+                raise ValueError(f"{name} holds for all groups: give it to the optimizer")
+        if (limit := self._value(group, "max_grad_norm")) != self._default("max_grad_norm"):
+            given["grad_clip"] = _clip(limit)
+        return given
 
-    def _checked(self, group: Mapping[str, Any]) -> None:
-        self._empty_engine().groups.add({"params": [], **self._options(group)})
+    def _definition(self) -> tuple[Definition, dict[str, Any], RateSource]:
+        """Return the rule, the options of all groups that the rule gives, and its rate."""
+        methods = object.__new__(self._rule)  # our own rules read nothing from their instance
+        return Definition.of(methods, methods, type(self).__name__), {}, RateSource(1.0)
+
+    def _new_engine(self, placement: Placement) -> Engine:
+        definition, defaults, rate = self._definition()
+        defaults |= self._options(self.defaults)
+        if (clip := _clip(self._default("max_grad_norm"))) is not None:
+            defaults["grad_clip"] = clip
+        groups = Groups({**definition.hyperparameters, "learning_rate": ANY_RATE}, defaults)
+        seed = options.choice("rounding_seed", self._default("rounding_seed"), Choice(0))
+        return Engine(definition, groups, rate, seed % 2**64, placement)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as torch does, if its options are valid."""
         if isinstance(param_group, dict):
-            self._checked(self.defaults | param_group)
+            self._new_engine(Placement()).groups.add({"params": [], **self._options(param_group)})
         super().add_param_group(param_group)
 
-    def _new_bridge(
-        self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], earlier: Bridge | None
-    ) -> Bridge:
-        dialect = Dialect(self._state_names, self._counts)
-        listed = [(group["params"], self._options(group)) for group in groups]
-        bridge = Bridge(self._empty_engine(), listed, dialect)
-        bridge.take_state(state, earlier)
-        return bridge
+    @property
+    def _dialect(self) -> Dialect:
+        names = {name: self._state_names.get(name, name) for name in self._rule.accumulators}
+        return Dialect(names, self._counts)
 
-    def _values(self) -> list[list[Any]]:
-        """Return each group's values, and its betas one by one: a list can change in place."""
-        return [[*group.values(), *group.get("betas", ())] for group in self.param_groups]
+    def _new_bridge(self, groups: Sequence[Mapping[str, Any]]) -> Bridge:
+        clips = any(self._value(group, "max_grad_norm") is not None for group in groups)
+        sharded_over, scaled = self._default("sharded_over"), self.found_inf is not None
+        setup = Setup(self._new_engine, self._dialect, clips, sharded_over, scaled)
+        return Bridge(setup, [(group["params"], self._options(group)) for group in groups])
 
-    def _use(self, bridge: Bridge) -> Bridge:
-        bridge.publish(self.state)
-        # Nothing counts as seen, since torch's load copies the groups, tensor rates included.
-        self._bridge, self._seen = bridge, [[] for _ in self.param_groups]
-        return bridge
+    def _values(self, group: Mapping[str, Any]) -> list[Any]:
+        """Return what a group's options are made of. A list such as `betas` can change in place."""
+        values = list(map(group.get, self._keys))
+        for name in self._pairs:
+            pair = group.get(name, ())
+            values.extend(pair if type(pair) is tuple else _items(pair))
+        return values
 
-    def _current_bridge(self) -> Bridge | None:
-        """Return the bridge with the groups' present numbers, unless it no longer fits."""
-        bridge = self._bridge
-        if bridge is None or not bridge.fits(self.param_groups, self.state):
-            return None
-        values = self._values()
-        for number, (now, seen) in enumerate(zip(values, self._seen, strict=True)):
-            same = len(now) == len(seen) and all(map(is_, now, seen))
-            if not (same or bridge.set_options(number, self._options(self.param_groups[number]))):
-                return None
-        self._seen = values
-        return bridge
+    def _note(self, group: Mapping[str, Any]) -> Any:
+        """Return a group's values, and what was read of those that are tensors or arrays."""
+        values, declared = self._values(group), self._rule.hyperparameters
+        coupled = () if self._renamed.get("weight_decay") in declared else ("weight_decay",)
+        on_host = [group.get(name) for name in ("max_grad_norm", *coupled, *_FLAGS)]
+        tensors = [(v, not any(v is x for x in on_host)) for v in values if hasattr(v, "shape")]
+        return values, [(t, live, options.reading(t, live=live)) for t, live in tensors]
 
-    def _stream(self) -> Any:
-        first = next((group["params"][0] for group in self.param_groups if group["params"]), None)
-        return on_stream_of(torch.device("cpu") if first is None else first.device)
+    def _follow_options(self, bridge: Bridge) -> bool:
+        """Give the bridge the groups' present numbers. Return False if it no longer fits."""
+        for number, group in enumerate(self.param_groups):
+            values, (seen, tensors) = self._values(group), self._seen[number]
+            same = len(values) == len(seen) and all(map(is_, values, seen))
+            for tensor, live, reading in tensors:
+                same = same and options.reading(tensor, live=live) == reading
+            if not same:
+                if not bridge.set_options(number, self._options(group)):
+                    return False
+                self._seen = [*self._seen[:number], self._note(group), *self._seen[number + 1 :]]
+        return True
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient, after calling `closure` if there is one."""
+    def _update(self) -> None:
+        scaling = None if self.found_inf is None else (self.grad_scale, self.found_inf)
+        bridge, self._bridge = self._bridge, None  # an error or interrupt leaves none half changed
+        if bridge is not None and not (
+            bridge.scaled == (scaling is not None) and bridge.fits(self.param_groups, self.state)
+        ):
+            bridge = None
+        if torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing():
+            self._bridge = bridge
+            self._check_capture(bridge)
+        if bridge is None or not (
+            self._follow_options(bridge) and bridge.step(self.state, scaling)
+        ):
+            self._seen = [self._note(group) for group in self.param_groups]
+            bridge = self._new_bridge(self.param_groups)
+            bridge.step(self.state, scaling)
+        self._bridge = bridge
+
+    def _check_capture(self, bridge: Bridge | None) -> None:
+        """Raise unless a CUDA graph can hold this step, and keep what its launches work in."""
+        if not all(group.get("capturable", True) for group in self.param_groups):
+            raise RuntimeError("to capture a step in a CUDA graph, pass capturable=True")
+        if bridge is None or not (self._follow_options(bridge) and bridge.is_ready()):
+            raise RuntimeError(
+                "a step that makes or moves state cannot be captured in a CUDA graph. Run one step "
+                "first, with the same parameters, options and scaler as the captured one."
+            )
+        if any(place.type != "cuda" for place in bridge.parts) or len(bridge.parts) > 1:
+            raise RuntimeError("a CUDA graph can hold a step only if all parameters are on its GPU")
+        for _, tensors in self._seen:
+            if not all(
+                live and getattr(t, "is_cuda", False)
+                for t, live, _ in tensors
+                if torch.is_tensor(t)
+            ):
+                raise RuntimeError(
+                    "a captured step would keep the present value of an option that is a tensor. "
+                    "Keep lr and betas on the GPU, and give weight_decay as a number."
+                )
+        self._captured = [*self._captured, bridge, *bridge.plans()]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stream():
-            bridge = self._current_bridge()
-            if bridge is None or not bridge.step(self.state):
-                bridge = self._new_bridge(self.param_groups, self.state, self._bridge)
-                self._use(bridge).step(self.state)
+        self._update()
         return loss
 
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
+
+    @torch.compiler.disable  # the kernels are already fused, and a new rate must compile nothing
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, after calling `closure` if there is one."""
+        # Torch's wrapper costs more than a small step, so it runs only where something looks on.
+        # It has wrapped the `step` of a subclass that overrides this one.
+        if type(self).step is Optimizer.step and (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        ):
+            return self._observed_step() if closure is None else self._observed_step(closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def explain(self) -> str:
+        """Return a report of a step's launches, its bytes per element, and the state's size."""
+        parts = self._new_bridge(self.param_groups).parts
+        reports = {place: report.explain(part.engine) for place, part in parts.items()}
+        if len(reports) == 1:
+            return next(iter(reports.values()))
+        return "\n".join(f"on {place}, {text}" for place, text in reports.items())
+
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does. In 32 bits, it loads into torch's class of this name."""
+        """Return the state as torch does. In 32 bits, it loads into torch's class of this name.
 
-        def count_in_floats(_: Any, packed: dict[str, Any]) -> None:
-            for key, entry in packed["state"].items():
-                packed["state"][key] = dict(entry)
-                if isinstance(step := entry.get("step"), torch.Tensor):
-                    exact = torch.float32 if step < 2**24 else torch.float64
-                    packed["state"][key]["step"] = step.to("cpu", exact)
+        With 8 bits and `DTensor` parameters, all ranks must call this.
+        """
 
-        with self.register_state_dict_post_hook(count_in_floats, prepend=True):
+        def pack(_: Any, packed: dict[str, Any]) -> None:
+            bridge = cache(lambda: self._new_bridge(self.param_groups))
+            state_dicts.pack_state(packed, self.param_groups, self._dialect, bridge)
+            groups = packed["param_groups"]
+            groups[:] = [options.saved_group(group, self._derived) for group in groups]
+
+        with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load ours or torch's, in 8 or 32 bits. All is checked before anything changes."""
-        built: list[Bridge] = []
+    def _merged(self, own: Mapping[str, Any], saved: Mapping[str, Any], moved: bool) -> Any:
+        """Return a saved group with what it lacks, and with the options that stay ours."""
+        given = {name: value for name, value in saved.items() if not options.is_blank(value)}
+        declared = self._rule.hyperparameters
+        numbers = [k for k, v in self._renamed.items() if not isinstance(declared.get(v), Choice)]  # type: ignore[arg-type]
+        if not moved and (lacking := [name for name in numbers if name not in saved]):
+            raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
+        if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
+            given["decoupled_weight_decay"] = True
+        kept = {name: own[name] for name in (*OURS, *self._fixed) if name in own}
+        return {**own, **given, **kept}
 
-        # Torch would cast masters and 8-bit codes to the parameters' dtype, so it gets no state.
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load ours, torch's or bitsandbytes'. All is checked before anything changes."""
+        loaded: dict[torch.Tensor, dict[str, Any]] = {}
+
         def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:
-            saved = given["param_groups"]
-            if [len(g["params"]) for g in saved] != [len(g["params"]) for g in self.param_groups]:
-                raise ValueError(
-                    "the state dict's groups do not have the sizes of this optimizer's"
-                )
-            if strays := set(given["state"]).difference(*(g["params"] for g in saved)):
-                raise ValueError(f"the state dict has state for {strays}, which no group lists")
-            groups: list[dict[str, Any]] = []
-            state: dict[torch.Tensor, Any] = {}
-            for old, new in zip(self.param_groups, saved, strict=True):
-                if lacking := [k for k in self._renamed if k not in new]:
-                    raise ValueError(f"the state dict is of another optimizer: it lacks {lacking}")
-                groups.append(
-                    {**old, **new, **{name: old[name] for name in (*_OURS, *self._fixed)}}
-                )
-                entries = (given["state"].get(index, {}) for index in new["params"])
-                state.update(zip(old["params"], entries, strict=True))
-            pairs = zip(groups, self.param_groups, strict=True)
-            filled = [{**group, "params": old["params"]} for group, old in pairs]
-            built.append(self._new_bridge(filled, state, None))
-            return {"state": {}, "param_groups": groups}
+            live = self.param_groups
+            state_dicts.check_sizes(live, given)
+            moved = any(map(from_bitsandbytes.is_theirs, given["state"].values()))
+            pairs = zip(live, given["param_groups"], strict=True)
+            groups = [self._merged(own, saved, moved) for own, saved in pairs]
+            filled = [
+                new | {"params": own["params"]} for own, new in zip(live, groups, strict=True)
+            ]
+            bridge, name = self._new_bridge(filled), type(self).__name__
+            others, own = state_dicts.unpack_state(given, live, self._dialect, bridge, name)
+            loaded.update(own)
+            return {"state": others, "param_groups": groups}
 
         def install(_: Any) -> None:
-            self._use(built[0])
+            self._bridge = None
+            for parameter, entry in loaded.items():
+                self.state[parameter].update(entry)
 
         with (
-            self._stream(),
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):

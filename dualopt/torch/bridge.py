@@ -1,142 +1,151 @@
-"""The bridge: an engine on the memory of a torch optimizer's parameters.
+"""The bridge: engines on the memory of a torch optimizer's parameters and state.
 
-It is built from torch's `param_groups` and `state`, and publishes its own state back into them as
-views. Whenever either is changed from outside, the adapter builds a new bridge from what is there.
+Torch owns all that memory, and the bridge keeps none of it alive. So before each step it reads the
+address and the form of every tensor. If one differs, the adapter builds a new bridge.
 """
 
-from collections.abc import Mapping, MutableMapping, Sequence
-from itertools import chain
-from operator import attrgetter, eq, is_
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import attrgetter, call, is_, is_not, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.state.layout import MASTER, Layout
+from dualopt.optimizer.state.layout import STEP
+from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
-from dualopt.optimizer.step.gradients import Located
-from dualopt.options import Choice
-from dualopt.torch.link import Link, link_to
-from dualopt.torch.memory import check_supported, to_torch
-from dualopt.torch.translation import Dialect, taken
-from dualopt.torch.watching import Edits, WatchedDict, form_guard
+from dualopt.options import Choice, Number
+from dualopt.torch.link import Link
+from dualopt.torch.norms import SharedNorms
+from dualopt.torch.part import Part, Scaling
+from dualopt.torch.translation import Dialect
+from dualopt.torch.watching import Forms, address_of
 
 TorchState = MutableMapping[torch.Tensor, Any]
 
-_address = torch.Tensor.data_ptr
-_is_contiguous = torch.Tensor.is_contiguous
-_TRAITS = [attrgetter(name) for name in ("dtype", "shape", "device", "layout")]
+_gradient_of = attrgetter("grad")
+_parameters_of = itemgetter("params")
 
 
-def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
-    """Return the dtypes, shapes, devices and layouts. Columns are cheaper to check than rows."""
-    return [list(map(trait, tensors)) for trait in _TRAITS]
+def _locals(tensors: Sequence[Any]) -> list[Any]:
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
-def _have_forms(tensors: Sequence[torch.Tensor], forms: list[list[Any]]) -> bool:
-    # One at a time: a thousand live shapes would set off Python's collector at every step.
-    columns = zip(_TRAITS, forms, strict=True)
-    return all(all(map(eq, map(trait, tensors), column)) for trait, column in columns)
+def _no_tensors(entry: Any) -> tuple[Any, ...]:
+    return ()
 
 
-def _links(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, Link]:
-    """Link each parameter. One that no kernel can update is an error only if it has a gradient."""
-    links = {}
-    for parameter in dict.fromkeys(parameters):
-        try:
-            links[parameter] = link_to(parameter)
-        except RuntimeError:
-            if parameter.grad is not None:
-                raise
-    return links
+def _getter(keys: Sequence[str] | None) -> Callable[[Any], Sequence[Any]]:
+    if keys is None:
+        return _no_tensors
+    return itemgetter(*keys) if len(keys) > 1 else lambda entry: (entry[keys[0]],)
+
+
+class Setup(NamedTuple):
+    """What a bridge is built from, beside the groups."""
+
+    new_engine: Callable[[Placement], Engine]
+    dialect: Dialect
+    clips: bool
+    sharded_over: bool | str
+    scaled: bool
+
+
+class _Selection(NamedTuple):
+    """The parameters that have gradients, each device's together."""
+
+    present: list[bool]
+    links: list[Link]
+    theirs: list[torch.Tensor]
+    order: list[int] | None
+    """Where each one's gradient is among those present, unless they come in this order."""
+    steps: list[tuple[Part, list[Tensor], slice]]
+    placements: list[Any] | None
 
 
 class Bridge:
-    """Steps torch's parameters with an engine that has no parameters yet."""
+    """Steps torch's parameters, with an engine for each device."""
 
     def __init__(
-        self,
-        engine: Engine,
-        groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]],
-        dialect: Dialect,
+        self, setup: Setup, groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]]
     ) -> None:
-        self._engine, self._dialect = engine, dialect
-        self.parameters = [p for parameters, _ in groups for p in parameters]
-        links = _links(self.parameters)
-        self._unlinked = [p for p in self.parameters if p not in links]
-        for parameters, options in groups:
-            ours = [links[p].ours for p in parameters if p in links]
-            engine.groups.add({"params": ours, **options})
-        self._options = [options for _, options in groups]
+        self.scaled = setup.scaled
+        self._listed = [p for parameters, _ in groups for p in parameters]
         self._sizes = [len(parameters) for parameters, _ in groups]
-        self._links, self.distinct = list(links.values()), list(links)
-        self._addresses = list(map(_address, self.distinct))
-        self._forms = _forms(self.distinct)
-        self._contiguous = list(map(_is_contiguous, self.distinct))
-        self._strided = [p for p in self.distinct if not p.is_contiguous()]
-        self._strides = [p.stride() for p in self._strided]
-        self._dense = all(link.order or link.theirs.is_contiguous() for link in self._links)
-        self._edits = Edits()
-        self._fit_the_kernels = form_guard([p.detach() for p in self.distinct])
-        self._published: list[Any] = []
-        self._published_at: int | None = None
-        self._views: dict[torch.Tensor, Tensor] = {}
+        self._options = [options for _, options in groups]
+        self._parameters = list({id(p): p for p in self._listed}.values())
+        self._links = {id(link.theirs): link for link in self._linked()}
+        self._linked_parameters = [link.theirs for link in self._links.values()]
+        self._distributed = any(link.box is not None for link in self._links.values())
+        places = list(dict.fromkeys(link.place for link in self._links.values()))
+        shared = setup.clips and (setup.sharded_over or len(places) > 1)
+        self._norms = SharedNorms(len(groups), setup.sharded_over) if shared else None
+        self.parts = {place: self._new_part(setup, place, groups) for place in places}
+        self._keys: dict[int, list[str]] = {}
+        self._selection: _Selection | None = None
+        self._gradient_forms: Forms | None = None
+        self._watch({})
 
-    def _layout(self, link: Link) -> Layout:
-        return self._engine.layout(self._engine.groups.members[link.ours])
+    def _linked(self) -> Iterator[Link]:
+        """Link each parameter. One that no kernel can update is an error once it has a gradient."""
+        for position, parameter in enumerate(self._parameters):
+            try:
+                yield Link(parameter, position)
+            except RuntimeError:
+                if parameter.grad is not None:
+                    raise
 
-    def take_state(self, state: Mapping[torch.Tensor, Any], earlier: "Bridge | None") -> None:
-        """Take torch's state as ours, or raise if it is unfit. Nothing of torch's changes."""
-        for parameter in self._unlinked:
-            if state.get(parameter):
-                link_to(parameter)  # raises, with the reason
-        views = {} if earlier is None else earlier._views
-        optional, states = [*self._engine.definition.accumulators, MASTER], {}
-        for link in self._links:
-            if (entry := state.get(link.theirs, {})) != {}:
-                layout, member = self._layout(link), self._engine.groups.members[link.ours]
-                given = self._dialect.read(entry, layout, optional)
-                states[member.parameter] = taken(member.key, link, given, layout, views)
-        self._engine.replace_state(states)
+    def _new_part(
+        self, setup: Setup, place: torch.device, groups: Sequence[tuple[list[torch.Tensor], Any]]
+    ) -> Part:
+        links = {at: link for at, link in self._links.items() if link.place == place}
+        described: dict[Tensor, Any] = {link.ours: link.shard for link in links.values()}
+        placement = Placement(described=described, norms=self._norms, scaled_outside=setup.scaled)
+        engine = setup.new_engine(placement)
+        for parameters, options in groups:
+            own = [links[id(p)] for p in parameters if id(p) in links]
+            engine.groups.add({"params": [(link.key, link.ours) for link in own], **options})
+        return Part(place, engine, setup.dialect)
 
-    def publish(self, state: TorchState) -> None:
-        """Put views of our state into torch's."""
-        known, self._views = {id(ours): view for view, ours in self._views.items()}, {}
-        for link in self._links:
-            if own := self._engine.store.of(link.ours):
-                layout, entry = self._layout(link), state[link.theirs]
-                entry.clear()
-                for name, tensor in own.items():
-                    view = known.get(id(tensor))
-                    if view is None:
-                        view = to_torch(tensor)
-                        view = link.outward(view) if layout.arrays[name].per == "element" else view
-                    entry[self._dialect.theirs(name)] = view
-                    self._views[view] = tensor
-        for parameter, given in state.items():
-            state[parameter] = given if isinstance(given, WatchedDict) else WatchedDict(given)
-            state[parameter].edits = self._edits
-        self._edits.seen, self._published_at = False, self._engine.store.changes
-        self._published = [*state, *state.values()]
+    def part_for(self, parameter: torch.Tensor) -> tuple[Part, Link]:
+        """Return a parameter's link and its device's part, or raise with the reason for none."""
+        link = self._links.get(id(parameter)) or Link(parameter, 0)
+        return self.parts[link.place], link
+
+    def _watched(self, state: TorchState) -> list[Any]:
+        found = chain.from_iterable(map(call, self._getters, state.values()))
+        tensors = [*self._linked_parameters, *found]
+        return _locals(tensors) if self._distributed else tensors
+
+    def _watch(self, state: TorchState) -> None:
+        self._state_keys = list(state)
+        self._getters = [_getter(self._keys.get(id(key))) for key in state]
+        tensors = self._watched(state)
+        self._addresses, self._forms = list(map(address_of, tensors)), Forms(tensors)
 
     def fits(self, groups: Sequence[Mapping[str, Any]], state: TorchState) -> bool:
-        """Return whether torch's parameters and state are still those that this was built on."""
-        lists = [group["params"] for group in groups]
-        return (
-            list(map(len, lists)) == self._sizes
-            and all(map(is_, chain.from_iterable(lists), self.parameters))
-            and list(map(_address, self.distinct)) == self._addresses
-            and list(map(_is_contiguous, self.distinct)) == self._contiguous
-            and [p.stride() for p in self._strided] == self._strides
-            and all(p.grad is None for p in self._unlinked)
-            and not self._edits.seen
-            and 2 * len(state) == len(self._published)
-            and all(map(is_, chain(state, state.values()), self._published))
-        )
+        """Return whether every parameter and tensor of state is still where and what it was."""
+        lists = list(map(_parameters_of, groups))
+        if (
+            list(map(len, lists)) != self._sizes
+            or not all(map(is_, chain.from_iterable(lists), self._listed))
+            or len(state) < len(self._state_keys)  # others may add entries, which come last
+            or not all(map(is_, state, self._state_keys))
+        ):
+            return False
+        try:
+            tensors = self._watched(state)
+            return list(map(address_of, tensors)) == self._addresses and (
+                self._forms.surely(*tensors) or self._forms.fit(tensors)
+            )
+        except (KeyError, TypeError, RuntimeError):  # a key is gone, or holds something else
+            return False
 
     def set_options(self, number: int, options: dict[str, Any]) -> bool:
         """Change a group's numbers. Return False if the change needs a new bridge."""
-        old, group = self._options[number], self._engine.groups.groups[number]
+        old = self._options[number]
         if options.keys() != old.keys():
             return False
         changed = {
@@ -144,61 +153,117 @@ class Bridge:
             for k, v in options.items()
             if isinstance(v, Tensor) or isinstance(old[k], Tensor) or v != old[k]
         }
-        if any(isinstance(self._engine.groups.declared.get(name), Choice) for name in changed):
-            return False
-        if not self._dialect.counts and bool(old["momentum"]) != bool(options["momentum"]):
-            return False  # SGD dampens neither without a momentum nor on its first step with one
-        group.update(changed)
+        for part in self.parts.values():
+            groups = part.engine.groups
+            for name, value in changed.items():
+                kind = groups.declared.get(name)
+                optional = isinstance(kind, Number) and kind.optional
+                if isinstance(kind, Choice) or (optional and _is_off(value) != _is_off(old[name])):
+                    return False
+            before = groups.signature_changes
+            groups.groups[number].update(changed)
+            if groups.signature_changes != before:
+                return False
         self._options[number] = options
         return True
 
-    def _walkable(self, link: Link, gradient: torch.Tensor) -> torch.Tensor:
-        """Return a gradient laid out as its parameter is, copying it only if it is not."""
-        check_supported(gradient, "a gradient")
-        found, wanted = ((t.dtype, t.shape, t.device) for t in (gradient, link.theirs))
-        if found != wanted:
-            raise RuntimeError(
-                f"a gradient has the dtype, shape and device {found}, but its "
-                f"parameter has {wanted}"
-            )
-        return link.inward(gradient.detach().resolve_neg()).contiguous()
+    def _select(self, present: list[bool], state: TorchState) -> _Selection | None:
+        chosen = list(compress(self._parameters, present))
+        if not all(id(parameter) in self._links for parameter in chosen):
+            return None
+        given = [self._links[id(parameter)] for parameter in chosen]
+        self._admit(given, state)
+        order, steps = list[int](), []
+        for place, part in self.parts.items():
+            if own := [at for at, link in enumerate(given) if link.place == place]:
+                ours: list[Tensor] = [given[at].ours for at in own]
+                part.plan(ours)
+                steps.append((part, ours, slice(len(order), len(order) + len(own))))
+                order += own
+        links = [given[at] for at in order]
+        theirs = [link.theirs for link in links]
+        placements = [link.box and link.box.placements for link in links]
+        self._gradient_forms = None
+        self._selection = _Selection(
+            present, links, theirs, order if len(steps) > 1 else None, steps, placements
+        )
+        return self._selection
 
-    def step(self, state: TorchState) -> bool:
+    def _admit(self, given: Sequence[Link], state: TorchState) -> None:
+        """Take in these parameters' state, and at first that of the others that have some.
+
+        So a rank that has built a new bridge exchanges the same sums as one that has not.
+        """
+        wanted = {id(link.theirs) for link in given}
+        if not self._keys:
+            wanted |= {
+                id(p) for p, entry in state.items() if isinstance(entry, dict) and STEP in entry
+            }
+        if new := [k for at, k in self._links.items() if at in wanted and at not in self._keys]:
+            for link in new:
+                entry = state.setdefault(link.theirs, {})
+                self._keys[id(link.theirs)] = self.parts[link.place].admit(link, entry)
+            self._watch(state)
+
+    def is_ready(self) -> bool:
+        """Return whether a step on the present gradients would neither plan nor make state."""
+        present = [parameter.grad is not None for parameter in self._parameters]
+        return self._selection is not None and present == self._selection.present
+
+    def plans(self) -> list[object]:
+        """Return what the last step's launches work in."""
+        assert self._selection is not None
+        return [part.plan(ours) for part, ours, _ in self._selection.steps]
+
+    def _walkable(self, selection: _Selection, gradients: list[Any]) -> list[Any] | None:
+        """Return the gradients' shards as the kernels walk them, or None for new dtypes."""
+        own, forms = gradients, self._gradient_forms
+        if self._distributed:
+            own = _locals(gradients)
+            specs = map(getattr, gradients, repeat("_spec"), repeat(None))
+            if (
+                list(map(getattr, specs, repeat("placements"), repeat(None)))
+                != selection.placements
+            ):
+                forms = None
+        if forms is not None and (forms.surely(*own) or forms.fit(own)):
+            return own
+        if any(link.wanted_gradient_dtype() != link.gradient_dtype for link in selection.links):
+            return None
+        walkable = list(map(Link.walkable, selection.links, gradients))
+        self._gradient_forms = Forms(own) if all(map(is_, walkable, own)) else None
+        return walkable
+
+    def step(self, state: TorchState, scaling: Scaling | None) -> bool:
         """Update each parameter that has a gradient. Return False if that needs a new bridge."""
-        found = [p.grad for p in self.distinct]
-        gradients = [gradient for gradient in found if gradient is not None]
-        links, forms, theirs = self._links, self._forms, self.distinct
-        ours: list[Tensor] = self._engine.groups.parameters
-        if len(gradients) < len(found):
-            kept = [at for at, gradient in enumerate(found) if gradient is not None]
-            links, forms = [links[at] for at in kept], [[of[at] for at in kept] for of in forms]
-            ours, theirs = [link.ours for link in links], [link.theirs for link in links]
-        if not gradients:
-            return True
-        if not (self._dense and theirs is self.distinct and self._fit_the_kernels(*gradients)):
-            if _have_forms(gradients, forms):
-                pairs = zip(links, gradients, strict=True)
-                gradients = [g if _lies_like(g, k) else self._walkable(k, g) for k, g in pairs]
-            elif _have_forms(theirs, forms):
-                gradients = list(map(self._walkable, links, gradients))
-            else:
-                return False
-        addresses = list(map(_address, gradients))
+        found = list(map(_gradient_of, self._parameters))
+        present, selection = list(map(is_not, found, repeat(None))), self._selection
+        if (selection is None or present != selection.present) and (
+            selection := self._select(present, state)
+        ) is None:
+            return False
+        if len(selection.links) < len(found):
+            found = list(compress(found, present))
+        if selection.order is not None:
+            found = [found[at] for at in selection.order]
+        if (gradients := self._walkable(selection, found)) is None:
+            return False
+        addresses = list(map(address_of, gradients))
         if 0 in addresses:
             if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
-                raise RuntimeError("a gradient has no memory: it was freed, or is a wrapper")
+                raise RuntimeError("a gradient has no memory: its storage was freed")
             addresses = [address or 1 for address in addresses]  # empty, but not missing
-        engine = self._engine
-        with engine.lock:
-            engine.plan_for(ours)  # makes the state, which torch must have before it changes
-            if engine.store.changes != self._published_at:
-                self.publish(state)
-            torch.autograd.graph.increment_version(theirs)
-            engine.step(ours[0]._device, ours, Located(addresses))
+        torch.autograd.graph.increment_version(selection.theirs)
+        if self._norms is None:
+            for part, ours, own in selection.steps:
+                part.step(ours, addresses[own], scaling)
+        else:
+            steps = selection.steps
+            self._norms.run(
+                [partial(p.step, ours, addresses[at], scaling) for p, ours, at in steps]
+            )
         return True
 
 
-def _lies_like(gradient: torch.Tensor, link: Link) -> bool:
-    if link.order is None:
-        return gradient.is_contiguous()
-    return gradient.stride() == link.theirs.stride()
+def _is_off(value: Any) -> bool:
+    return not isinstance(value, Tensor) and value == 0

@@ -1,47 +1,110 @@
 """A link: one of torch's parameters, and ours on its memory."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from dualopt.eager.parameter import Parameter
-from dualopt.torch.memory import check_supported, from_torch, memory_order
+from dualopt.kernels.ir.nodes import BLOCK
+from dualopt.optimizer.state.placement import Rows, Shard
+from dualopt.torch.memory import FLOATS, check_supported, from_torch, memory_order, our_dtype
+from dualopt.torch.shards import Box, is_distributed, local_of
+
+Order = tuple[int, ...] | None
+
+_SHORTEST_ROW = 64  # with shorter ones, blocks cut by rows would be mostly ranges and padding
 
 
-class Link(NamedTuple):
-    """A torch parameter, and ours on its memory, with the axes in the order of that memory."""
-
-    theirs: torch.Tensor
-    ours: Parameter
-    order: tuple[int, ...] | None
-
-    def inward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a tensor of the parameter's shape, after any leading axes, in memory order."""
-        return _permuted(tensor, self.order)
-
-    def outward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Undo `inward`."""
-        if self.order is None:
-            return tensor
-        return _permuted(tensor, sorted(self.order, key=self.order.__getitem__))
-
-
-def _permuted(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def permuted(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """Return a view with the last axes in some order."""
     if order is None or (leading := tensor.dim() - len(order)) < 0:
         return tensor
     return tensor.permute([*range(leading), *(leading + axis for axis in order)])
 
 
-def link_in_order(parameter: torch.Tensor, order: tuple[int, ...] | None) -> Link:
-    """Return the link that walks a parameter's axes in this order."""
-    return Link(parameter, Parameter(from_torch(_permuted(parameter, order))), order)
+def unpermuted(tensor: torch.Tensor, order: Order) -> torch.Tensor:
+    """Undo `permuted`."""
+    return permuted(tensor, order and sorted(order, key=order.__getitem__))
 
 
-def link_to(parameter: torch.Tensor) -> Link:
-    """Return a parameter's link, or raise if a kernel cannot update it."""
-    check_supported(parameter, "a parameter")
-    axes = zip(parameter.shape, parameter.stride(), strict=True)
-    if parameter.numel() and any(stride == 0 and size > 1 for size, stride in axes):
-        raise RuntimeError("a parameter is an expanded tensor, whose elements share memory")
-    return link_in_order(parameter, memory_order(parameter))
+def row_size(shape: Sequence[int]) -> int | None:
+    """Return the size of a tensor's rows, if low-bit blocks are cut within them.
+
+    A whole tensor's blocks are cut as its shards' are, so that its state can be resharded.
+    """
+    size = math.prod(shape[1:])
+    return size if len(shape) > 1 and size >= _SHORTEST_ROW else None
+
+
+def _geometry(box: Box) -> tuple[int, Rows | None, bool]:
+    """Return a shard's first element and its rows, and whether blocks would cross its edges."""
+    strides = [math.prod(box.whole[axis + 1 :]) for axis in range(len(box.whole))]
+    first = sum(offset * stride for offset, stride in zip(box.offsets, strides, strict=True))
+    if box.axes <= {0}:
+        size = row_size(box.whole)
+        return first, (size and Rows(size, size, False)) or None, bool(box.axes and not size)
+    if box.axes <= {0, 1}:
+        parts = box.parts(1)
+        aligned = box.whole[1] % parts == 0 and strides[0] // parts % BLOCK == 0
+        return first, Rows(max(math.prod(box.sizes[1:]), 1), strides[0], True), not aligned
+    return first, None, True
+
+
+class Link:
+    """A torch parameter, and ours on its memory, with the axes in the order of that memory."""
+
+    def __init__(self, parameter: torch.Tensor, position: int) -> None:
+        self.theirs, self.key = parameter, str(position)
+        self.box = Box.of(parameter) if is_distributed(parameter) else None
+        check_supported(local := local_of(parameter), "a parameter")
+        axes = zip(local.shape, local.stride(), strict=True)
+        if local.numel() and any(stride == 0 and size > 1 for size, stride in axes):
+            raise RuntimeError("a parameter is an expanded tensor, whose elements share memory")
+        if local.is_neg():
+            raise RuntimeError("a parameter is a lazily negated view: call resolve_neg() on it")
+        self.place, self.shape = local.device, local.shape
+        self.order: Order = memory_order(local) if self.box is None else None
+        self.ours = Parameter(from_torch(permuted(local.detach(), self.order)))
+        self.gradient_dtype = self.wanted_gradient_dtype()
+        if self.box is None:
+            size = row_size(self.ours._shape)
+            first, rows, exact = 0, None if size is None else Rows(size, size, False), False
+        else:
+            first, rows, exact = _geometry(self.box)
+        peers = None if self.box is None else self.box.peers
+        described = rows, exact, our_dtype(self.gradient_dtype), peers
+        self.shard = Shard(self.ours.detach(), first, parameter.numel(), (), *described)
+
+    def wanted_gradient_dtype(self) -> torch.dtype:
+        """Return the dtype that the parameter's gradients have, by its `grad_dtype`."""
+        parameter = self.theirs
+        wanted: Any = getattr(parameter, "grad_dtype", parameter.dtype)
+        if wanted is None or self.box is not None:  # any is allowed, or FSDP's policy decides
+            wanted = parameter.dtype if parameter.grad is None else parameter.grad.dtype
+        return wanted if wanted in FLOATS else parameter.dtype  # type: ignore[no-any-return]
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether other ranks hold parts of the parameter."""
+        return self.shard.peers is not None
+
+    def walkable(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return a gradient's shard, laid out as the kernels walk it, and copied if need be."""
+        if (box := self.box) is not None and is_distributed(gradient):
+            spread: Any = gradient
+            if not box.holds(spread, 0):
+                spread = spread.redistribute(box.mesh, box.placements)
+            local: Any = local_of(spread)
+            gradient = local.wait() if hasattr(local, "wait") else local
+        check_supported(gradient, "a gradient")
+        found = gradient.dtype, gradient.shape, gradient.device
+        if found != (wanted := (self.gradient_dtype, self.shape, self.place)):
+            raise RuntimeError(
+                f"a gradient has the dtype, shape and device {found}, but its "
+                f"parameter has {wanted}"
+            )
+        if not gradient.is_neg() and permuted(gradient, self.order).is_contiguous():
+            return gradient
+        return permuted(gradient.detach().resolve_neg(), self.order).contiguous()

@@ -1,19 +1,39 @@
-"""Seeing torch's memory as our tensors, and ours as torch's, without a copy."""
+"""Torch's memory as our arrays, which keep nothing alive, and torch's allocator and streams."""
 
+import weakref
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import BFLOAT16
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import DType, as_dtype
+from dualopt.kernels.launch import Array
 from dualopt.kernels.places import device_at
+from dualopt.kernels.settings import Scope
+from dualopt.optimizer.state.store import allocator
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _ANY_STREAM = nullcontext()
+
+
+def device_of(place: torch.device) -> Device:
+    """Return our device for one of torch's."""
+    return device_at(str(place) if place.type == "cuda" else "cpu")
+
+
+def our_dtype(dtype: torch.dtype) -> DType:
+    """Return our dtype of the same name."""
+    return as_dtype(str(dtype).removeprefix("torch."))
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    """Return torch's dtype of the same name."""
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
 
 
 def check_supported(tensor: torch.Tensor, what: str) -> None:
@@ -29,6 +49,15 @@ def check_supported(tensor: torch.Tensor, what: str) -> None:
         raise RuntimeError(f"{what} is on {tensor.device}, but dualopt runs on the CPU and on CUDA")
     if tensor.dtype not in FLOATS:
         raise RuntimeError(f"{what} has dtype {tensor.dtype}, but dualopt updates {FLOATS}")
+    if not has_memory(tensor):
+        raise RuntimeError(f"{what} has no memory: its storage was freed or made smaller")
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's storage still holds all its elements."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+    return not tensor.numel() or last * tensor.element_size() < tensor.untyped_storage().nbytes()
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
@@ -39,26 +68,69 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def from_torch(tensor: torch.Tensor) -> Tensor:
-    """Return one of our tensors on a torch tensor's memory."""
-    plain = tensor.detach()
-    bits = plain.view(torch.int16) if plain.dtype == torch.bfloat16 else plain
-    device = device_at(str(plain.device) if plain.is_cuda else "cpu")
-    with device.active():
-        array = device.xp.from_dlpack(bits)
-        if device.is_host and not array.flags.writeable:  # older torch cannot say that it is
-            interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
-            array = device.xp.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-        return Tensor(array if bits is plain else array.view(BFLOAT16), device)
+    """Return one of our tensors on a torch tensor's memory, which it does not keep alive."""
+    device, shape, dtype = device_of(tensor.device), tuple(tensor.shape), our_dtype(tensor.dtype)
+    if not tensor.numel():
+        return Tensor(device.empty(shape, dtype), device)
+    strides = None if tensor.is_contiguous() else tuple(s * dtype.itemsize for s in tensor.stride())
+    return Tensor(device.at_address(tensor.data_ptr(), shape, dtype, strides), device)
 
 
-def to_torch(tensor: Tensor) -> torch.Tensor:
-    """Return a torch tensor on the memory of one of ours."""
-    with tensor._device.active():
-        return from_dlpack(tensor._data)
+def to_torch(array: Array) -> torch.Tensor:
+    """Return a torch tensor on the memory of an array of ours."""
+    return from_dlpack(array)
 
 
-def on_stream_of(place: torch.device) -> AbstractContextManager[Any]:
-    """Return the context in which our kernels and allocations use torch's current stream."""
-    if place.type != "cuda":
-        return _ANY_STREAM
-    return device_at(str(place)).on_stream(torch.cuda.current_stream(place).cuda_stream)
+class StateMemory:
+    """Makes the state that an engine asks for as torch's tensors, and hands those over."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._place = place
+        self._made: dict[int, tuple[Array, torch.Tensor]] = {}
+
+    def _zeros(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
+        tensor = torch.zeros(shape, dtype=torch_dtype(dtype), device=self._place)
+        array = from_torch(tensor)._data
+        self._made[id(array)] = array, tensor
+        return array
+
+    def in_use(self) -> Scope:
+        """Return the scope in which state comes from here."""
+        return Scope((allocator, self._zeros))
+
+    def owner(self, tensor: Tensor) -> torch.Tensor:
+        """Return the torch tensor behind one that was made here."""
+        return self._made[id(tensor._data)][1]
+
+
+class Place:
+    """One of torch's devices, with its current stream and with scratch from its allocator."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.theirs, self.ours = place, device_of(place)
+        self._is_cuda, self._stream = place.type == "cuda", 0
+        self._scratch = weakref.WeakValueDictionary[int, torch.Tensor]()
+
+    def on_stream(self) -> AbstractContextManager[Any]:
+        """Return the context in which our kernels go to torch's current stream of this device."""
+        if not self._is_cuda:
+            return _ANY_STREAM
+        if (handle := torch._C._cuda_getCurrentRawStream(self.theirs.index)) != self._stream:
+            self._stream = handle
+            if not self.is_capturing():  # torch must not hand scratch out while this stream uses it
+                for tensor in self._scratch.values():
+                    tensor.record_stream(torch.cuda.current_stream(self.theirs))
+        return self.ours.on_stream(handle)
+
+    def is_capturing(self) -> bool:
+        """Return whether work for this device now goes into a CUDA graph."""
+        return self._is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+
+    def _bytes(self, count: int) -> tuple[int, object]:
+        tensor = torch.empty(count, dtype=torch.uint8, device=self.theirs)
+        self._scratch[id(tensor)] = tensor
+        return tensor.data_ptr(), tensor
+
+    def allocating(self) -> AbstractContextManager[Any]:
+        """Return the context in which our arrays on a GPU come from torch's allocator."""
+        return self.ours.borrowing(self._bytes)

@@ -3,7 +3,12 @@
 from typing import Any, ClassVar
 
 from dualopt.optimizer.algorithms.presets import preset_options
-from dualopt.torch.standard import Adagrad, Adam, Betas
+from dualopt.torch.standard import Adagrad, Adam, Betas, Lion
+
+
+def _storage(bits: int, optim_bits: int | None, *others: Any) -> dict[str, Any]:
+    """bitsandbytes' 8-bit classes default to `optim_bits=32`, and keep 8 bits all the same."""
+    return preset_options(bits, None if optim_bits == 32 else optim_bits, *others)
 
 
 class Adagrad32bit(Adagrad):
@@ -26,7 +31,7 @@ class Adagrad32bit(Adagrad):
         block_wise: bool = True,
         **options: Any,
     ) -> None:
-        options |= preset_options(
+        options |= _storage(
             self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise
         )
         super().__init__(
@@ -43,6 +48,7 @@ class Adagrad8bit(Adagrad32bit):
 class Adam8bit(Adam):
     """`Adam` with 8-bit state, under bitsandbytes' signature."""
 
+    _bits: ClassVar[int] = 8
     _decoupled: ClassVar[bool] = False
 
     def __init__(
@@ -61,8 +67,8 @@ class Adam8bit(Adam):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        options |= preset_options(
-            8, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+        options |= _storage(
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
         )
         decay = (0.01 if self._decoupled else 0.0) if weight_decay is None else weight_decay
         super().__init__(
@@ -82,3 +88,35 @@ class AdamW8bit(Adam8bit):
 
     _decoupled = True
     _fixed = ("decoupled_weight_decay",)
+
+
+class Adam32bit(Adam8bit):
+    """`Adam` under bitsandbytes' signature."""
+
+    _bits = 32
+
+
+class AdamW32bit(AdamW8bit):
+    """`AdamW` under bitsandbytes' signature. The default decay is 0.01."""
+
+    _bits = 32
+
+
+class Lion8bit(Lion):
+    """`Lion` with 8-bit state, under bitsandbytes' signature."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        percentile = options.pop("percentile_clipping", 100)
+        storage = (args, min_8bit_size, percentile, options.pop("block_wise", True), is_paged)
+        options |= _storage(8, options.pop("optim_bits", None), *storage)
+        super().__init__(params, lr, betas, weight_decay, **options)

@@ -5,18 +5,25 @@ from typing import Any
 
 from dualopt import optimizer
 from dualopt.optimizer.algorithms.adamax import TorchAdamax
+from dualopt.optimizer.algorithms.asgd import TorchASGD
 from dualopt.optimizer.algorithms.decoupled import with_decoupled_decay
 from dualopt.optimizer.algorithms.rmsprop import TorchRMSProp
 from dualopt.optimizer.algorithms.sgd import TorchSGD
+from dualopt.options import Choice
 from dualopt.torch.adapter import Optimizer
+from dualopt.torch.options import choice
 
 Betas = tuple[Any, Any]
 
+_FLAG = Choice(False)
 _MOMENTS = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
 
 
-def _names(*same: str, **renamed: str) -> dict[str, str]:
-    return {name: name for name in ("weight_decay", *same)} | renamed
+def _names(*same: str, **renamed: str) -> dict[str, str | tuple[str, ...]]:
+    names = (*same, *renamed) if "weight_decay" in renamed else ("weight_decay", *same, *renamed)
+    return {
+        name: ("beta1", "beta2") if name == "betas" else renamed.get(name, name) for name in names
+    }
 
 
 def _arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +38,7 @@ class _EitherDecay(Optimizer):
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         options = super()._options(group)
-        if group["decoupled_weight_decay"]:
+        if choice("decoupled_weight_decay", self._value(group, "decoupled_weight_decay"), _FLAG):
             return options | {"decoupled_decay": options["weight_decay"], "weight_decay": None}
         return options | {"decoupled_decay": 0.0}
 
@@ -254,6 +261,52 @@ class RAdam(_EitherDecay):
         foreach: bool | None = None,
         maximize: bool = False,
         capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class ASGD(Optimizer):
+    """`torch.optim.ASGD`, fused."""
+
+    _rule = TorchASGD
+    _renamed = _names("lambd", "alpha", "t0")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _arguments(locals()), options)
+
+
+class Rprop(Optimizer):
+    """`torch.optim.Rprop`, fused."""
+
+    _rule = optimizer.Rprop
+    _renamed = {"etas": ("eta_minus", "eta_plus"), "step_sizes": ("min_step", "max_step")}
+    _state_names = {"previous": "prev"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
         differentiable: bool = False,
         **options: Any,
     ) -> None:

@@ -1,102 +1,195 @@
-"""Translating a parameter's entry in torch's `state` into our state."""
+"""A parameter's entry in torch's `state`: fitting it to an engine's layout, in torch's names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.low_bit import RANGE
-from dualopt.kernels.dtypes import DType
-from dualopt.optimizer.state.layout import Layout
-from dualopt.optimizer.state.loading import check_saved, decoded, loaded
-from dualopt.optimizer.state.store import State, copied
-from dualopt.torch.link import Link, link_in_order
-from dualopt.torch.memory import from_torch, memory_order, to_torch
+from dualopt.kernels.ir.nodes import BLOCK
+from dualopt.optimizer.state.layout import RESERVED, STEP, Layout, Quantity
+from dualopt.optimizer.state.loading import check_saved, loaded
+from dualopt.optimizer.state.store import State
+from dualopt.torch import low_bit
+from dualopt.torch.link import Link, permuted, unpermuted
+from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES, Blocks
+from dualopt.torch.memory import StateMemory, from_torch, has_memory, torch_dtype
+from dualopt.torch.options import is_blank
+from dualopt.torch.shards import is_distributed, local_of
 
-Views = Mapping[torch.Tensor, Tensor]
-"""Our array behind each tensor that was published to torch."""
+Tensors = dict[str, torch.Tensor]
+"""Local tensors in the order of the parameter's memory, by torch's names."""
 
 
 class Dialect(NamedTuple):
     """How one of torch's classes keeps its state."""
 
     names: Mapping[str, str]
-    """Torch's name for each of our accumulators."""
+    """Torch's name for each accumulator of the rule."""
     counts: bool
     """Whether it has a step count. SGD has none, and starts anew whenever it has no buffer."""
 
-    def theirs(self, name: str) -> str:
-        """Return torch's name for one of our arrays."""
-        stem = name.removesuffix(RANGE)
-        return self.names.get(stem, stem) + name[len(stem) :]
+    def renamed(self, layout: Layout) -> Layout:
+        """Return a layout under torch's names."""
+        return Layout({self.names.get(name, name): q for name, q in layout.quantities.items()})
 
-    def read(self, entry: Any, layout: Layout, optional: Collection[str]) -> dict[str, Any]:
-        """Return an entry under our names, without the `optional` arrays that are not in use."""
-        if not isinstance(entry, Mapping):
-            raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
-        ours = {b + end: a + end for a, b in self.names.items() for end in ("", RANGE)}
-        unused = set(optional) - set(layout.arrays)
-        given = {str(ours.get(k, k)): v for k, v in entry.items() if v is not None}
-        given = {k: v for k, v in given.items() if k.removesuffix(RANGE) not in unused}
-        if self.counts or not given:
-            return given
-        if any(name in layout.arrays and name not in given for name in self.names):
-            return given if set(given) - set(layout.arrays) else {}
-        return {"step": 1, **given}
+    def owns(self, key: Any) -> bool:
+        """Return whether a key of an entry is ours. All others are left alone."""
+        stems = (*RESERVED, *self.names.values())
+        return isinstance(key, str) and any(key == stem + end for stem in stems for end in SUFFIXES)
 
 
-def _inward(link: Link, given: Mapping[str, Any], layout: Layout) -> State:
-    state = {}
-    for name, value in given.items():
+def given_in(entry: Any, dialect: Dialect) -> dict[str, Any]:
+    """Return our keys of an entry. A flattened state dict comes back with dotted keys nested."""
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
+    given = {}
+    for key, value in entry.items():
+        if dialect.owns(key) and isinstance(value, Mapping):
+            given |= {f"{key}.{end}": item for end, item in value.items()}
+        elif dialect.owns(key):
+            given[key] = value
+    return {key: value for key, value in given.items() if value is not None and not is_blank(value)}
+
+
+def _tensor(name: str, value: Any) -> Any:
+    try:
         tensor = torch.as_tensor(value)
-        if name == "step":
-            tensor = tensor.to(torch.int64)
-        per_element = name in layout.arrays and layout.arrays[name].per == "element"
-        state[name] = from_torch(link.inward(tensor) if per_element else tensor)
-    return state
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{name} must be a tensor, got {type(value).__name__}") from None
+    if tensor.layout != torch.strided or tensor.is_meta or not has_memory(local_of(tensor)):
+        raise ValueError(f"{name} must be a dense tensor with memory of its own")
+    return tensor
 
 
-def _decoded_if_reordered(link: Link, given: dict[str, Any], layout: Layout) -> dict[str, Any]:
-    """Decode the 8-bit accumulators whose blocks were cut in another order of the axes."""
-    given = dict(given)
-    for name in [name for name in given if name + RANGE in given]:
-        codes = torch.as_tensor(given[name])
-        if not codes.numel():
-            continue
-        order = memory_order(codes[(0,) * (codes.dim() - link.theirs.dim())])
-        if order != link.order:
-            then = link_in_order(link.theirs, order)
-            packed = _inward(then, {name: codes, name + RANGE: given.pop(name + RANGE)}, layout)
-            quantity, device = layout.quantities[name].as_saved(name, packed), then.ours._device
-            specs = quantity.arrays.items()
-            arrays = {end: copied(packed[name + end], spec.dtype, device) for end, spec in specs}
-            given[name] = then.outward(to_torch(decoded(arrays, quantity, then.ours)))
-    return given
+def _whole(value: Any) -> torch.Tensor:
+    found: torch.Tensor = value.full_tensor() if is_distributed(value) else value
+    return found
 
 
-def _lies_as(own: Tensor, seen: Tensor, dtype: DType) -> bool:
-    """Return whether torch's view, in a parameter's present order, is still our whole array."""
-    device = own._device
+def _own_part(link: Link, value: torch.Tensor, pages: int) -> torch.Tensor:
+    """Return this rank's shard of a tensor of the parameter's shape, from a shard or the whole."""
+    if (box := link.box) is not None and box.holds(value, pages):
+        return local_of(value)
+    whole = _whole(value)
+    return box.cut(whole) if box is not None and whole.shape[pages:] == box.whole else whole
+
+
+def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> Tensors:
+    """Return an accumulator's arrays. Codes stay codes only if their blocks are the engine's."""
+    box, pages, axes = link.box, len(quantity.pages), link.theirs.dim()
+    main = _tensor(name, given[name] if name in given else given[name + CODES])
+    if main.is_floating_point() and (name + RANGE not in given or name + CODES in given):
+        return {name: permuted(_own_part(link, main, pages), link.order)}
+    if main.dtype != torch.uint8 or name + RANGE not in given:
+        raise ValueError(
+            f"{name} is {main.dtype}, but must hold floats, or uint8 codes beside {name}{RANGE}. "
+            "A loader that took codes for moments may have cast it: load it with load_state_dict."
+        )
+    ranges = _tensor(name + RANGE, given[name + RANGE])
+    order = low_bit.order_of(name, main, given.get(name + ORDER), axes)
+    is_own = box is not None and box.holds(main, pages) and box.holds(ranges, pages + 1)
+    codes, ranges = (local_of(x) if is_own else _whole(x) for x in (main, ranges))
+    codes, ranges = codes.to(link.place), ranges.to(link.place)
+    by_rows = ranges.dim() == pages + 3
+    if (
+        by_rows
+        and codes.dim() > pages
+        and permuted(codes, order).shape[pages + 1 :].numel() % BLOCK == 0
+    ):
+        ranges, by_rows = ranges.flatten(-2), False  # no block crosses a row anyway
+    if quantity.codec.by_rows and not by_rows and is_own and ranges.numel() % 2 == 0:
+        shape = quantity.arrays[RANGE].shape(link.ours._shape)  # a shard of whole columns of blocks
+        ranges, by_rows = ranges.reshape(shape), True
+    same_blocks = order == link.order and (is_own or not link.is_sharded)
+    if same_blocks and not quantity.codec.is_exact and by_rows == quantity.codec.by_rows:
+        return {name: permuted(codes, order), name + RANGE: ranges}
+    values = Blocks(codes, ranges, order).decoded(name, quantity)
+    return {name: permuted(values if is_own else _own_part(link, values, pages), link.order)}
+
+
+def _read(link: Link, given: Mapping[str, Any], layout: Layout) -> Tensors:
+    found: Tensors = {}
+    for name, quantity in layout.quantities.items():
+        if quantity.arrays[""].per == "tensor" and name in given:
+            value = _whole(_tensor(name, given[name]))
+            found[name] = value.to(torch.int64) if name == STEP else value
+            if not quantity.arrays[""].leading and value.numel() == 1:
+                found[name] = found[name].reshape(()) if value.dim() else found[name]
+        elif name in given or name + CODES in given:
+            found |= _accumulator(link, given, name, quantity)
+    return found
+
+
+def _is_usable(link: Link, tensor: torch.Tensor | None, spec: ArraySpec) -> bool:
     return (
-        device is seen._device
-        and (own.dtype, own._shape) == (dtype, seen._shape)
-        and device.is_dense(seen._data)
-        and device.address(own._data) == device.address(seen._data)
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor is not None
+        and (tensor.dtype, tensor.device) == (torch_dtype(spec.dtype), link.place)
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
     )
 
 
-def taken(key: str, link: Link, given: dict[str, Any], layout: Layout, views: Views) -> State:
-    """Return our state for what `Dialect.read` gave. It is copied, unless it is a view of ours."""
-    state = _inward(link, given, layout)
-    check_saved(key, state, link.ours, layout)
-    if given.keys() == layout.arrays.keys() and all(
-        isinstance(value, torch.Tensor)
-        and value in views
-        and views[value]._device is link.ours._device
-        and _lies_as(views[value], state[name], layout.arrays[name].dtype)
-        for name, value in given.items()
-    ):
-        return {name: views[value] for name, value in given.items()}
-    given = _decoded_if_reordered(link, given, layout)
-    return loaded(_inward(link, given, layout), link.ours, layout)
+def fitted(link: Link, given: Mapping[str, Any], layout: Layout, *, copy: bool) -> Tensors:
+    """Return a parameter's state as the kernels need it, or raise if it is unfit.
+
+    Without `copy`, each tensor that the kernels can use where it lies is returned itself.
+    """
+    found = _read(link, given, layout)
+    check_saved(link.key, {k: from_torch(t) for k, t in found.items()}, link.ours, layout)
+    unfit = {
+        name: quantity
+        for name, quantity in layout.quantities.items()
+        if name in found
+        and (
+            copy
+            or quantity.sum_of is not None  # it follows its history's rounding
+            or not all(_is_usable(link, found.get(name + e), s) for e, s in quantity.arrays.items())
+        )
+    }
+    keys = [name + end for name in unfit for end in ("", RANGE) if name + end in found]
+    moved = {key: found.pop(key).detach().to(link.place).resolve_neg() for key in keys}
+    memory = StateMemory(link.place)
+    with memory.in_use():
+        made = loaded({k: from_torch(t) for k, t in moved.items()}, link.ours, Layout(unfit))
+    return found | {key: memory.owner(tensor) for key, tensor in made.items()}
+
+
+def as_state(tensors: Tensors, ours: Layout, theirs: Layout) -> State:
+    """Return an engine's state on the memory of fitted tensors."""
+    pairs = zip(ours.arrays, theirs.arrays, strict=True)
+    return {name: from_torch(tensors[key]) for name, key in pairs if key in tensors}
+
+
+def _is_same_memory(old: Any, new: torch.Tensor) -> bool:
+    if not isinstance(old, torch.Tensor) or is_distributed(old) != is_distributed(new):
+        return False
+    old, new = local_of(old), local_of(new)
+    return all(
+        getattr(old, trait) == getattr(new, trait) for trait in ("dtype", "shape", "device")
+    ) and (old.data_ptr(), old.stride(), old.is_neg()) == (new.data_ptr(), new.stride(), False)
+
+
+def publish(link: Link, entry: dict[Any, Any], tensors: Tensors, layout: Layout) -> None:
+    """Put fitted tensors into an entry. One that is already there stays the same object."""
+    new: dict[str, torch.Tensor] = {}
+    for name, quantity in layout.quantities.items():
+        for end, spec in quantity.arrays.items() if name in tensors else ():
+            tensor = tensors[name + end]
+            if end == RANGE:
+                tensor = low_bit.ranges_for_torch(link, tensor, len(quantity.pages))
+            elif spec.per == "element":
+                tensor = unpermuted(tensor, link.order)
+                tensor = (
+                    tensor if link.box is None else link.box.distributed(tensor, link.box.whole)
+                )
+            old = entry.get(name + end)
+            new[name + end] = old if old is not None and _is_same_memory(old, tensor) else tensor
+        if name + RANGE in new and link.order is not None:
+            new[name + ORDER] = low_bit.order_tensor(link.order, new[name], len(link.order))
+    for stem in (*RESERVED, *layout.quantities):
+        for key in (stem + end for end in SUFFIXES if stem + end not in new):
+            entry.pop(key, None)
+    entry.update(new)

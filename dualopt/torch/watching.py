@@ -1,16 +1,23 @@
-"""Cheap ways to see that nothing has changed since the last step, for thousands of tensors."""
+"""Seeing, at each step and for thousands of tensors, that each is still what it was."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+address_of = torch.Tensor.data_ptr
 
-def form_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Return a test that other tensors have these ones' types, devices, shapes and strides.
 
-    It is the native test of `torch.compile`, several times as fast as reading the attributes. That
-    is not a public part of torch, so where it is missing the test says no, and callers then read.
+def _form(tensor: Any) -> tuple[Any, ...]:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return ()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return `torch.compile`'s native test of forms, several times as fast as reading them.
+
+    It is not a public part of torch, so where it is missing the test says no, and `Forms` reads.
     """
     try:
         guards: Any = torch._C._dynamo.guards
@@ -24,32 +31,17 @@ def form_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return check
 
 
-class Edits:
-    """Whether any of some `WatchedDict`s has been changed."""
+class Forms:
+    """Some tensors' types, dtypes, devices, shapes and strides. It keeps none of them alive."""
 
-    seen = False
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._forms = list(map(_form, tensors))
+        self.surely = _guard(tensors)
+        """Given as many tensors, returns True if they have these forms, or False in doubt."""
 
-
-def _noting(name: str) -> Callable[..., Any]:
-    def method(self: "WatchedDict", *args: Any, **kwargs: Any) -> Any:
-        self.edits.seen = True
-        return getattr(dict, name)(self, *args, **kwargs)
-
-    return method
-
-
-class WatchedDict(dict[str, Any]):
-    """A parameter's entry in torch's state, which tells of changes. Its copies are plain dicts."""
-
-    __slots__ = ("edits",)
-
-    def __init__(self, items: Any = ()) -> None:
-        super().__init__(items)
-        self.edits = Edits()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    __setitem__, __delitem__, __ior__ = map(_noting, ("__setitem__", "__delitem__", "__ior__"))
-    pop, popitem, clear = map(_noting, ("pop", "popitem", "clear"))
-    update, setdefault = map(_noting, ("update", "setdefault"))
+    def fit(self, tensors: Sequence[Any]) -> bool:
+        """Read whether tensors have these forms. `surely` minds `requires_grad` and modes too."""
+        if list(map(_form, tensors)) != self._forms:
+            return False
+        self.surely = _guard(tensors)
+        return True

@@ -16,7 +16,7 @@ import numpy as np
 
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.noise import dither
-from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
+from dualopt.kernels.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, DType
 from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store, node
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import (
@@ -88,7 +88,8 @@ class EightBit:
     def _stored(self) -> tuple[Value, Value, Value]:
         blocks, ranges = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + RANGE, INT32)
         if self.by_rows:
-            blocks = size() // word(ROW_SIZE) * ((word(ROW_SIZE) + (BLOCK - 1)) // BLOCK)
+            rows = Value(node("div", INT64, size().node, word(ROW_SIZE).node))
+            blocks = rows * ((word(ROW_SIZE) + (BLOCK - 1)) // BLOCK)
         code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.page)
         top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.page + k)) for k in (0, 1))
         return code, top, gap

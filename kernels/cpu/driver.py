@@ -44,6 +44,7 @@ list:
   %tail.at = getelementptr ptr, ptr %entry, i64 %end
   %head = load ptr, ptr %head.at
   %tail = load ptr, ptr %tail.at
+  %mode = call i64 @keep_subnormals()
   br label %one
 one:
   %cursor = phi ptr [ %head, %list ], [ %next, %one ]
@@ -57,6 +58,7 @@ one:
   %more = icmp ne ptr %next, %tail
   br i1 %more, label %one, label %done
 done:
+  call void @set_mode(i64 %mode)
   ret void
 }
 
@@ -234,3 +236,56 @@ sleep:
 }
 """
 )
+
+# Another library may have set a thread to flush subnormal numbers. Updates run without that.
+_MXCSR = """
+define private void @set_mode(i64 %mode) nounwind {
+  %at = alloca i32
+  %word = trunc i64 %mode to i32
+  store i32 %word, ptr %at
+  call void @llvm.x86.sse.ldmxcsr(ptr %at)
+  ret void
+}
+
+define private i64 @keep_subnormals() nounwind {
+  %at = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %at)
+  %word = load i32, ptr %at
+  %mode = zext i32 %word to i64
+  %kept = and i64 %mode, -32833  ; without "flush to zero" and "denormals are zero"
+  call void @set_mode(i64 %kept)
+  ret i64 %mode
+}
+
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare void @llvm.x86.sse.stmxcsr(ptr)
+"""
+
+_FPCR = """
+define private void @set_mode(i64 %mode) nounwind {
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret void
+}
+
+define private i64 @keep_subnormals() nounwind {
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %kept = and i64 %mode, -16777217  ; without "flush to zero"
+  call void @set_mode(i64 %kept)
+  ret i64 %mode
+}
+
+declare void @llvm.aarch64.set.fpcr(i64)
+declare i64 @llvm.aarch64.get.fpcr()
+"""
+
+_NO_MODE = """
+define private void @set_mode(i64 %mode) nounwind { ret void }
+define private i64 @keep_subnormals() nounwind { ret i64 0 }
+"""
+
+
+def for_processor(source: str, triple: str) -> str:
+    """Return `LEADER` or `WORKER` with the functions that differ among processors."""
+    if triple.startswith("x86_64"):
+        return source + _MXCSR
+    return source + (_FPCR if triple.startswith(("aarch64", "arm64")) else _NO_MODE)

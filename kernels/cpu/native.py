@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from dualopt.kernels.calls import Joinable
 from dualopt.kernels.cpu import threads
 from dualopt.kernels.cpu.compiler import Code, compile_function
-from dualopt.kernels.cpu.driver import LEADER
+from dualopt.kernels.cpu.driver import LEADER, for_processor
 from dualopt.kernels.cpu.target import host
 
 CHECK = 0
@@ -77,7 +77,9 @@ class _Direct(Native):
 @cache
 def _leader() -> Callable[[bytes, int, int, int], int]:
     prototype = ctypes.CFUNCTYPE(_WORD, _TEXT, _WORD, ctypes.c_void_p, _WORD)
-    return compile_function(LEADER, "lead", host()).function(prototype)
+    return compile_function(for_processor(LEADER, host().triple), "lead", host()).function(
+        prototype
+    )
 
 
 def _run(words: bytes, stages: Sequence[Stage], helpers: int, is_joined: bool) -> None:

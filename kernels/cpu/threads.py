@@ -67,7 +67,9 @@ def _immortal(*words: int, size: int) -> Any:
 @cache
 def _serve() -> Any:
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    return compile_function(driver.WORKER, "serve", host()).function(prototype)
+    return compile_function(
+        driver.for_processor(driver.WORKER, host().triple), "serve", host()
+    ).function(prototype)
 
 
 class _Workers:

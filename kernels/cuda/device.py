@@ -68,6 +68,7 @@ class CudaDevice(Device):
         load, kept = Loader(self.xp, self.architecture).load, lru_cache(maxsize=_MOST_KEPT)
         self._function = kept(load)
         self._kernel = kept(lambda kernel: load(render(kernel), kernel.symbol))
+        self._foreign_stream = kept(self._wrapped)
         self._line_kernel = kept(lambda k, held: load(render_lines(k, held), k.symbol))
 
     def active(self) -> AbstractContextManager[Any]:
@@ -79,10 +80,31 @@ class CudaDevice(Device):
         scope: AbstractContextManager[Any] = self.xp.cuda.Device(self.index)
         return scope
 
+    def on_stream(self, handle: int) -> AbstractContextManager[Any]:
+        if (active := self.active()) is _STAYING:
+            stream: AbstractContextManager[Any] = self._foreign_stream(handle)
+            return stream
+        return self._switching(active, handle)
+
     @contextmanager
-    def on_stream(self, handle: int) -> Iterator[None]:
-        with self.active(), self.xp.cuda.Stream.from_external(_ForeignStream(handle)):
+    def _switching(self, active: AbstractContextManager[Any], handle: int) -> Iterator[None]:
+        with active, self._foreign_stream(handle):
             yield
+
+    def _wrapped(self, handle: int) -> Any:
+        return self.xp.cuda.Stream.from_external(_ForeignStream(handle))
+
+    def borrowing(
+        self, allocate: Callable[[int], tuple[int, object]]
+    ) -> AbstractContextManager[Any]:
+        cuda = self.xp.cuda
+
+        def pointer(nbytes: int) -> Any:
+            address, owner = allocate(max(nbytes, 1))
+            return cuda.MemoryPointer(cuda.UnownedMemory(address, nbytes, owner, self.index), 0)
+
+        scope: AbstractContextManager[Any] = cuda.using_allocator(pointer)
+        return scope
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with self.active():

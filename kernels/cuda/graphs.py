@@ -1,9 +1,26 @@
 """Bound calls as one CUDA graph, which a run launches with one call of the driver."""
 
-from collections.abc import Sequence
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from dualopt.kernels.calls import Joinable
+
+_RELAXED = 2  # CUstreamCaptureMode
+
+
+@contextmanager
+def allocations_allowed() -> Iterator[None]:
+    """Let this thread allocate pinned memory during a capture. CuPy does not wrap this call."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    mode = ctypes.c_int(_RELAXED)
+    driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def _refuse(size: int) -> NoReturn:

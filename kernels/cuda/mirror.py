@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dualopt.kernels.cuda.graphs import allocations_allowed
 from dualopt.kernels.device import HostArray, Mirror
 from dualopt.kernels.launch import Array
 
@@ -17,6 +18,7 @@ class CudaMirror(Mirror):
         self._cupy = cupy
         self._sent = host.view(np.int64).copy()
         self._sent_bytes = host.tobytes()
+        self._frozen: list[HostArray] = []
         self._stream = cupy.cuda.get_current_stream()
         self._staging: deque[tuple[HostArray, Any]] = deque()
 
@@ -28,8 +30,28 @@ class CudaMirror(Mirror):
         pinned = np.frombuffer(cuda.alloc_pinned_memory(self.host.nbytes), np.int64, self.host.size)
         return pinned, cuda.Event(disable_timing=True)
 
+    def _freeze(self, stream: Any) -> None:
+        """Have each replay of another library's graph send the words as they are now."""
+        with allocations_allowed():
+            memory = self._cupy.cuda.alloc_pinned_memory(self.host.nbytes)
+        self._frozen.append(pinned := np.frombuffer(memory, np.int64, self.host.size))
+        pinned[:] = self.host.view(np.int64)
+        runtime = self._cupy.cuda.runtime
+        runtime.memcpyAsync(
+            self.array.data.ptr,
+            pinned.ctypes.data,
+            pinned.nbytes,
+            runtime.memcpyHostToDevice,
+            stream.ptr,
+        )
+
     def push(self) -> None:
         stream = self._cupy.cuda.get_current_stream()
+        if stream.ptr and stream.is_capturing():
+            self._freeze(stream)
+            return
+        if self._frozen:  # a graph's replay may have overwritten any word
+            self._sent, self._sent_bytes = ~self.host.view(np.int64), b""
         if stream.ptr != self._stream.ptr:  # kernels on the old stream may still be reading
             stream.wait_event(self._stream.record())
             self._stream = stream

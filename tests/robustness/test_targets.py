@@ -77,7 +77,10 @@ def test_no_kernel_needs_a_helper_beyond_copying_memory(name, pytestconfig):
     rules, ops = CASES[share], list(dict.fromkeys(case.op_name for case in cases.CASES))[share]
     target, updates, lines = TARGETS[name], update_kernels(rules), line_kernels(ops)
     assert len(updates) > 20 + 2 * len(rules) and len(lines) > 40
-    sources = [driver.LEADER, driver.WORKER, *(render(kernel, target) for kernel in updates)]
+    sources = [
+        *(driver.for_processor(x, target.triple) for x in (driver.LEADER, driver.WORKER)),
+        *(render(kernel, target) for kernel in updates),
+    ]
     sources += [render_lines(kernel, target, at % 2 == 0) for at, kernel in enumerate(lines)]
     assert set().union(*(helpers(source, target) for source in sources)) == SUPPLIED
 

@@ -6,8 +6,8 @@ from dualopt.eager.arguments import checked
 from dualopt.optimizer.base import Clip, Decay, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
-from dualopt.optimizer.rules import Fields, Updated, Value, minimum
-from dualopt.options import Choice
+from dualopt.optimizer.rules import Fields, Updated, Value, exp, log, maximum, minimum, where
+from dualopt.options import Choice, Number
 
 
 @checked
@@ -47,3 +47,22 @@ class ASGD(Optimizer):
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         d = state.d - state.y + state.as_stored("y", g)  # what is added now is taken away later
         return p - hyper.lr / minimum(hyper.step, hyper.batch_num) * d, {"d": d, "y": g}
+
+
+class TorchASGD(Optimizer):
+    """PyTorch's ASGD: a decaying rate `eta`, and `ax`, the weights' mean from step `t0` on."""
+
+    hyperparameters = {"lambd": Number(), "alpha": Number(), "t0": Number()}
+    accumulators = {
+        "eta": Accumulator(initial="lr", scalar=True),
+        "mu": Accumulator(initial=1.0, scalar=True),
+        "ax": Accumulator(exact=True),
+    }
+
+    def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
+        p = p * (1 - hyper.lambd * state.eta) - state.eta * g
+        return p, {
+            "ax": where(state.mu == 1, p, state.ax + (p - state.ax) * state.mu),
+            "eta": hyper.lr * exp(-hyper.alpha * log(1 + hyper.lambd * hyper.lr * hyper.step)),
+            "mu": 1 / maximum(hyper.step - hyper.t0, 1),
+        }

@@ -44,7 +44,7 @@ def check_saved(key: str, saved: Any, parameter: Tensor, layout: Layout) -> None
         raise ValueError(f"the step count of {key!r} must be in [0, 2**62), got {int(saved[STEP])}")
 
 
-def _recoded(arrays: State, old: Quantity, new: Quantity, parameter: Tensor) -> State:
+def recoded(arrays: State, old: Quantity, new: Quantity, parameter: Tensor) -> State:
     """Return a quantity's arrays, by suffix, in another codec."""
     made = zeros(new, parameter)
     source, target = (
@@ -58,7 +58,7 @@ def _recoded(arrays: State, old: Quantity, new: Quantity, parameter: Tensor) -> 
 def decoded(arrays: State, quantity: Quantity, parameter: Tensor) -> Tensor:
     """Return the values that a low-bit quantity's arrays, given by suffix, stand for."""
     exact = quantity.kept_by(next(codec for codec in quantity.others if codec.is_exact))
-    return _recoded(arrays, quantity, exact, parameter)[""]
+    return recoded(arrays, quantity, exact, parameter)[""]
 
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
@@ -72,7 +72,7 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
             end: copied(_as_array(saved[name + end]), s.dtype, device) for end, s in specs
         }
         if old.codec is not (new := quantities[name]).codec:
-            arrays[name] = _recoded(arrays[name], old, new, parameter)
+            arrays[name] = recoded(arrays[name], old, new, parameter)
             rounded |= set() if new.codec.is_exact else {name}
     for name, total in quantities.items():
         if total.sum_of is not None and total.sum_of in rounded:  # added in order, on the host

@@ -1,0 +1,101 @@
+"""A torch group's options: reading whatever torch accepts, and saving them as plain values."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.options import Choice, Number
+from dualopt.regularizer import Regularizer
+from dualopt.torch.memory import from_torch
+
+OURS: dict[str, Any] = {
+    name: kind.default for name, kind in SHARED_OPTIONS.items() if name != "maximize"
+} | {"max_grad_norm": None, "rounding_seed": 0, "sharded_over": False}
+"""Our keyword options, with their defaults. A loaded state dict leaves them as they are."""
+
+ANY_RATE = Number(1.0)
+"""A group's rate. As in torch, a scheduler may leave it just below zero."""
+
+
+def is_blank(value: Any) -> bool:
+    """Return whether a saved value stands for none, as `saved_group` describes."""
+    return isinstance(value, dict) and not value
+
+
+def number(name: str, value: Any, kind: Number, *, live: bool = True) -> Any:
+    """Return a checked float. With `live`, a tensor on a GPU stays one, for the kernel to read."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"a tensor as {name} must hold one value, got shape {value.shape}")
+        if live and value.is_cuda:
+            return kind.checked(name, from_torch(value))
+    is_number = hasattr(value, "__float__") and not isinstance(value, str | np.str_)
+    return kind.checked(name, float(value) if is_number else value)
+
+
+def choice(name: str, value: Any, kind: Choice) -> Any:
+    """Return a checked flag, count or word. Torch takes a flag's truth, but a word is no flag."""
+    if isinstance(kind.default, bool) and not isinstance(value, str):
+        value = bool(value)
+    elif isinstance(kind.default, int) and hasattr(value, "__index__"):
+        value = operator.index(value)
+    return kind.checked(name, value)
+
+
+def option(name: str, value: Any, kind: Number | Choice | None) -> Any:
+    """Return an option's checked value. One that the rule does not declare is the coupled decay."""
+    if isinstance(kind, Choice):
+        return choice(name, value, kind)
+    if kind is None and isinstance(value, Regularizer | None):
+        return value
+    return number(name, value, kind or Number(at_least=0), live=kind is not None)
+
+
+def items(name: str, value: Any, count: int) -> list[Any]:
+    """Return the numbers of an option such as `betas`, from any kind of sequence."""
+    if isinstance(value, str | Mapping) or not hasattr(value, "__len__") or len(value) != count:
+        raise ValueError(f"{name} must hold {count} numbers, got {value!r}")
+    return [value[at] for at in range(count)]
+
+
+def reading(tensor: Any, *, live: bool) -> Any:
+    """Return what tells whether a tensor option is still the one that the kernels were given."""
+    if live and getattr(tensor, "is_cuda", False):
+        return tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape
+    return tensor.tolist()
+
+
+def plain(value: Any) -> Any:
+    """Return a value in the built-in types that `torch.load(weights_only=True)` takes."""
+    if isinstance(value, torch.Tensor | None) or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, np.generic | np.ndarray):
+        return plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Sequence):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    if hasattr(value, "__index__"):
+        return operator.index(value)
+    return float(value) if hasattr(value, "__float__") else value
+
+
+def saved_group(group: Mapping[str, Any], derived: Sequence[str]) -> dict[str, Any]:
+    """Return a group for a state dict, with `{}` for what a load never reads.
+
+    `torch.distributed.checkpoint` demands each saved value of the checkpoint that it loads, but an
+    empty dict holds none. So torch's own checkpoints load. Leaving the keys out would not do:
+    `flatten_optimizer_state_dict` looks each live key up.
+    """
+    saved = {name: plain(value) for name, value in group.items()}
+    for name, value in saved.items():
+        at_default = name in OURS and type(value) is type(OURS[name]) and value == OURS[name]
+        if at_default or name in derived or isinstance(value, Regularizer):
+            saved[name] = {}
+    return saved

@@ -1,0 +1,125 @@
+"""The part of a torch optimizer that lies on one device: an engine on torch's memory."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.state.layout import STEP, Layout
+from dualopt.optimizer.step.engine import Engine
+from dualopt.optimizer.step.gradients import Located
+from dualopt.options import Number
+from dualopt.torch import low_bit
+from dualopt.torch.link import Link
+from dualopt.torch.memory import Place, StateMemory
+from dualopt.torch.shards import is_distributed
+from dualopt.torch.translation import Dialect, Tensors, as_state, fitted, given_in, publish
+
+Entry = MutableMapping[Any, Any]
+Scaling = tuple[Any, Any]
+"""What `GradScaler` hands over: its scale, or None once that is undone, and its overflow flag."""
+
+
+class Part:
+    """An engine whose parameters and state are views of torch's, on one device."""
+
+    def __init__(self, place: torch.device, engine: Engine, dialect: Dialect) -> None:
+        self.place, self.engine, self._dialect = Place(place), engine, dialect
+
+    def _layout(self, link: Link, **changes: Any) -> Layout:
+        """Return a parameter's layout, or what it would be under another signature."""
+        signature = self.engine.target(self.engine.groups.members[link.ours]).signature
+        return self.engine.traced(replace(signature, **changes) if changes else signature).layout
+
+    def _without_late(self, link: Link, layout: Layout, given: Mapping[str, Any]) -> Layout:
+        """Leave out what is missing only since an optional number, such as a momentum, was 0."""
+        declared = self.engine.definition.hyperparameters
+        optional = [n for n, kind in declared.items() if isinstance(kind, Number) and kind.optional]
+        present = {key.removesuffix(low_bit.CODES) for key in given}
+        if not optional or present >= set(layout.quantities):
+            return layout
+        choices = self.engine.target(self.engine.groups.members[link.ours]).signature.choices
+        unused = tuple((dict(choices) | dict.fromkeys(optional)).items())
+        always = self._dialect.renamed(self._layout(link, choices=unused)).quantities
+        return Layout({k: q for k, q in layout.quantities.items() if k in present or k in always})
+
+    def _fitted(self, link: Link, entry: Any, layout: Layout, *, copy: bool) -> Tensors:
+        given = given_in(entry, self._dialect)
+        needed = self._without_late(link, layout, given)
+        if not self._dialect.counts and given:
+            if len(needed.quantities) < len(layout.quantities):
+                return {}  # as in torch, the first step with a momentum is not dampened
+            given.setdefault(STEP, 1)
+        return fitted(link, given, needed, copy=copy) if given else {}
+
+    def admit(self, link: Link, entry: Entry) -> list[str]:
+        """Give the engine a parameter's state, fitted or made in `entry`, and return its keys."""
+        ours = self._layout(link)
+        theirs = self._dialect.renamed(ours)
+        memory = StateMemory(link.place)
+        with self.place.on_stream(), self.place.allocating():
+            tensors = self._fitted(link, entry, theirs, copy=False)
+            self.engine.store.put(link.ours, as_state(tensors, ours, theirs))
+            with memory.in_use():
+                state = self.engine.first_state(self.engine.groups.members[link.ours])
+        for name, key in zip(ours.arrays, theirs.arrays, strict=True):
+            tensors[key] = tensors[key] if key in tensors else memory.owner(state[name])
+        publish(link, entry, tensors, theirs)  # type: ignore[arg-type]
+        return list(theirs.arrays)
+
+    def loaded(self, link: Link, saved: Any) -> dict[str, Any]:
+        """Return a copy of our keys of a saved entry, in this optimizer's formats."""
+        given = given_in(saved, self._dialect)
+        ranges = [v for k, v in given.items() if k.endswith(RANGE) and isinstance(v, torch.Tensor)]
+        layout = self._dialect.renamed(self._layout(link))
+        pages = max(len(quantity.pages) for quantity in layout.quantities.values())
+        if not link.is_sharded and any(own.dim() <= pages + 2 for own in ranges):
+            # Flat blocks load to the bit. The next step cuts them anew, as it rounds them anyway.
+            layout = self._dialect.renamed(self._layout(link, by_rows=False))
+        idle = {
+            key: value.clone() if isinstance(value, torch.Tensor) else value
+            for key, value in given.items()
+            if any(
+                key.removesuffix(end) in self._dialect.names.values()
+                and key.removesuffix(end) not in layout.quantities
+                for end in low_bit.SUFFIXES
+            )
+        }
+        with self.place.on_stream(), self.place.allocating():
+            publish(link, idle, self._fitted(link, saved, layout, copy=True), layout)
+        return idle
+
+    def codes_beside(self, link: Link, entry: Entry) -> dict[str, Any]:
+        """Return what a whole tensor's optimizer needs, to load state that a shard keeps wide."""
+        codes: dict[str, Any] = {}
+        with self.place.on_stream(), self.place.allocating():
+            for name, quantity in self._dialect.renamed(self._layout(link)).quantities.items():
+                if is_distributed(values := entry.get(name)) and name + RANGE not in entry:
+                    codes |= low_bit.saved_beside(link, values, name, quantity)
+        return codes
+
+    def plan(self, parameters: Sequence[Tensor]) -> object:
+        """Return the plan of a step on these parameters, with its scratch from torch."""
+        with self.place.on_stream(), self.place.allocating(), self.engine.lock:
+            return self.engine.plan_for(parameters)
+
+    def step(
+        self, parameters: Sequence[Tensor], addresses: list[int], scaling: Scaling | None
+    ) -> None:
+        """Update parameters by the gradients at these addresses, on torch's current stream."""
+        given = () if scaling is None else self._on_this_device(*scaling)
+        located = Located(addresses, tuple(map(torch.Tensor.data_ptr, given)))
+        with self.place.on_stream():
+            self.engine.step(self.place.ours, parameters, located)
+
+    def _on_this_device(self, scale: Any, overflowed: Any) -> tuple[torch.Tensor, ...]:
+        place = self.place.theirs
+        scale = torch.ones((), device=place) if scale is None else scale
+        waits = place.type == "cpu"
+        return tuple(
+            torch.as_tensor(x).to(place, torch.float32, non_blocking=not waits)
+            for x in (scale, overflowed)
+        )

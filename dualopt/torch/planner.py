@@ -1,0 +1,82 @@
+"""A planner for `torch.distributed.checkpoint.load`, for a folder of another storage format.
+
+That function asks a folder for exactly the keys and shapes of the state dict that it is given.
+This planner first rewrites that to what the folder holds, and `load_state_dict` converts.
+"""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner
+
+from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.state.layout import MASTER, NOISE, STEP
+from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES
+from dualopt.torch.options import OURS
+from dualopt.torch.shards import is_distributed
+
+_MAY_LACK = {*OURS, MASTER, NOISE, STEP}
+
+
+def _whole(stored: Any) -> torch.Tensor:
+    return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+
+def _accumulator(own: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tensors to load one accumulator into. Both mappings are by suffix."""
+    like = own[CODES] if CODES in own else own[""]
+    if "" in stored and stored[""].properties.dtype != torch.uint8:
+        return {"": torch.empty_like(like, dtype=stored[""].properties.dtype)}
+    if all(end in own and own[end].shape == stored[end].size for end in stored):
+        return {end: own[end] for end in stored}
+    found = {end: _whole(value) for end, value in stored.items()}
+    if "" in stored and not is_distributed(like):  # no order was saved, so it must be this model's
+        found[""] = torch.empty_like(like, dtype=torch.uint8)
+    return found
+
+
+def _adapt(template: Any, path: str, saved: Mapping[str, Any]) -> None:
+    if isinstance(template, list):
+        for at, item in enumerate(template):
+            _adapt(item, f"{path}{at}.", saved)
+    if not isinstance(template, MutableMapping):
+        return
+    for key, value in list(template.items()):
+        stem = str(key).removesuffix(CODES)
+        if (
+            isinstance(value, torch.Tensor)
+            and key in template
+            and (stem != str(key) or f"{path}{stem}{RANGE}" in saved)
+        ):
+            own = {end: template[stem + end] for end in SUFFIXES if stem + end in template}
+            stored = {e: saved[path + stem + e] for e in SUFFIXES if path + stem + e in saved}
+            if stored and not stem.endswith((RANGE, ORDER)):
+                for end in own:
+                    del template[stem + end]
+                template.update({stem + e: t for e, t in _accumulator(own, stored).items()})
+        elif str(key).rsplit(".", 1)[-1] in _MAY_LACK and _is_optimizers(path, key):
+            if f"{path}{key}" not in saved and not isinstance(value, Mapping):
+                template[key] = {}
+        else:
+            _adapt(value, f"{path}{key}.", saved)
+
+
+def _is_optimizers(path: str, key: Any) -> bool:
+    return not {"state", "param_groups"}.isdisjoint(f"{path}{key}".split("."))
+
+
+class LoadPlanner(DefaultLoadPlanner):
+    """Loads a checkpoint folder whose optimizer state has another format than the optimizer's.
+
+    Pass `planner=LoadPlanner()` to `torch.distributed.checkpoint.load`. It takes 32-bit state into
+    an 8-bit optimizer and back, a folder without our options or masters, and 8-bit codes that were
+    saved under their accumulators' own keys.
+    """
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], metadata: Any = None, is_coordinator: bool = False
+    ) -> None:
+        """Rewrite the state dict in place, and go on as torch's planner does."""
+        _adapt(state_dict, "", metadata.state_dict_metadata)
+        super().set_up_planner(state_dict, metadata, is_coordinator)

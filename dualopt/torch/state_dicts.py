@@ -1,0 +1,85 @@
+"""A torch optimizer's state dict: what is saved in the place of live state, and reading it back."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.state.layout import STEP
+from dualopt.torch import from_bitsandbytes, low_bit
+from dualopt.torch.bridge import Bridge
+from dualopt.torch.options import plain
+from dualopt.torch.shards import is_distributed
+from dualopt.torch.translation import Dialect
+
+Groups = Sequence[Mapping[str, Any]]
+
+_TORCHS_STATE = {"exp_avg", "exp_avg_sq", "exp_inf", "sum", "square_avg", "acc_delta", "mu_product"}
+_TORCHS_STATE |= {"momentum_buffer", "ax", "prev"}
+
+
+def _parameters(live: Groups, saved: Groups) -> Iterator[tuple[Mapping[str, Any], Any, Any]]:
+    """Yield each parameter after its saved group, and before its number in the state dict."""
+    for own, group in zip(live, saved, strict=True):
+        for parameter, index in zip(own["params"], group["params"], strict=True):
+            yield group, parameter, index
+
+
+def pack_state(
+    packed: dict[str, Any], live: Groups, dialect: Dialect, bridge: Callable[[], Bridge]
+) -> None:
+    """Replace the live entries in what torch has packed with saved ones."""
+    state = packed["state"]
+    for index, entry in state.items():
+        state[index] = plain(entry)
+    for group, parameter, index in _parameters(live, packed["param_groups"]):
+        if not isinstance(entry := state.get(index), dict):
+            continue
+        if isinstance(step := entry.get(STEP), torch.Tensor) and not step.is_floating_point():
+            entry[STEP] = step.to("cpu", torch.float32 if step < 2**24 else torch.float64)
+        for name in dialect.names.values():
+            if name + RANGE in entry and name in entry and name + low_bit.CODES not in entry:
+                entry |= low_bit.saved(entry, name, parameter.dim())
+                del entry[name]
+        large = parameter.numel() >= group.get("min_8bit_size", 0)
+        if is_distributed(parameter) and group.get("optim_bits") == 8 and large:
+            part, link = bridge().part_for(parameter)
+            entry |= part.codes_beside(link, entry) if link.shard.exact else {}
+
+
+def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:
+    """Raise unless a state dict's groups and entries are those of these parameters."""
+    saved = given["param_groups"]
+    if [len(g["params"]) for g in saved] != [len(g["params"]) for g in live]:
+        raise ValueError("the state dict's groups do not have the sizes of this optimizer's")
+    numbered = {key for key in given["state"] if isinstance(key, int)}
+    if strays := numbered.difference(*(g["params"] for g in saved)):
+        raise ValueError(f"the state dict has state for {strays}, which no group lists")
+
+
+def unpack_state(
+    given: Mapping[str, Any], live: Groups, dialect: Dialect, bridge: Bridge, ours: str
+) -> tuple[dict[Any, Any], dict[torch.Tensor, dict[str, Any]]]:
+    """Return a state dict's entries in two parts: others' keys by index, and copies of ours.
+
+    Torch would cast masters and codes to the parameters' dtype, so it gets only the first part.
+    """
+    others, own = dict(given["state"]), {}
+    names = [name for name in dialect.names.values() if not name.startswith("max_")]
+    for group, parameter, index in _parameters(live, given["param_groups"]):
+        if (entry := given["state"].get(index)) is None:
+            continue
+        if not isinstance(entry, Mapping):
+            raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
+        if from_bitsandbytes.is_theirs(entry):
+            entry = from_bitsandbytes.translated(entry, group, tuple(names), ours)
+        others[index] = {key: value for key, value in entry.items() if not dialect.owns(key)}
+        if foreign := sorted(
+            _TORCHS_STATE.intersection(str(k).split(".")[0] for k in others[index])
+        ):
+            raise ValueError(f"the state dict is of another optimizer: {ours} keeps no {foreign}")
+        if len(others[index]) < len(entry):
+            part, link = bridge.part_for(parameter)
+            own[parameter] = part.loaded(link, entry)
+    return others, own
