@@ -61,6 +61,7 @@ test-gpu:
 	$(PYTHON) -c "import dualopt; dualopt.set_device('gpu')"
 	$(PYTHON) -m dualopt check
 	$(PYTHON) $(PYTEST) --maxprocesses 8 --device gpu $(DEVICE_SUITES) $(ARGS)
+	if $(PYTHON) -c "import torch"; then $(PYTHON) -m pytest --device gpu tests/peers/test_torch_on_gpu.py; fi
 	$(PYTHON) -m benchmarks --device gpu
 
 bench: .venv-peers/installed
