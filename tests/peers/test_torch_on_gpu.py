@@ -1,4 +1,4 @@
-"""dualopt.torch on a real GPU: streams, graphs, the allocator and moves. It needs `--device gpu`."""
+"""dualopt.torch on a real GPU, with `--device gpu`: streams, graphs, the allocator and moves."""
 
 import gc
 
