@@ -45,7 +45,7 @@ CONTESTS = {
         "torch",
         dualopt.torch.AdamW,
         partial(torch.optim.AdamW, fused=True),
-        {"many": 4, "gpt2": 1},
+        {"tiny": 2, "many": 4, "gpt2": 1},
     ),
 }
 

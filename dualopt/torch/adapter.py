@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import is_
 from typing import Any, ClassVar
 
 import torch
@@ -18,10 +17,12 @@ from dualopt.optimizer.lr.source import RateSource
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import RATE, Choice, Number, refuse
-from dualopt.torch import from_bitsandbytes, options, state_dicts
+from dualopt.torch import options, state_dicts
 from dualopt.torch.bridge import Bridge, Setup
+from dualopt.torch.capture import check_capture
 from dualopt.torch.options import ANY_RATE, OURS
 from dualopt.torch.translation import Dialect
+from dualopt.torch.watching import GroupValues
 
 _FLAGS = ("maximize", "capturable", "differentiable", "decoupled_weight_decay")
 _FOR_ALL_GROUPS = ("rounding_seed", "sharded_over")
@@ -34,11 +35,6 @@ def _clip(max_grad_norm: Any) -> ClipGradByGlobalNorm | None:
     return ClipGradByGlobalNorm(limit)
 
 
-def _items(value: Any) -> Any:
-    """Return a sequence's items. A tensor or an array is watched as a whole."""
-    return () if hasattr(value, "shape") or not hasattr(value, "__iter__") else value
-
-
 class Optimizer(torch.optim.Optimizer):
     """A torch optimizer whose step is one of dualopt's fused kernels.
 
@@ -46,7 +42,8 @@ class Optimizer(torch.optim.Optimizer):
     `stochastic_rounding`, `optim_bits`, `min_8bit_size` and `percentile_clipping`, as
     `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a fused clip by the global norm that
     leaves `p.grad` as it was. `foreach` and `fused` choose among torch's implementations; whatever
-    their values, the step here is fused.
+    their values, the step here is fused. With `fused=False`, `GradScaler` unscales the gradients
+    itself, as Lightning's clip demands.
 
     Two options hold for all groups. `rounding_seed` keys the noise of stochastic rounding and of
     8-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
@@ -64,24 +61,12 @@ class Optimizer(torch.optim.Optimizer):
     """Those of torch's options that the class's name settles, whatever a state dict says."""
     _derived: ClassVar[Sequence[str]] = ()
     """The keys of a group that follow from others, and are not saved."""
-    _keys: ClassVar[Sequence[str]] = ()
-    """The keys of a group that a step reads."""
-    _pairs: ClassVar[Sequence[str]] = ()
-    """Those of them that hold several numbers."""
-
-    _step_supports_amp_scaling = True  # so `GradScaler` sets these two, and does not wait
-    grad_scale: Any = None
-    found_inf: Any = None
 
     # Class-level, since torch pickles only the defaults, the groups and the state.
     _bridge: Bridge | None = None
-    _seen: Sequence[tuple[list[Any], list[tuple[torch.Tensor, bool, Any]]]] = ()
+    _seen: Sequence[GroupValues] = ()
     _captured: Sequence[object] = ()
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._keys = ("lr", *cls._renamed, *OURS, *_FLAGS)
-        cls._pairs = [name for name, ours in cls._renamed.items() if not isinstance(ours, str)]
+    """What the launches in CUDA graphs work in."""
 
     def __init__(self, params: Any, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         if unknown := sorted(set(options) - set(OURS)):
@@ -155,79 +140,48 @@ class Optimizer(torch.optim.Optimizer):
 
     def _new_bridge(self, groups: Sequence[Mapping[str, Any]]) -> Bridge:
         clips = any(self._value(group, "max_grad_norm") is not None for group in groups)
-        sharded_over, scaled = self._default("sharded_over"), self.found_inf is not None
+        sharded_over, scaled = self._default("sharded_over"), "found_inf" in vars(self)
         setup = Setup(self._new_engine, self._dialect, clips, sharded_over, scaled)
         return Bridge(setup, [(group["params"], self._options(group)) for group in groups])
 
-    def _values(self, group: Mapping[str, Any]) -> list[Any]:
-        """Return what a group's options are made of. A list such as `betas` can change in place."""
-        values = list(map(group.get, self._keys))
-        for name in self._pairs:
-            pair = group.get(name, ())
-            values.extend(pair if type(pair) is tuple else _items(pair))
-        return values
-
-    def _note(self, group: Mapping[str, Any]) -> Any:
-        """Return a group's values, and what was read of those that are tensors or arrays."""
-        values, declared = self._values(group), self._rule.hyperparameters
-        coupled = () if self._renamed.get("weight_decay") in declared else ("weight_decay",)
-        on_host = [group.get(name) for name in ("max_grad_norm", *coupled, *_FLAGS)]
-        tensors = [(v, not any(v is x for x in on_host)) for v in values if hasattr(v, "shape")]
-        return values, [(t, live, options.reading(t, live=live)) for t, live in tensors]
+    def _watched(self, group: Mapping[str, Any]) -> GroupValues:
+        is_coupled = self._renamed.get("weight_decay") not in self._rule.hyperparameters
+        for_kernels = {"lr", *self._renamed} - ({"weight_decay"} if is_coupled else set())
+        return GroupValues(group, ("lr", *self._renamed, *OURS, *_FLAGS), for_kernels)
 
     def _follow_options(self, bridge: Bridge) -> bool:
         """Give the bridge the groups' present numbers. Return False if it no longer fits."""
         for number, group in enumerate(self.param_groups):
-            values, (seen, tensors) = self._values(group), self._seen[number]
-            same = len(values) == len(seen) and all(map(is_, values, seen))
-            for tensor, live, reading in tensors:
-                same = same and options.reading(tensor, live=live) == reading
-            if not same:
-                if not bridge.set_options(number, self._options(group)):
-                    return False
-                self._seen = [*self._seen[:number], self._note(group), *self._seen[number + 1 :]]
+            if not (changed := self._seen[number].changed(group)):
+                continue
+            if changed == ["lr"]:  # as after each step of most schedulers
+                rate = options.number("lr", self._value(group, "lr"), ANY_RATE)
+                follows = bridge.change_options(number, {"learning_rate": rate})
+            else:
+                follows = bridge.set_options(number, self._options(group))
+            if not follows:
+                return False
+            self._seen[number].note(group, changed)
         return True
 
     def _update(self) -> None:
-        scaling = None if self.found_inf is None else (self.grad_scale, self.found_inf)
+        own = self.__dict__
+        scaling = (own.get("grad_scale"), own["found_inf"]) if "found_inf" in own else None
         bridge, self._bridge = self._bridge, None  # an error or interrupt leaves none half changed
         if bridge is not None and not (
-            bridge.scaled == (scaling is not None) and bridge.fits(self.param_groups, self.state)
+            bridge.scaled == (scaling is not None)
+            and bridge.fits(self.param_groups, self.state)
+            and self._follow_options(bridge)
         ):
             bridge = None
-        if torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing():
+        if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
             self._bridge = bridge
-            self._check_capture(bridge)
-        if bridge is None or not (
-            self._follow_options(bridge) and bridge.step(self.state, scaling)
-        ):
-            self._seen = [self._note(group) for group in self.param_groups]
+            self._captured = [*self._captured, check_capture(bridge, self.param_groups, self._seen)]
+        if bridge is None or not bridge.step(self.state, scaling):
+            self._seen = list(map(self._watched, self.param_groups))
             bridge = self._new_bridge(self.param_groups)
             bridge.step(self.state, scaling)
         self._bridge = bridge
-
-    def _check_capture(self, bridge: Bridge | None) -> None:
-        """Raise unless a CUDA graph can hold this step, and keep what its launches work in."""
-        if not all(group.get("capturable", True) for group in self.param_groups):
-            raise RuntimeError("to capture a step in a CUDA graph, pass capturable=True")
-        if bridge is None or not (self._follow_options(bridge) and bridge.is_ready()):
-            raise RuntimeError(
-                "a step that makes or moves state cannot be captured in a CUDA graph. Run one step "
-                "first, with the same parameters, options and scaler as the captured one."
-            )
-        if any(place.type != "cuda" for place in bridge.parts) or len(bridge.parts) > 1:
-            raise RuntimeError("a CUDA graph can hold a step only if all parameters are on its GPU")
-        for _, tensors in self._seen:
-            if not all(
-                live and getattr(t, "is_cuda", False)
-                for t, live, _ in tensors
-                if torch.is_tensor(t)
-            ):
-                raise RuntimeError(
-                    "a captured step would keep the present value of an option that is a tensor. "
-                    "Keep lr and betas on the GPU, and give weight_decay as a number."
-                )
-        self._captured = [*self._captured, bridge, *bridge.plans()]
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -239,22 +193,35 @@ class Optimizer(torch.optim.Optimizer):
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
-    @torch.compiler.disable  # the kernels are already fused, and a new rate must compile nothing
+    # The kernels are already fused, and a new rate must compile nothing.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, after calling `closure` if there is one."""
         # Torch's wrapper costs more than a small step, so it runs only where something looks on.
-        # It has wrapped the `step` of a subclass that overrides this one.
-        if type(self).step is Optimizer.step and (
+        if (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or torch.autograd._profiler_enabled()
-        ):
+        ) and not self._is_overridden():
             return self._observed_step() if closure is None else self._observed_step(closure)
-        return self._step(closure)
+        return self._update() if closure is None else self._step(closure)
 
-    step.hooked = True  # type: ignore[attr-defined]
+    step.hooked = "on demand"  # torch leaves a step with this mark alone, and marks others True
+
+    def _is_overridden(self) -> bool:
+        """Return whether torch has wrapped a subclass's `step`, and so runs the hooks itself."""
+        return getattr(type(self).step, "hooked", None) is True
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells `GradScaler` to set `grad_scale` and `found_inf`, and neither unscale nor wait.
+
+        Code that runs inside the step may read gradients, and so gets them unscaled.
+        """
+        hooks = self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        return not (hooks or self._is_overridden() or self.defaults.get("fused") is False)
 
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
@@ -279,18 +246,6 @@ class Optimizer(torch.optim.Optimizer):
         with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
 
-    def _merged(self, own: Mapping[str, Any], saved: Mapping[str, Any], moved: bool) -> Any:
-        """Return a saved group with what it lacks, and with the options that stay ours."""
-        given = {name: value for name, value in saved.items() if not options.is_blank(value)}
-        declared = self._rule.hyperparameters
-        numbers = [k for k, v in self._renamed.items() if not isinstance(declared.get(v), Choice)]  # type: ignore[arg-type]
-        if not moved and (lacking := [name for name in numbers if name not in saved]):
-            raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
-        if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
-            given["decoupled_weight_decay"] = True
-        kept = {name: own[name] for name in (*OURS, *self._fixed) if name in own}
-        return {**own, **given, **kept}
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load ours, torch's or bitsandbytes'. All is checked before anything changes."""
         loaded: dict[torch.Tensor, dict[str, Any]] = {}
@@ -298,9 +253,9 @@ class Optimizer(torch.optim.Optimizer):
         def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             live = self.param_groups
             state_dicts.check_sizes(live, given)
-            moved = any(map(from_bitsandbytes.is_theirs, given["state"].values()))
-            pairs = zip(live, given["param_groups"], strict=True)
-            groups = [self._merged(own, saved, moved) for own, saved in pairs]
+            declared: Mapping[Any, Any] = self._rule.hyperparameters
+            numbers = [k for k, v in self._renamed.items() if type(declared.get(v)) is not Choice]
+            groups = state_dicts.merged_groups(live, given, numbers, (*OURS, *self._fixed))
             filled = [
                 new | {"params": own["params"]} for own, new in zip(live, groups, strict=True)
             ]

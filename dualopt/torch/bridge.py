@@ -144,7 +144,7 @@ class Bridge:
             return False
 
     def set_options(self, number: int, options: dict[str, Any]) -> bool:
-        """Change a group's numbers. Return False if the change needs a new bridge."""
+        """Give a group these options. Return False if that needs a new bridge."""
         old = self._options[number]
         if options.keys() != old.keys():
             return False
@@ -153,6 +153,11 @@ class Bridge:
             for k, v in options.items()
             if isinstance(v, Tensor) or isinstance(old[k], Tensor) or v != old[k]
         }
+        return self.change_options(number, changed)
+
+    def change_options(self, number: int, changed: dict[str, Any]) -> bool:
+        """Change some of a group's options. Return False if that needs a new bridge."""
+        old = self._options[number]
         for part in self.parts.values():
             groups = part.engine.groups
             for name, value in changed.items():
@@ -164,7 +169,7 @@ class Bridge:
             groups.groups[number].update(changed)
             if groups.signature_changes != before:
                 return False
-        self._options[number] = options
+        old.update(changed)
         return True
 
     def _select(self, present: list[bool], state: TorchState) -> _Selection | None:
@@ -253,7 +258,7 @@ class Bridge:
             if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
                 raise RuntimeError("a gradient has no memory: its storage was freed")
             addresses = [address or 1 for address in addresses]  # empty, but not missing
-        torch.autograd.graph.increment_version(selection.theirs)
+        torch._C._increment_version(selection.theirs)  # so autograd sees a change in place
         if self._norms is None:
             for part, ours, own in selection.steps:
                 part.step(ours, addresses[own], scaling)

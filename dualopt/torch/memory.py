@@ -108,12 +108,12 @@ class Place:
 
     def __init__(self, place: torch.device) -> None:
         self.theirs, self.ours = place, device_of(place)
-        self._is_cuda, self._stream = place.type == "cuda", 0
+        self.is_cuda, self._stream = place.type == "cuda", 0
         self._scratch = weakref.WeakValueDictionary[int, torch.Tensor]()
 
     def on_stream(self) -> AbstractContextManager[Any]:
         """Return the context in which our kernels go to torch's current stream of this device."""
-        if not self._is_cuda:
+        if not self.is_cuda:
             return _ANY_STREAM
         if (handle := torch._C._cuda_getCurrentRawStream(self.theirs.index)) != self._stream:
             self._stream = handle
@@ -124,7 +124,7 @@ class Place:
 
     def is_capturing(self) -> bool:
         """Return whether work for this device now goes into a CUDA graph."""
-        return self._is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+        return self.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
     def _bytes(self, count: int) -> tuple[int, object]:
         tensor = torch.empty(count, dtype=torch.uint8, device=self.theirs)

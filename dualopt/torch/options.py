@@ -62,13 +62,6 @@ def items(name: str, value: Any, count: int) -> list[Any]:
     return [value[at] for at in range(count)]
 
 
-def reading(tensor: Any, *, live: bool) -> Any:
-    """Return what tells whether a tensor option is still the one that the kernels were given."""
-    if live and getattr(tensor, "is_cuda", False):
-        return tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape
-    return tensor.tolist()
-
-
 def plain(value: Any) -> Any:
     """Return a value in the built-in types that `torch.load(weights_only=True)` takes."""
     if isinstance(value, torch.Tensor | None) or type(value) in (bool, int, float, str, bytes):

@@ -51,6 +51,7 @@ class _UnderTorch(optimizer.Optimizer):
 
 
 _BASES_OWN = {*vars(optimizer.Optimizer(1.0)), "_adapter"}
+_TORCHS_OWN = {"defaults", "state", "grad_scale", "found_inf", *dir(Optimizer)}
 
 
 def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
@@ -126,16 +127,24 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             self._match_betas()
             return super().state_dict()
 
+        @property
+        def _step_supports_amp_scaling(self) -> bool:
+            return beneath.step is _UnderTorch.step and super()._step_supports_amp_scaling
+
+        def _is_the_rules(self, name: str) -> bool:
+            is_the_bases = hasattr(_UnderTorch, name) or name in _BASES_OWN
+            return not is_the_bases and "_methods" in vars(self) and hasattr(self._methods, name)
+
         def __getattr__(self, name: str) -> Any:
-            methods = vars(self).get("_methods")
-            if (
-                methods is None
-                or hasattr(_UnderTorch, name)
-                or name in _BASES_OWN
-                or not hasattr(methods, name)
-            ):
+            if not self._is_the_rules(name):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return getattr(methods, name)
+            return getattr(self._methods, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in vars(self) or name in _TORCHS_OWN or not self._is_the_rules(name):
+                super().__setattr__(name, value)
+            else:
+                setattr(self._methods, name, value)
 
         def __getstate__(self) -> dict[str, Any]:
             self._match_betas()

@@ -112,8 +112,10 @@ class Part:
         """Update parameters by the gradients at these addresses, on torch's current stream."""
         given = () if scaling is None else self._on_this_device(*scaling)
         located = Located(addresses, tuple(map(torch.Tensor.data_ptr, given)))
+        if not self.place.is_cuda:
+            return self.engine.step(self.place.ours, parameters, located)
         with self.place.on_stream():
-            self.engine.step(self.place.ours, parameters, located)
+            return self.engine.step(self.place.ours, parameters, located)
 
     def _on_this_device(self, scale: Any, overflowed: Any) -> tuple[torch.Tensor, ...]:
         place = self.place.theirs

@@ -9,7 +9,7 @@ from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.state.layout import STEP
 from dualopt.torch import from_bitsandbytes, low_bit
 from dualopt.torch.bridge import Bridge
-from dualopt.torch.options import plain
+from dualopt.torch.options import is_blank, plain
 from dualopt.torch.shards import is_distributed
 from dualopt.torch.translation import Dialect
 
@@ -56,6 +56,28 @@ def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:
     numbered = {key for key in given["state"] if isinstance(key, int)}
     if strays := numbered.difference(*(g["params"] for g in saved)):
         raise ValueError(f"the state dict has state for {strays}, which no group lists")
+
+
+def merged_groups(
+    live: Groups, given: Mapping[str, Any], needed: Sequence[str], kept: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Return the saved groups, filled up from the live ones.
+
+    Args:
+        needed: The options without which a state dict is another optimizer's.
+        kept: The options that stay as they are.
+    """
+    moved = any(map(from_bitsandbytes.is_theirs, given["state"].values()))
+    groups = []
+    for own, saved in zip(live, given["param_groups"], strict=True):
+        if not moved and (lacking := [name for name in needed if name not in saved]):
+            raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
+        group = {**own, **saved}
+        group |= {name: own[name] for name in own if name in kept or is_blank(group[name])}
+        if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
+            group["decoupled_weight_decay"] = True
+        groups.append(group)
+    return groups
 
 
 def unpack_state(

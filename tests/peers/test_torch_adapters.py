@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -24,11 +25,17 @@ OPTIONS = {
     "Adamax": [{"betas": (0.8, 0.9), "eps": 1e-3}],
     "NAdam": [{"momentum_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}, DECOUPLED],
     "RAdam": [{"betas": (0.8, 0.9), "eps": 1e-3}, DECOUPLED],
+    "ASGD": [{"lambd": 0.1, "alpha": 0.5, "t0": 3}],
+    "Rprop": [{"etas": (0.3, 1.5), "step_sizes": (0.002, 0.02)}],
 }
 CASES = [
     (name, options)
     for name, own in OPTIONS.items()
-    for options in [{}, {"maximize": True, "weight_decay": 0.1}, *own]
+    for options in [
+        {},
+        {"maximize": True} | ({} if name == "Rprop" else {"weight_decay": 0.1}),
+        *own,
+    ]
 ]
 
 
@@ -137,7 +144,7 @@ SPOILERS = {
     "no group lists": lambda saved: saved["state"].update({9: {}}),
     "sizes": lambda saved: saved["param_groups"][0]["params"].pop(),
     "another optimizer": lambda saved: saved["param_groups"][0].pop("betas"),
-    "beta1": lambda saved: saved["param_groups"][0].update(betas=(2.0, 0.9)),
+    r"betas\[0\]": lambda saved: saved["param_groups"][0].update(betas=(2.0, 0.9)),
 }
 
 
@@ -161,7 +168,10 @@ def test_half_precision_runs_keep_their_state_dtypes_and_resume_exactly(kind, op
     resumed = kind(copy.deepcopy(train(opt, range(3))), **{option: True})
     resumed.load_state_dict(through_a_file(opt.state_dict()))
     state = resumed.state_dict()["state"]
-    assert state[0]["exp_avg"].dtype == (torch.float32 if kind is ours.AdamW else torch.uint8)
+    key, dtype = (
+        ("exp_avg", torch.float32) if kind is ours.AdamW else ("exp_avg.codes", torch.uint8)
+    )
+    assert state[0][key].dtype == dtype
     assert_same_bits(state, opt.state_dict()["state"])
     assert_same_bits(train(resumed, range(3, 6)), train(opt, range(3, 6)))
 
@@ -202,14 +212,18 @@ def test_an_own_rule_takes_its_hyperparameters_and_the_shared_options():
 
 
 @pytest.mark.parametrize(
-    "name", ["Lion", "Lamb", "Adagrad8bit", "Adagrad32bit", "Adam8bit", "AdamW8bit"]
+    "name", ["Lion", "Lamb", *(name for name in ours.__all__ if name.endswith("bit"))]
 )
 def test_a_class_that_torch_lacks_gives_the_bits_of_dualopts_own(name):
-    torch.manual_seed(0)  # the same seed as dualopt's: it decides how 8-bit state is rounded
+    torch.manual_seed(0)
     theirs = torch.nn.Parameter(torch.randn(5000))
     own = dualopt.Parameter(theirs.detach().numpy().copy())
-    opt, kind = getattr(ours, name)([theirs]), getattr(optimizer, name)
-    native = kind([own]) if name.endswith("bit") else kind(parameters=[own])
+    opt = getattr(ours, name)([theirs])
+    if hasattr(optimizer, name) and name.endswith("bit"):
+        native = getattr(optimizer, name)([own])
+    else:
+        kind, bits = re.fullmatch(r"(\D+)(\d*).*", name).groups()
+        native = getattr(optimizer, kind)(parameters=[own], optim_bits=int(bits or 32))
     for _ in range(4):
         theirs.grad = torch.randn(5000)
         opt.step()

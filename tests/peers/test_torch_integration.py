@@ -215,7 +215,7 @@ def test_an_unsupported_parameter_is_refused_once_it_has_a_gradient(cause, optio
     assert plain == 0.5
 
 
-@pytest.mark.parametrize("option", ["capturable", "differentiable", "optim_bit"])
+@pytest.mark.parametrize("option", ["differentiable", "optim_bit"])
 def test_an_unsupported_or_unknown_option_is_refused_by_name(option):
     with pytest.raises((TypeError, ValueError), match=option):
         ours.AdamW(network().parameters(), **{option: True})
