@@ -40,6 +40,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "bandwidth": lambda options, rounds: _late("bandwidth").table(options.sizes[-1], rounds),
     "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
     "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
+    "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
     "memory": lambda options, rounds: memory.table(_workloads(options)),
     "models": lambda options, rounds: models.table(options.models, rounds),
     "growth": lambda options, rounds: models.programs_table(),

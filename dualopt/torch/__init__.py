@@ -1,5 +1,8 @@
 """`torch.optim` optimizers that update torch's tensors in place, with our rules and kernels."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as _error:
@@ -9,7 +12,6 @@ except ModuleNotFoundError as _error:
 
 from dualopt.torch.adapter import Optimizer
 from dualopt.torch.own_rules import from_rule
-from dualopt.torch.planner import LoadPlanner
 from dualopt.torch.presets import (
     Adagrad8bit,
     Adagrad32bit,
@@ -34,6 +36,9 @@ from dualopt.torch.standard import (
     RMSprop,
     Rprop,
 )
+
+if TYPE_CHECKING:
+    from dualopt.torch.planner import LoadPlanner
 
 __all__ = [
     "ASGD",
@@ -60,3 +65,10 @@ __all__ = [
     "Rprop",
     "from_rule",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import `LoadPlanner` on first use, since `torch.distributed.checkpoint` is slow to import."""
+    if name != "LoadPlanner":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("dualopt.torch.planner").LoadPlanner

@@ -81,7 +81,8 @@ class Bridge:
         self._distributed = any(link.box is not None for link in self._links.values())
         places = list(dict.fromkeys(link.place for link in self._links.values()))
         shared = setup.clips and (setup.sharded_over or len(places) > 1)
-        self._norms = SharedNorms(len(groups), setup.sharded_over) if shared else None
+        links = self._links.values()
+        self._norms = SharedNorms(len(groups), setup.sharded_over, links) if shared else None
         self.parts = {place: self._new_part(setup, place, groups) for place in places}
         self._keys: dict[int, list[str]] = {}
         self._selection: _Selection | None = None

@@ -15,6 +15,7 @@ import torch
 from dualopt.kernels.codecs.codec import StateCodec
 from dualopt.kernels.codecs.low_bit import RANGE, EightBit
 from dualopt.kernels.ir.nodes import BLOCK
+from dualopt.kernels.launch import count_blocks
 from dualopt.optimizer.state.layout import Quantity
 from dualopt.optimizer.state.loading import recoded
 from dualopt.torch.link import Link, Order, permuted, row_size, unpermuted
@@ -23,6 +24,8 @@ from dualopt.torch.shards import is_distributed
 
 CODES, ORDER = ".codes", ".order"
 SUFFIXES = ("", CODES, RANGE, ORDER)
+
+_MANY = 16
 
 
 def _codec(quantity: Quantity, *, exact: bool) -> StateCodec | None:
@@ -128,6 +131,36 @@ def ranges_for_torch(link: Link, ranges: torch.Tensor, pages: int) -> torch.Tens
     """Return an engine's ranges as torch's state holds them. A shard's are sharded as it is."""
     if (box := link.box) is None or not link.is_sharded:
         return ranges
-    per_row = [-(-math.prod(shape[1:]) // BLOCK) for shape in (box.sizes, box.whole)]
+    per_row = [count_blocks(math.prod(shape[1:])) for shape in (box.sizes, box.whole)]
     local = ranges.view(*ranges.shape[: pages + 1], box.sizes[0], per_row[0])
     return box.distributed(local, (box.whole[0], per_row[1]))
+
+
+def ranges_of_shard(link: Link, ranges: torch.Tensor, pages: int) -> torch.Tensor | None:
+    """Return a shard's part of a whole tensor's ranges, unless their blocks cross its edges."""
+    if (box := link.box) is None or not link.is_sharded or link.shard.exact:
+        return None
+    rows, size = box.whole[0], math.prod(box.whole[1:])
+    if size % BLOCK == 0 and ranges.shape[pages + 1 :] == (rows * size // BLOCK,):
+        ranges = ranges.unflatten(-1, (rows, size // BLOCK))
+    if ranges.shape[pages + 1 :] != (rows, count_blocks(size)):
+        return None
+    first = box.offsets[1] * math.prod(box.whole[2:]) // BLOCK
+    own_rows = ranges.narrow(-2, box.offsets[0], box.sizes[0])
+    return own_rows.narrow(-1, first, count_blocks(math.prod(box.sizes[1:])))
+
+
+def check_not_codes(name: str, values: torch.Tensor) -> None:
+    """Raise if a loader has cast codes that were saved under their accumulator's key to floats.
+
+    They are then many different bytes, one of which is the code of a block's largest magnitude.
+    """
+    if not values.is_floating_point() or values.numel() < _MANY or not 127 <= values.max() <= 255:
+        return
+    found = values.unique()
+    are_bytes = bool((found == found.round().clamp(min=0)).all())
+    if are_bytes and len(found) >= _MANY and not {127, 255}.isdisjoint(found.tolist()):
+        raise ValueError(
+            f"{name} holds 8-bit codes that were cast to {values.dtype}. To load a folder of 8-bit "
+            "state, pass planner=dualopt.torch.LoadPlanner() to torch.distributed.checkpoint.load."
+        )

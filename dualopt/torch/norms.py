@@ -1,6 +1,6 @@
 """The global clips' norms, where parameters lie on several devices or on other ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from dualopt.kernels.calls import Call
 from dualopt.kernels.launch import Array
 from dualopt.optimizer.step.norms import totals_shape
+from dualopt.torch.link import Link
 from dualopt.torch.memory import to_torch
 from dualopt.torch.shards import summed
 
@@ -25,6 +26,18 @@ def _process_group(name: bool | str) -> Any:
         raise ValueError(f"sharded_over={name!r} is no process group's group_name") from None
 
 
+def _check_apart(group: Any, name: bool | str, links: Iterable[Link]) -> None:
+    """Raise if a group's other ranks hold shards of these parameters, whose norms are whole."""
+    ranks_of = torch.distributed.get_process_group_ranks
+    boxes = (link.box for link in links if link.box is not None)
+    for other in {own for box in boxes if box.peers for own in box.peers.groups}:
+        if len(set(ranks_of(group)) & set(ranks_of(other))) > 1:
+            raise ValueError(
+                f"sharded_over={name!r} has ranks that share a DTensor parameter, whose norm would "
+                "count once for each. Leave it out: a clip already covers a DTensor's shards."
+            )
+
+
 class SharedNorms:
     """Adds up all devices' and ranks' sums of squares, between measuring and updating.
 
@@ -32,9 +45,11 @@ class SharedNorms:
     measured before any updates, and an error in one leaves all as they were.
     """
 
-    def __init__(self, groups: int, sharded_over: bool | str) -> None:
+    def __init__(self, groups: int, sharded_over: bool | str, links: Iterable[Link]) -> None:
         self._shape = totals_shape(groups)
         self._groups = [_process_group(sharded_over)] if sharded_over else []
+        for group in self._groups:
+            _check_apart(group, sharded_over, links)
         self._waiting: list[Call] = []
         self._measured: list[tuple[torch.Tensor, torch.Tensor]] = []
 

@@ -15,7 +15,7 @@ from dualopt.options import Number
 from dualopt.torch import low_bit
 from dualopt.torch.link import Link
 from dualopt.torch.memory import Place, StateMemory
-from dualopt.torch.shards import is_distributed
+from dualopt.torch.shards import is_distributed, local_of
 from dualopt.torch.translation import Dialect, Tensors, as_state, fitted, given_in, publish
 
 Entry = MutableMapping[Any, Any]
@@ -90,6 +90,9 @@ class Part:
         }
         with self.place.on_stream(), self.place.allocating():
             publish(link, idle, self._fitted(link, saved, layout, copy=True), layout)
+        for name, quantity in layout.quantities.items():
+            if quantity.others and torch.is_tensor(values := given.get(name)):
+                low_bit.check_not_codes(name, local_of(values))
         return idle
 
     def codes_beside(self, link: Link, entry: Entry) -> dict[str, Any]:

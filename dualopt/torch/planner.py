@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import DefaultLoadPlanner
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.state.layout import MASTER, NOISE, STEP
 from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES
-from dualopt.torch.options import OURS
+from dualopt.torch.options import OURS, is_blank
 from dualopt.torch.shards import is_distributed
 
 _MAY_LACK = {*OURS, MASTER, NOISE, STEP}
@@ -23,12 +23,16 @@ def _whole(stored: Any) -> torch.Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype)
 
 
+def _fits(own: torch.Tensor, stored: Any) -> bool:
+    return (own.shape, own.dtype) == (stored.size, stored.properties.dtype)
+
+
 def _accumulator(own: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the tensors to load one accumulator into. Both mappings are by suffix."""
     like = own[CODES] if CODES in own else own[""]
     if "" in stored and stored[""].properties.dtype != torch.uint8:
         return {"": torch.empty_like(like, dtype=stored[""].properties.dtype)}
-    if all(end in own and own[end].shape == stored[end].size for end in stored):
+    if all(end in own and _fits(own[end], stored[end]) for end in stored):
         return {end: own[end] for end in stored}
     found = {end: _whole(value) for end, value in stored.items()}
     if "" in stored and not is_distributed(like):  # no order was saved, so it must be this model's
@@ -55,6 +59,8 @@ def _adapt(template: Any, path: str, saved: Mapping[str, Any]) -> None:
                 for end in own:
                     del template[stem + end]
                 template.update({stem + e: t for e, t in _accumulator(own, stored).items()})
+        elif is_blank(value) and f"{path}{key}" in saved and _is_optimizers(path, key):
+            template[key] = None  # left blank, it makes torch take the folder for one of torch 2.3
         elif str(key).rsplit(".", 1)[-1] in _MAY_LACK and _is_optimizers(path, key):
             if f"{path}{key}" not in saved and not isinstance(value, Mapping):
                 template[key] = {}

@@ -76,9 +76,21 @@ def _own_part(link: Link, value: torch.Tensor, pages: int) -> torch.Tensor:
     return box.cut(whole) if box is not None and whole.shape[pages:] == box.whole else whole
 
 
+def _own_blocks(link: Link, blocks: Blocks, pages: int) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Return this rank's codes and ranges and True, or the whole's if blocks cross its edges."""
+    codes, ranges, order = blocks
+    if (box := link.box) is None or order is not None:
+        return _whole(codes), _whole(ranges), False
+    if box.holds(codes, pages) and box.holds(ranges, pages + 1):
+        return local_of(codes), local_of(ranges), True
+    codes, ranges = _whole(codes), _whole(ranges)
+    own = low_bit.ranges_of_shard(link, ranges, pages) if codes.shape[pages:] == box.whole else None
+    return (codes, ranges, False) if own is None else (box.cut(codes), own, True)
+
+
 def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> Tensors:
     """Return an accumulator's arrays. Codes stay codes only if their blocks are the engine's."""
-    box, pages, axes = link.box, len(quantity.pages), link.theirs.dim()
+    pages, axes = len(quantity.pages), link.theirs.dim()
     main = _tensor(name, given[name] if name in given else given[name + CODES])
     if main.is_floating_point() and (name + RANGE not in given or name + CODES in given):
         return {name: permuted(_own_part(link, main, pages), link.order)}
@@ -89,8 +101,7 @@ def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quan
         )
     ranges = _tensor(name + RANGE, given[name + RANGE])
     order = low_bit.order_of(name, main, given.get(name + ORDER), axes)
-    is_own = box is not None and box.holds(main, pages) and box.holds(ranges, pages + 1)
-    codes, ranges = (local_of(x) if is_own else _whole(x) for x in (main, ranges))
+    codes, ranges, is_own = _own_blocks(link, Blocks(main, ranges, order), pages)
     codes, ranges = codes.to(link.place), ranges.to(link.place)
     by_rows = ranges.dim() == pages + 3
     if (

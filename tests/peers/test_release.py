@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+import dualopt.torch
 from tests.release import SAMPLES, surface
 from tests.release.test_calls import recorded
 from tests.release.torch_states import AFTER, DISTRIBUTED, RUNS, Run
@@ -45,8 +46,22 @@ def test_a_run_goes_on_from_a_state_dict_and_needs_it(name):
 
 @pytest.mark.parametrize("name", DISTRIBUTED)
 def test_a_distributed_checkpoint_resumes_as_the_state_dict_does(name):
-    run = Run(name).through(dcp.load, SAMPLES / "torch_states" / name)
+    options = {"planner": dualopt.torch.LoadPlanner()} if "8bit" in name else {}
+    run = Run(name).through(dcp.load, SAMPLES / "torch_states" / name, **options)
     assert_holds(run, saved(name))
     assert (
         run.train(AFTER).weights() == Run(name).restore(saved(name)).train(AFTER).weights()
     ).all()
+
+
+def test_a_folder_of_codes_needs_the_planner():
+    folder, run = SAMPLES / "torch_states" / "AdamW8bit", Run("AdamW8bit")
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        run.through(dcp.load, folder)
+    run.opt = dualopt.torch.AdamW(run.model.parameters())
+    with pytest.raises(ValueError, match="8-bit codes that were cast.*LoadPlanner"):
+        run.through(dcp.load, folder)
+    run.through(dcp.load, folder, planner=dualopt.torch.LoadPlanner())
+    wanted = Run("AdamW8bit")
+    start = wanted.restore(saved("AdamW8bit")).weights()
+    assert deviation(start, run.train(AFTER).weights(), wanted.train(AFTER).weights()) < 0.05

@@ -63,13 +63,13 @@ class Run:
         self.opt.load_state_dict(state["opt"])
         return self
 
-    def through(self, save_or_load, folder):
+    def through(self, save_or_load, folder, **options):
         """Save to, or load from, a distributed checkpoint, as torch's recipe does."""
         model, opt = get_state_dict(self.model, self.opt)
         state = {"model": model, "opt": opt}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            save_or_load(state, checkpoint_id=folder)
+            save_or_load(state, checkpoint_id=folder, **options)
         set_state_dict(self.model, self.opt, model_state_dict=model, optim_state_dict=opt)
         return self
 
