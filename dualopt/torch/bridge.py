@@ -210,6 +210,17 @@ class Bridge:
                 entry = state.setdefault(link.theirs, {})
                 self._keys[id(link.theirs)] = self.parts[link.place].admit(link, entry)
             self._watch(state)
+            self._check_apart()
+
+    def _check_apart(self) -> None:
+        """Raise if a tensor of state lies on another, or on a parameter, as their updates race."""
+        count = len(self._linked_parameters)
+        own = list(filter(None, self._addresses[count:]))
+        if len(set(own).difference(self._addresses[:count])) < len(own):
+            raise ValueError(
+                "a tensor in the optimizer's state shares its memory with another, or with a "
+                "parameter. Give each a clone."
+            )
 
     def is_ready(self) -> bool:
         """Return whether a step on the present gradients would neither plan nor make state."""

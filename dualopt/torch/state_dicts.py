@@ -96,7 +96,7 @@ def unpack_state(
             raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
         if from_bitsandbytes.is_theirs(entry):
             entry = from_bitsandbytes.translated(entry, group, tuple(names), ours)
-        others[index] = {key: value for key, value in entry.items() if not dialect.owns(key)}
+        others[index] = {k: value for k, value in entry.items() if not dialect.owns(k, value)}
         if foreign := sorted(
             _TORCHS_STATE.intersection(str(k).split(".")[0] for k in others[index])
         ):

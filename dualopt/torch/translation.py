@@ -8,7 +8,15 @@ import torch
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.ir.nodes import BLOCK
-from dualopt.optimizer.state.layout import RESERVED, STEP, Layout, Quantity
+from dualopt.optimizer.state.layout import (
+    ACCUMULATED,
+    NOISE,
+    RESERVED,
+    SEEN,
+    STEP,
+    Layout,
+    Quantity,
+)
 from dualopt.optimizer.state.loading import check_saved, loaded
 from dualopt.optimizer.state.store import State
 from dualopt.torch import low_bit
@@ -20,6 +28,13 @@ from dualopt.torch.shards import is_distributed, local_of
 
 Tensors = dict[str, torch.Tensor]
 """Local tensors in the order of the parameter's memory, by torch's names."""
+
+_RESERVED = [name for name in RESERVED if name not in (ACCUMULATED, SEEN)]  # torch accumulates
+
+
+def _is_others_noise(key: Any, value: Any) -> bool:
+    """Our "noise" is one seed. Wrappers that perturb the weights keep theirs under that key."""
+    return key == NOISE and isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 class Dialect(NamedTuple):
@@ -34,9 +49,9 @@ class Dialect(NamedTuple):
         """Return a layout under torch's names."""
         return Layout({self.names.get(name, name): q for name, q in layout.quantities.items()})
 
-    def owns(self, key: Any) -> bool:
+    def owns(self, key: Any, value: Any = None) -> bool:
         """Return whether a key of an entry is ours. All others are left alone."""
-        stems = (*RESERVED, *self.names.values())
+        stems = () if _is_others_noise(key, value) else (*_RESERVED, *self.names.values())
         return isinstance(key, str) and any(key == stem + end for stem in stems for end in SUFFIXES)
 
 
@@ -48,7 +63,7 @@ def given_in(entry: Any, dialect: Dialect) -> dict[str, Any]:
     for key, value in entry.items():
         if dialect.owns(key) and isinstance(value, Mapping):
             given |= {f"{key}.{end}": item for end, item in value.items()}
-        elif dialect.owns(key):
+        elif dialect.owns(key, value):
             given[key] = value
     return {key: value for key, value in given.items() if value is not None and not is_blank(value)}
 
@@ -200,7 +215,12 @@ def publish(link: Link, entry: dict[Any, Any], tensors: Tensors, layout: Layout)
             new[name + end] = old if old is not None and _is_same_memory(old, tensor) else tensor
         if name + RANGE in new and link.order is not None:
             new[name + ORDER] = low_bit.order_tensor(link.order, new[name], len(link.order))
-    for stem in (*RESERVED, *layout.quantities):
+    if NOISE in new and _is_others_noise(NOISE, entry.get(NOISE)):
+        raise ValueError(
+            f"a parameter's state has a key {NOISE!r}, which rounding needs: rename it"
+        )
+    for stem in (*_RESERVED, *layout.quantities):
         for key in (stem + end for end in SUFFIXES if stem + end not in new):
-            entry.pop(key, None)
+            if not _is_others_noise(key, entry.get(key)):
+                entry.pop(key, None)
     entry.update(new)
