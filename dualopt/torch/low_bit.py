@@ -25,6 +25,12 @@ from dualopt.torch.shards import is_distributed
 CODES, ORDER = ".codes", ".order"
 SUFFIXES = ("", CODES, RANGE, ORDER)
 
+MIXED = (
+    "With full_state_dict=True or allow_partial_load=True, torch mixes state of another storage "
+    "format with the optimizer's own. Leave the option out, and give each rank the whole state dict "
+    "or load the folder with planner=dualopt.torch.LoadPlanner()."
+)
+
 _MANY = 16
 
 
@@ -164,3 +170,9 @@ def check_not_codes(name: str, values: torch.Tensor) -> None:
             f"{name} holds 8-bit codes that were cast to {values.dtype}. To load a folder of 8-bit "
             "state, pass planner=dualopt.torch.LoadPlanner() to torch.distributed.checkpoint.load."
         )
+
+
+def check_not_blank(name: str, codes: torch.Tensor, ranges: torch.Tensor, pages: int) -> None:
+    """Raise if a loader has filled in the ranges but not the codes. A block's top has a code."""
+    if ranges.dim() > pages and ranges.narrow(pages, 0, 1).any() and not codes.any():
+        raise ValueError(f"{name}{CODES} is all zeros, but {name}{RANGE} is not. {MIXED}")

@@ -8,7 +8,7 @@ import torch
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
-from dualopt.optimizer.state.layout import STEP, Layout
+from dualopt.optimizer.state.layout import NOISE, STEP, Layout
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gradients import Located
 from dualopt.options import Number
@@ -93,6 +93,9 @@ class Part:
         for name, quantity in layout.quantities.items():
             if quantity.others and torch.is_tensor(values := given.get(name)):
                 low_bit.check_not_codes(name, local_of(values))
+            elif name + RANGE in idle:
+                codes, own = (local_of(idle[name + end]) for end in ("", RANGE))
+                low_bit.check_not_blank(name, codes, own, len(quantity.pages))
         return idle
 
     def codes_beside(self, link: Link, entry: Entry) -> dict[str, Any]:
@@ -102,6 +105,10 @@ class Part:
             for name, quantity in self._dialect.renamed(self._layout(link)).quantities.items():
                 if is_distributed(values := entry.get(name)) and name + RANGE not in entry:
                     codes |= low_bit.saved_beside(link, values, name, quantity)
+        if codes and NOISE not in entry:
+            codes[NOISE] = torch.tensor(
+                self.engine.first_noise(self.engine.groups.members[link.ours])
+            )
         return codes
 
     def plan(self, parameters: Sequence[Tensor]) -> object:

@@ -103,11 +103,36 @@ def _own_blocks(link: Link, blocks: Blocks, pages: int) -> tuple[torch.Tensor, t
     return (codes, ranges, False) if own is None else (box.cut(codes), own, True)
 
 
+def _check_agreement(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> None:
+    """Raise unless an accumulator's values are those of the codes beside them.
+
+    Some loaders fill in the keys that they have, and leave the optimizer's old values in the rest.
+    """
+    pages = len(quantity.pages)
+    wide, codes, ranges = (_tensor(name + e, given.get(name + e)) for e in ("", CODES, RANGE))
+    order = low_bit.order_of(name, codes, given.get(name + ORDER), link.theirs.dim())
+    on_all_ranks = is_distributed(wide) and is_distributed(codes)
+    codes, ranges, is_own = _own_blocks(link, Blocks(codes, ranges, order), pages)
+    coded = Blocks(codes.to(link.place), ranges.to(link.place), order).decoded(name, quantity)
+    if on_all_ranks and not is_own:
+        values, compared = _whole(wide), coded
+    else:
+        values = _own_part(link, wide, pages)
+        compared = coded if is_own else _own_part(link, coded, pages)
+    least = 2.0**-20 * coded.abs().max() + 2.0**-126 if coded.numel() else 0  # what codes drop
+    if values.shape != compared.shape or (
+        ((values.to(compared) - compared).abs() > compared.abs() / 4 + least).any()
+    ):
+        raise ValueError(f"{name} and {name}{CODES} hold different values. {low_bit.MIXED}")
+
+
 def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> Tensors:
     """Return an accumulator's arrays. Codes stay codes only if their blocks are the engine's."""
     pages, axes = len(quantity.pages), link.theirs.dim()
     main = _tensor(name, given[name] if name in given else given[name + CODES])
     if main.is_floating_point() and (name + RANGE not in given or name + CODES in given):
+        if name in given and name + CODES in given:
+            _check_agreement(link, given, name, quantity)
         return {name: permuted(_own_part(link, main, pages), link.order)}
     if main.dtype != torch.uint8 or name + RANGE not in given:
         raise ValueError(
@@ -115,7 +140,8 @@ def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quan
             "A loader that took codes for moments may have cast it: load it with load_state_dict."
         )
     ranges = _tensor(name + RANGE, given[name + RANGE])
-    order = low_bit.order_of(name, main, given.get(name + ORDER), axes)
+    left_over = name in given and name + CODES in given  # then the order is the other codes'
+    order = low_bit.order_of(name, main, None if left_over else given.get(name + ORDER), axes)
     codes, ranges, is_own = _own_blocks(link, Blocks(main, ranges, order), pages)
     codes, ranges = codes.to(link.place), ranges.to(link.place)
     by_rows = ranges.dim() == pages + 3

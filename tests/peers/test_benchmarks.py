@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import drop_in, optimizers, whole_steps, with_dualopt
+from benchmarks import drop_in, optimizers, sharded, whole_steps, with_dualopt
 from benchmarks.workloads import SIZES, Workload
 from dualopt import optimizer
 
@@ -104,6 +104,11 @@ def test_the_drop_in_targets(name, size, ratio, verdict):
     table = drop_in.CONTESTS[name]
     row = drop_in.row(table, size, [1.0, ratio], [1.0, 1.0])
     assert (len(row), row[-1]) == (table.header.count("|") + 1, verdict)
+
+
+def test_the_fsdp2_table_has_a_row_for_a_size():
+    printed = report("--tables", "fsdp2")
+    assert f"| {sharded.HEADER} |\n{'|---' * 5}|\n| tiny |" in printed
 
 
 def report(*options):

@@ -1,4 +1,4 @@
-"""`dualopt.torch` in real jobs on gloo. One job for each number of ranks runs every scenario."""
+"""`dualopt.torch` in real jobs on gloo. One job for each number of ranks runs the scenarios."""
 
 import json
 import subprocess
@@ -9,8 +9,9 @@ import pytest
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_every_scenario_holds_on_every_rank(ranks, tmp_path):
+def test_every_scenario_holds_on_every_rank(ranks, tmp_path, pytestconfig):
     command = [sys.executable, "-m", "tests.peers.torch_ranks", str(ranks), tmp_path]
+    command += ["."] if pytestconfig.getoption("--full-matrix") else []
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], check=False)
     reports = [(tmp_path / f"{rank}.jsonl").read_text().splitlines() for rank in range(ranks)]
     failures = [

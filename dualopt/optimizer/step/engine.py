@@ -186,9 +186,13 @@ class Engine:
             target.member.parameter, target.shard.tensor, layout, first_value
         )
 
+    def first_noise(self, member: Member) -> int:
+        """Return the key of a parameter's rounding noise, unless its state holds another."""
+        return derive(self.seed, zlib.crc32(member.key.encode())) >> 1
+
     def _first_value(self, target: Target, name: str | Initial) -> float:
         if isinstance(name, Initial):  # kept with the state, so that a resumed run rounds alike
-            return derive(self.seed, zlib.crc32(target.member.key.encode())) >> 1
+            return self.first_noise(target.member)
         at, group = self.definition.numbers.index(name), self.groups.groups[target.member.group]
         value = float(group_numbers(self.definition, group)[at]) * target.multipliers[at]
         return float(self.rate.current()) * value if name == "lr" else value

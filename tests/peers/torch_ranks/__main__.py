@@ -1,10 +1,12 @@
-"""A job: `python -m tests.peers.torch_ranks RANKS FOLDER [WORD]` runs the scenarios with WORD.
+"""A job: `python -m tests.peers.torch_ranks RANKS FOLDER [PATTERN]`.
 
-Each rank writes a line of JSON for each: its name, and its traceback or null.
+It runs its share of the scenarios, or all whose names match. Each rank writes a line of JSON for
+each: its name, and its traceback or null.
 """
 
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -16,19 +18,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from tests.peers.torch_ranks.scenarios import SCENARIOS
+from tests.peers.torch_ranks.scenarios import scenarios
 
 
-def run(rank, size, folder, word=""):
+def run(rank, size, folder, pattern=None):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     meeting, patience = (folder / "meeting").as_uri(), timedelta(seconds=60)
     dist.init_process_group("gloo", meeting, patience, world_size=size, rank=rank)
     with (folder / f"{rank}.jsonl").open("w", buffering=1) as report:
-        for at, name in enumerate(name for name in SCENARIOS if word in name):
+        for name, scenario in scenarios(size, everything=pattern is not None):
+            if not re.search(pattern or "", name):
+                continue
             failure = None
             try:
-                SCENARIOS[name](folder / str(at))
+                scenario(folder / name)
             except (Exception, CheckpointException, pytest.fail.Exception):
                 failure = traceback.format_exc()
             print(json.dumps([name, failure]), file=report)

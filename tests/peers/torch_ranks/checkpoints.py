@@ -1,6 +1,7 @@
 """Saving and resuming sharded runs through `torch.distributed.checkpoint`."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -122,3 +123,26 @@ def the_releases_codes_load_into_shards(path):
     start = _load(run, "folder", folder, planner=dualopt.torch.LoadPlanner()).weights()
     wanted = Run(alone.model, alone.opt).train(AFTER).weights()
     assert_moved_alike(start, run.train(AFTER).weights(), wanted, 0.05)
+
+
+def a_full_state_dict_is_never_mixed_with_old_state(path):
+    """Torch keeps the optimizer's own value under each key that a full state dict lacks."""
+    first = Run.of("fsdp", "8bit").train(BEFORE)
+    state, start = copy.deepcopy(_get(first, "folder")), first.weights()
+    with pytest.raises(ValueError, match="different values.*full_state_dict"):
+        _set(Run.on_all_ranks("fsdp", "8bit"), "full", copy.deepcopy(state))
+    second = Run.on_all_ranks("fsdp", "8bit", seed=1)
+    set_model_state_dict(second.model, state["model"], options=StateDictOptions(**ROUTES["full"]))
+    set_optimizer_state_dict(second.model, second.opt, state["opt"])
+    assert_moved_alike(start, second.train(AFTER).weights(), first.train(AFTER).weights(), 0.05)
+
+
+def the_releases_codes_are_not_lost_in_a_broadcast(path):
+    """Only the first rank gets keys that the optimizer does not save. The others must say so."""
+    run, first = torch_states.Run("AdamW8bit"), dist.get_rank() == 0
+    saved = torch.load(SAMPLES / "torch_states" / "AdamW8bit.pt", weights_only=True)
+    names, opt = list(saved["model"]), saved["opt"]
+    opt["state"] = {names[at]: entry for at, entry in opt["state"].items()}
+    opt["param_groups"][0]["params"] = names
+    with nullcontext() if first else pytest.raises(ValueError, match="is all zeros"):
+        _set(run, "broadcast", saved if first else {"model": {}, "opt": {}})

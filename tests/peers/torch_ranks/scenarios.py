@@ -1,4 +1,4 @@
-"""Every scenario by name. Each takes a path at which it may save."""
+"""The scenarios, with the choices for their arguments. Each also takes a path to save at."""
 
 from functools import partial
 from itertools import product
@@ -7,30 +7,34 @@ from tests.peers.torch_ranks import checkpoints, replicas, shards
 from tests.peers.torch_ranks.runs import FORMATS, SHARDED
 
 
-def _each(scenario, *choices):
-    return {
-        "-".join([scenario.__name__, *chosen]): partial(scenario, *chosen)
-        for chosen in product(*choices)
-    }
-
-
 _RESHARDED = ["fsdp", "columns-aligned", "fsdp+columns"]
 
-SCENARIOS = {
-    **_each(replicas.ddp_has_the_bits_of_one_process_whatever_the_seeds, FORMATS),
-    **_each(replicas.zero_resumes_to_the_bit, FORMATS),
-    **_each(replicas.a_clip_under_zero_is_global, replicas.ZERO_CASES),
-    **_each(replicas.sharded_over_may_name_a_group),
-    **_each(shards.shards_have_the_bits_of_one_process, SHARDED, FORMATS),
-    **_each(shards.norms_are_of_whole_tensors, ["fsdp", "hsdp", "columns"], shards.WITH_NORMS),
-    **_each(shards.any_box_is_stepped_and_reloaded, ["float32", "8bit", "stochastic"]),
-    **_each(shards.one_rank_may_move_its_state),
-    **_each(shards.partial_gradients_are_summed),
-    **_each(shards.sharded_over_the_mesh_itself_is_refused),
-    **_each(checkpoints.a_run_resumes_to_the_bit, _RESHARDED, ["8bit"], checkpoints.ROUTES),
-    **_each(checkpoints.a_run_resumes_to_the_bit, ["hsdp"], FORMATS, ["folder"]),
-    **_each(checkpoints.a_folder_loads_on_fewer_ranks_and_whole, _RESHARDED, ["8bit", "masters"]),
-    **_each(checkpoints.a_whole_run_goes_on_in_shards, ["plain", "flat"], ["rows", "transposed"]),
-    **_each(checkpoints.codes_are_never_loaded_as_moments),
-    **_each(checkpoints.the_releases_codes_load_into_shards),
-}
+_SCENARIOS = [
+    (replicas.ddp_has_the_bits_of_one_process_whatever_the_seeds, FORMATS),
+    (replicas.zero_resumes_to_the_bit, FORMATS),
+    (replicas.a_clip_under_zero_is_global, replicas.ZERO_CASES),
+    (replicas.sharded_over_may_name_a_group,),
+    (shards.shards_have_the_bits_of_one_process, SHARDED, FORMATS),
+    (shards.norms_are_of_whole_tensors, ["fsdp", "hsdp", "columns"], shards.WITH_NORMS),
+    (shards.any_box_is_stepped_and_reloaded, ["float32", "8bit", "stochastic"]),
+    (shards.one_rank_may_move_its_state,),
+    (shards.partial_gradients_are_summed,),
+    (shards.sharded_over_the_mesh_itself_is_refused,),
+    (checkpoints.a_run_resumes_to_the_bit, _RESHARDED, ["8bit"], checkpoints.ROUTES),
+    (checkpoints.a_run_resumes_to_the_bit, ["hsdp"], FORMATS, ["folder"]),
+    (checkpoints.a_folder_loads_on_fewer_ranks_and_whole, _RESHARDED, ["8bit", "masters"]),
+    (checkpoints.a_whole_run_goes_on_in_shards, ["plain", "flat"], ["rows", "transposed"]),
+    (checkpoints.codes_are_never_loaded_as_moments,),
+    (checkpoints.a_full_state_dict_is_never_mixed_with_old_state,),
+    (checkpoints.the_releases_codes_are_not_lost_in_a_broadcast,),
+    (checkpoints.the_releases_codes_load_into_shards,),
+]
+
+
+def scenarios(ranks, everything):
+    """Yield names and calls. Unless `everything`, two jobs take a scenario's cases in turns."""
+    for scenario, *choices in _SCENARIOS:
+        for case in product(*choices):
+            turn = sum(list(own).index(chosen) for own, chosen in zip(choices, case, strict=True))
+            if everything or not choices or (turn + ranks) % 2:
+                yield "-".join([scenario.__name__, *case]), partial(scenario, *case)
