@@ -27,8 +27,8 @@ SUFFIXES = ("", CODES, RANGE, ORDER)
 
 MIXED = (
     "With full_state_dict=True or allow_partial_load=True, torch mixes state of another storage "
-    "format with the optimizer's own. Leave the option out, and give each rank the whole state dict "
-    "or load the folder with planner=dualopt.torch.LoadPlanner()."
+    "format with the optimizer's own. Leave the option out, and give each rank the whole state "
+    "dict, or load the folder with planner=dualopt.torch.LoadPlanner()."
 )
 
 _MANY = 16
