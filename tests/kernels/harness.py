@@ -10,7 +10,7 @@ from dualopt.kernels.cpu.device import CpuDevice
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
-from dualopt.kernels.ir.nodes import Level, Slot
+from dualopt.kernels.ir.nodes import ROW_SIZE, Level, Slot
 from dualopt.kernels.ir.trace import load, store
 from dualopt.kernels.launch import Live
 from dualopt.kernels.pipeline import stage
@@ -58,7 +58,7 @@ REFERENCE = ReferenceDevice()
 DEVICES = {name: TargetDevice(target) for name, target in host_targets().items()}
 
 
-def run(device, stores, sizes, rows, when=None):
+def run(device, stores, sizes, rows, when=None, row_size=None):
     """Run stores once over rows of `{slot name: array or word}`, and return the arrays after."""
     fenced = [
         {
@@ -73,7 +73,10 @@ def run(device, stores, sizes, rows, when=None):
         columns[name] = Live(range(len(live), len(live) + len(rows)))
         for row, arrays in zip(rows, fenced, strict=True):
             live.append(device.address(arrays[name]) + GUARD.size if name in arrays else row[name])
-    launches = stage("test", stores, when).bind(device, np.array(sizes, np.int64), columns)
+    if row_size is not None:
+        columns[ROW_SIZE.name] = row_size
+    pipeline = stage("test", stores, when, by_rows=row_size is not None)
+    launches = pipeline.bind(device, np.array(sizes, np.int64), columns)
     device.runner(launches).run(live)
     return [
         {name: _unfenced(device.download(raw), row[name].dtype) for name, raw in arrays.items()}
@@ -86,10 +89,10 @@ def _unfenced(raw, dtype):
     return raw[GUARD.size : -GUARD.size].view(dtype)
 
 
-def run_against_reference(device, stores, sizes, rows, when=None):
+def run_against_reference(device, stores, sizes, rows, when=None, row_size=None):
     """Like `run`, and require the bits that the NumPy rendering gives."""
-    results = run(device, stores, sizes, rows, when)
-    assert_same_bits(results, run(REFERENCE, stores, sizes, rows, when))
+    results = run(device, stores, sizes, rows, when, row_size)
+    assert_same_bits(results, run(REFERENCE, stores, sizes, rows, when, row_size))
     return results
 
 

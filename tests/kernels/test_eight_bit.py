@@ -5,6 +5,8 @@ import pytest
 
 from dualopt.kernels.codecs.low_bit import EightBit
 from dualopt.kernels.codecs.plain import Plain
+from dualopt.kernels.ir.trace import index
+from dualopt.kernels.ir.trace import row as row_number
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, run_against_reference
 
@@ -108,3 +110,21 @@ def test_an_extreme_value_is_kept_and_spares_other_blocks(device, signed, bad):
     assert_same_bits(stored[7], x[7])
     assert np.isfinite(np.delete(stored, 7)).all()
     assert (stored[256:] == 1).all()
+
+
+@pytest.mark.parametrize("width", [1, 65, 256, 257, 600])
+def test_blocks_by_rows_hold_what_each_row_would_alone(device, width):
+    x, blocks = spread(3 * width, 20, signed=True), -(-width // 256)
+    codec = EightBit("codes", x.dtype, signed=True, by_rows=True)
+    given, out = Plain("x", x.dtype).read(), Plain("out", x.dtype)
+    columns = Plain("columns", np.dtype("int64"))
+    arrays = {"x": x, "out": np.zeros_like(x), "columns": np.zeros(x.size, np.int64)}
+    arrays |= {"codes": np.zeros(x.size, np.uint8), "codes.range": np.zeros(6 * blocks, np.int32)}
+
+    def after(stores):
+        return run_against_reference(device, stores, [x.size], [arrays], row_size=width)[0]
+
+    arrays = after([*codec.write(given), *columns.write(index() - row_number() * width)])
+    assert arrays["columns"].tolist() == 3 * list(range(width))
+    alone = np.concatenate([round_trip(device, part, signed=True) for part in np.split(x, 3)])
+    assert_same_bits(after(out.write(codec.read()))["out"], alone)
