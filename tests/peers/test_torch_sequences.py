@@ -6,9 +6,17 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import dualopt.torch as ours
-from tests.peers.test_torch_adapters import OPTIONS, parameters_of, through_a_file
+from tests.peers.test_torch_adapters import (
+    OPTIONS,
+    assert_same_bits,
+    parameters_of,
+    through_a_file,
+    train,
+    weights,
+)
 
 SHAPES = [(3, 4, 2, 5), (6, 6), (7,), (), (0, 3)]
 NUMBERS = {
@@ -194,3 +202,58 @@ def compare(name, seed, length=40):
 def test_any_sequence_of_actions_gives_torchs_weights_and_state(name, pytestconfig):
     for seed in range(40 if pytestconfig.getoption("full_matrix") else 3):
         compare(name, 100 * list(OPTIONS).index(name) + seed)
+
+
+STORAGE = {
+    "8 bits": (torch.float32, {"optim_bits": 8}),
+    "masters": (torch.bfloat16, {"optim_bits": 8, "multi_precision": True}),
+    "stochastic": (torch.bfloat16, {"stochastic_rounding": True, "percentile_clipping": 50}),
+}
+
+
+def tensors_of(opt):
+    return [*parameters_of(opt), *(t for entry in opt.state.values() for t in entry.values())]
+
+
+def moved(opt, make):
+    for tensor in tensors_of(opt):
+        tensor.data = tensor.data.clone()
+    return opt
+
+
+def shared(opt, make):
+    for tensor in tensors_of(opt):
+        tensor.share_memory_()
+    return opt
+
+
+def resumed(opt, make, repack=lambda tensor: tensor):
+    saved = through_a_file(opt.state_dict())
+    saved["state"] = tree_map(repack, saved["state"])
+    (opt := make(copy.deepcopy(parameters_of(opt)))).load_state_dict(saved)
+    return opt
+
+
+DETOURS = [
+    moved,
+    shared,
+    resumed,
+    lambda opt, make: resumed(opt, make, torch.Tensor.contiguous),  # as safetensors does
+    lambda opt, make: unpickled(opt),
+    lambda opt, make: copy.deepcopy(opt),
+]
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_no_move_save_or_copy_changes_a_bit_of_a_run_in_a_narrow_format(storage):
+    dtype, options = STORAGE[storage]
+
+    def make(params):
+        return ours.AdamW(params, 0.01, max_grad_norm=1.0, **options)
+
+    opt, detours = make(weights(dtype)), random.Random(0).sample(DETOURS * 3, 3 * len(DETOURS))
+    for step, detour in enumerate(detours):
+        train(opt := detour(opt, make), [step])
+    train(direct := make(weights(dtype)), range(len(detours)))
+    assert_same_bits(parameters_of(opt), parameters_of(direct))
+    assert_same_bits(opt.state_dict()["state"], direct.state_dict()["state"])
