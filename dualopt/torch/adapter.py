@@ -203,7 +203,7 @@ class Optimizer(torch.optim.Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         ) and not self._is_overridden():
             return self._observed_step() if closure is None else self._observed_step(closure)
         return self._update() if closure is None else self._step(closure)

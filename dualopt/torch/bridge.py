@@ -196,12 +196,13 @@ class Bridge:
         return self._selection
 
     def _admit(self, given: Sequence[Link], state: TorchState) -> None:
-        """Take in these parameters' state, and at first that of the others that have some.
+        """Take in these parameters' state.
 
-        So a rank that has built a new bridge exchanges the same sums as one that has not.
+        Among ranks, the first call takes in all other state too. So a rank that has built a new
+        bridge exchanges the same sums as one that has not.
         """
         wanted = {id(link.theirs) for link in given}
-        if not self._keys:
+        if not self._keys and (self._distributed or self._norms is not None):
             wanted |= {
                 id(p) for p, entry in state.items() if isinstance(entry, dict) and STEP in entry
             }
@@ -221,6 +222,10 @@ class Bridge:
                 "a tensor in the optimizer's state shares its memory with another, or with a "
                 "parameter. Give each a clone."
             )
+
+    def make_state(self, state: TorchState) -> None:
+        """Give every parameter its state, without waiting for a gradient."""
+        self._admit(list(self._links.values()), state)
 
     def is_ready(self) -> bool:
         """Return whether a step on the present gradients would neither plan nor make state."""

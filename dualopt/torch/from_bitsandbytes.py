@@ -19,6 +19,12 @@ def is_theirs(entry: Any) -> bool:
     return isinstance(entry, Mapping) and (_WRAPPER in entry or "state1" in entry)
 
 
+def _peaks(values: torch.Tensor, size: int) -> float:
+    """Return the sum of the blocks' largest magnitudes. In the right order, each is about 1."""
+    padded = torch.nn.functional.pad(values.abs().flatten(), (0, -values.numel() % size))
+    return float(padded.view(-1, size).amax(1).double().sum())
+
+
 def _decoded(entry: Mapping[str, Any], number: int) -> torch.Tensor:
     stored: torch.Tensor = entry[f"state{number}"]
     if stored.dtype != torch.uint8:
@@ -26,17 +32,20 @@ def _decoded(entry: Mapping[str, Any], number: int) -> torch.Tensor:
     table, scales = entry.get(f"qmap{number}"), entry.get(f"absmax{number}")
     if table is None or table.numel() != 256 or (scales is None and f"max{number}" not in entry):
         raise ValueError(f"bitsandbytes' state{number} has no qmap{number} and absmax{number}")
-    order = memory_order(stored)
-    codes = permuted(stored, order)
-    values = table.float().to(codes.device)[codes.reshape(-1).int()]
+    values = table.float().to(stored.device)[stored.int()]
     if scales is None:  # one scale for the whole tensor
-        values *= entry[f"max{number}"].float().to(codes.device)
-    else:
-        sizes = [size for size in _BLOCK_SIZES if -(-codes.numel() // size) == scales.numel()]
-        if not sizes:
-            raise ValueError(f"bitsandbytes' absmax{number} does not fit its state{number}")
-        values *= scales.float().to(codes.device).repeat_interleave(sizes[0])[: codes.numel()]
-    return unpermuted(values.view(codes.shape), order)
+        scaled: torch.Tensor = values * entry[f"max{number}"].float().to(stored.device)
+        return scaled
+    count = stored.numel()
+    sizes = [size for size in _BLOCK_SIZES if -(-count // size) == scales.numel()]
+    if not sizes:
+        raise ValueError(f"bitsandbytes' absmax{number} does not fit its state{number}")
+    # Its CUDA kernels cut blocks in the memory's order, and its others in that of the axes.
+    orders = dict.fromkeys([memory_order(stored), None])
+    order = max(orders, key=lambda order: _peaks(permuted(values, order), sizes[0]))
+    values = permuted(values, order)
+    scales = scales.float().to(stored.device).repeat_interleave(sizes[0])[:count]
+    return unpermuted(values * scales.view(values.shape), order)
 
 
 def translated(

@@ -98,6 +98,7 @@ class Link:
                 spread = spread.redistribute(box.mesh, box.placements)
             local: Any = local_of(spread)
             gradient = local.wait() if hasattr(local, "wait") else local
+        gradient = gradient.clone() if gradient._is_zerotensor() else gradient  # it has no memory
         check_supported(gradient, "a gradient")
         found = gradient.dtype, gradient.shape, gradient.device
         if found != (wanted := (self.gradient_dtype, self.shape, self.place)):

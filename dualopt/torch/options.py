@@ -1,6 +1,9 @@
 """A torch group's options: reading whatever torch accepts, and saving them as plain values."""
 
+import io
 import operator
+import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -79,6 +82,20 @@ def plain(value: Any) -> Any:
     return float(value) if hasattr(value, "__float__") else value
 
 
+def is_loadable(value: Any) -> bool:
+    """Return whether `torch.load(weights_only=True)` takes what `plain` returned."""
+    if isinstance(value, torch.Tensor | int | float | str | None):
+        return True
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_loadable, value.items() if isinstance(value, dict) else value))
+    try:
+        torch.save(value, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True
+
+
 def saved_group(group: Mapping[str, Any], derived: Sequence[str]) -> dict[str, Any]:
     """Return a group for a state dict, with `{}` for what a load never reads.
 
@@ -91,4 +108,11 @@ def saved_group(group: Mapping[str, Any], derived: Sequence[str]) -> dict[str, A
         at_default = name in OURS and type(value) is type(OURS[name]) and value == OURS[name]
         if at_default or name in derived or isinstance(value, Regularizer):
             saved[name] = {}
+        elif not is_loadable(value):
+            saved[name] = {}
+            warnings.warn(
+                f"a group's {name!r} is not saved, as weights_only=True could not load {value!r}. "
+                "A load leaves it as it is. To save it, use torch.serialization.add_safe_globals.",
+                stacklevel=2,
+            )
     return saved

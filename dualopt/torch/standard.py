@@ -144,6 +144,15 @@ class Adagrad(Optimizer):
     ) -> None:
         super().__init__(params, _arguments(locals()), options)
 
+    def share_memory(self) -> None:
+        """Make all state and move it to shared memory, for processes that train together."""
+        self._new_bridge(self.param_groups).make_state(self.state)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                for key, value in self.state[parameter].items():
+                    if key != "step" and self._dialect.owns(key, value):  # each counts its own
+                        value.share_memory_()
+
 
 class RMSprop(Optimizer):
     """`torch.optim.RMSprop`, fused."""

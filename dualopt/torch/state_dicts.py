@@ -1,5 +1,6 @@
 """A torch optimizer's state dict: what is saved in the place of live state, and reading it back."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.state.layout import STEP
 from dualopt.torch import from_bitsandbytes, low_bit
 from dualopt.torch.bridge import Bridge
-from dualopt.torch.options import is_blank, plain
+from dualopt.torch.options import is_blank, is_loadable, plain
 from dualopt.torch.shards import is_distributed
 from dualopt.torch.translation import Dialect
 
@@ -32,7 +33,14 @@ def pack_state(
     """Replace the live entries in what torch has packed with saved ones."""
     state = packed["state"]
     for index, entry in state.items():
-        state[index] = plain(entry)
+        saved = state[index] = plain(entry)
+        for key, value in saved.items() if isinstance(saved, dict) else [(index, saved)]:
+            if not is_loadable(value):  # a run could not go on without it, so it stays
+                warnings.warn(
+                    f"the state's {key!r} has the type {type(value).__name__}, which loads with "
+                    "weights_only=True only after torch.serialization.add_safe_globals",
+                    stacklevel=2,
+                )
     for group, parameter, index in _parameters(live, packed["param_groups"]):
         if not isinstance(entry := state.get(index), dict):
             continue

@@ -136,8 +136,9 @@ def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quan
         return {name: permuted(_own_part(link, main, pages), link.order)}
     if main.dtype != torch.uint8 or name + RANGE not in given:
         raise ValueError(
-            f"{name} is {main.dtype}, but must hold floats, or uint8 codes beside {name}{RANGE}. "
-            "A loader that took codes for moments may have cast it: load it with load_state_dict."
+            f"{name} is {main.dtype}, but must hold floats alone, or uint8 codes beside "
+            f"{name}{RANGE}. To set its values, delete that key. If a loader took codes for "
+            "moments and cast them, load with load_state_dict."
         )
     ranges = _tensor(name + RANGE, given[name + RANGE])
     left_over = name in given and name + CODES in given  # then the order is the other codes'
@@ -239,8 +240,8 @@ def publish(link: Link, entry: dict[Any, Any], tensors: Tensors, layout: Layout)
                 )
             old = entry.get(name + end)
             new[name + end] = old if old is not None and _is_same_memory(old, tensor) else tensor
-        if name + RANGE in new and link.order is not None:
-            new[name + ORDER] = low_bit.order_tensor(link.order, new[name], len(link.order))
+        if name + RANGE in new and link.box is None and len(link.shape) > 1:  # strides may change
+            new[name + ORDER] = low_bit.order_tensor(link.order, new[name], len(link.shape))
     if NOISE in new and _is_others_noise(NOISE, entry.get(NOISE)):
         raise ValueError(
             f"a parameter's state has a key {NOISE!r}, which rounding needs: rename it"

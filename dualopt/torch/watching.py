@@ -13,7 +13,8 @@ address_of = torch.Tensor.data_ptr
 def _form(tensor: Any) -> tuple[Any, ...]:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         return ()
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), is_lazy
 
 
 def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

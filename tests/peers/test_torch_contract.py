@@ -147,6 +147,20 @@ def test_other_peoples_keys_come_back_from_a_file():
     assert (resumed.param_groups[0]["ratio"], resumed.param_groups[0]["log"]) == (0.5, {})
 
 
+def test_an_object_that_could_not_be_loaded_safely_is_named_and_left_out_of_a_group():
+    opt = ours.AdamW([{"params": [ones()], "schedule": (schedule := lambda step: step)}])
+    with pytest.warns(UserWarning, match="'schedule' is not saved"):
+        opt.load_state_dict(through_a_file(opt.state_dict()))
+    assert opt.param_groups[0]["schedule"] is schedule
+
+
+def test_an_object_in_the_state_is_named_and_kept():
+    opt = ours.AdamW([p := ones()])
+    opt.state[p]["projector"] = projector = nn.Identity()
+    with pytest.warns(UserWarning, match="'projector' has the type Identity"):
+        assert opt.state_dict()["state"][0]["projector"] is projector
+
+
 def test_a_wrappers_noise_is_kept_or_else_refused_by_name():
     opt = ours.AdamW([p := ones(64, 128)])
     opt.state[p]["noise"] = noise = torch.rand(64, 128)
@@ -253,6 +267,50 @@ def test_state_that_shares_memory_is_refused(shared):
     with pytest.raises(ValueError, match="shares its memory"):
         opt.step()
     assert opt.state[p]["step"] == 1
+
+
+def test_state_of_a_parameter_without_a_gradient_may_be_offloaded():
+    (opt := ours.SGD([idle := ones(), p := ones()], 0.25, momentum=0.5)).step()
+    idle.grad = None
+    opt.state[idle]["momentum_buffer"].untyped_storage().resize_(0)
+    opt.step()
+    assert (idle.tolist(), p.tolist()) == ([0.75] * 4, [0.375] * 4)
+
+
+FORMATS = [torch.contiguous_format, torch.channels_last]
+
+
+@pytest.mark.parametrize(("old", "new"), [FORMATS, FORMATS[::-1]], ids=str)
+def test_live_8_bit_state_means_the_same_after_a_change_of_memory_format(old, new):
+    def decoded():
+        (wide := ours.Adam(params)).load_state_dict(opt.state_dict())
+        return wide.state_dict()["state"]
+
+    params = train(opt := ours.Adam8bit(weights(memory_format=old)), range(3))
+    before = decoded()
+    for tensor in (params[0], *opt.state[params[0]].values()):
+        if tensor.dim() == 4:
+            tensor.data = tensor.data.contiguous(memory_format=new)
+    assert_same_bits(decoded(), before)
+
+
+def test_adagrad_shares_its_sums_before_the_first_step():
+    def run(library):
+        opt = library.Adagrad([p := ones()], initial_accumulator_value=0.5)
+        opt.share_memory()
+        opt.step()
+        assert opt.state[p]["sum"].is_shared()
+        return p, opt.state[p]["sum"]
+
+    assert_as_in_torch(run)
+
+
+def test_a_gradient_of_zeros_without_memory_counts_as_zeros():
+    (opt := ours.SGD([p := ones()], 0.25, momentum=0.5)).step()
+    (p.grad,) = torch.autograd.grad(p.sgn().sum(), p)
+    assert p.grad._is_zerotensor()
+    opt.step()
+    assert p.tolist() == [0.625] * 4
 
 
 def test_a_lazily_negated_gradient_counts_with_its_sign():

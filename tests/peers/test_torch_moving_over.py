@@ -7,6 +7,7 @@ import bitsandbytes
 import pytest
 import torch
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.utils._pytree import tree_map_only
 
 import dualopt.torch as ours
 from dualopt import optimizer
@@ -49,6 +50,26 @@ def test_the_step_after_a_checkpoint_of_bitsandbytes_is_its_own_next_step(theirs
     for p, twin, start in zip(params, twins, starts, strict=True):
         assert (twin - p).norm() < tolerance * (p - start).norm()
     assert opt.state[twins[0]]["step"] == 11
+
+
+@pytest.mark.parametrize("cut", ["by axes", "by memory"])
+def test_bitsandbytes_blocks_of_channels_last_weights_are_read_in_the_order_they_were_cut(cut):
+    """Its kernels for the CPU cut by axes. Those for CUDA walk the memory, as for a flat tensor."""
+    peer, (p, bias) = trained_by_bitsandbytes("AdamW8bit")
+    saved = through_a_file(peer.state_dict())
+    (wanted := ours.AdamW([p, bias])).load_state_dict(saved)
+
+    def relaid(tensor):
+        if cut == "by axes":
+            return tensor.contiguous(memory_format=torch.channels_last)
+        return tensor.view(16, 3, 3, 32).permute(0, 3, 1, 2)
+
+    saved["state"][0] = tree_map_only(
+        lambda t: torch.is_tensor(t) and t.dim() == 4, relaid, saved["state"][0]
+    )
+    (opt := ours.AdamW([q := relaid(p.detach()), bias])).load_state_dict(saved)
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert_same_bits(opt.state[q][name], relaid(wanted.state[p][name]))
 
 
 def test_a_checkpoint_of_another_of_bitsandbytes_rules_is_refused():
