@@ -86,7 +86,7 @@ class Blocks(NamedTuple):
 
 def order_of(name: str, codes: torch.Tensor, given: Any, axes: int) -> Order:
     """Return the order of the axes in some codes' blocks. Without `given`, strides tell."""
-    if given is None:
+    if given is None or not torch.as_tensor(given).any():  # a reset zeroes all of an entry
         is_whole = codes.numel() and not is_distributed(codes) and codes.dim() >= axes
         return memory_order(codes[(0,) * (codes.dim() - axes)]) if is_whole else None
     order = tuple(torch.as_tensor(given).long().reshape(-1).tolist())

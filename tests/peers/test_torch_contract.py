@@ -294,6 +294,15 @@ def test_live_8_bit_state_means_the_same_after_a_change_of_memory_format(old, ne
     assert_same_bits(decoded(), before)
 
 
+def test_8_bit_state_may_be_reset_by_zeroing_every_tensor():
+    (opt := ours.Adam8bit([p := ones(64, 128)])).step()
+    for tensor in opt.state[p].values():
+        tensor.zero_()
+    opt.step()
+    (wide := ours.Adam([p])).load_state_dict(opt.state_dict())
+    torch.testing.assert_close(wide.state[p]["exp_avg"], torch.full_like(p, 0.1), rtol=0.01, atol=0)
+
+
 def test_adagrad_shares_its_sums_before_the_first_step():
     def run(library):
         opt = library.Adagrad([p := ones()], initial_accumulator_value=0.5)
