@@ -1,5 +1,7 @@
 """DDP and ZeRO, under which each rank has whole parameters."""
 
+import copy
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -87,3 +89,12 @@ def sharded_over_may_name_a_group(path):
         parameter.grad = torch.tensor([3.0 + dist.get_rank()])
         dualopt.torch.SGD([parameter], lr=1, max_grad_norm=1, sharded_over=pair.group_name).step()
         torch.testing.assert_close(parameter.detach(), -parameter.grad / 5)
+
+
+def zero_takes_over_from_one_process(path):
+    alone, zero = Run.of("zero", "8bit", max_grad_norm=1.0).train(range(3)), _zero("8bit", 1)
+    zero.model.load_state_dict(alone.model.state_dict())
+    zero.opt.load_state_dict(copy.deepcopy(alone.opt.state_dict()))
+    start = zero.weights()
+    zero.train(range(3, 6)).opt.consolidate_state_dict()
+    assert_moved_alike(start, zero.weights(), alone.train(range(3, 6)).weights(), 1e-3)

@@ -6,17 +6,19 @@ from itertools import product
 from tests.peers.torch_ranks import checkpoints, replicas, shards
 from tests.peers.torch_ranks.runs import FORMATS, SHARDED
 
-
 _RESHARDED = ["fsdp", "columns-aligned", "fsdp+columns"]
 
 _SCENARIOS = [
     (replicas.ddp_has_the_bits_of_one_process_whatever_the_seeds, FORMATS),
     (replicas.zero_resumes_to_the_bit, FORMATS),
+    (replicas.zero_takes_over_from_one_process,),
     (replicas.a_clip_under_zero_is_global, replicas.ZERO_CASES),
     (replicas.sharded_over_may_name_a_group,),
     (shards.shards_have_the_bits_of_one_process, SHARDED, FORMATS),
     (shards.norms_are_of_whole_tensors, ["fsdp", "hsdp", "columns"], shards.WITH_NORMS),
     (shards.any_box_is_stepped_and_reloaded, ["float32", "8bit", "stochastic"]),
+    (shards.every_rule_steps_and_reloads_shards, shards.KINDS),
+    (shards.an_overflow_in_one_shard_skips_the_step_on_all_ranks,),
     (shards.one_rank_may_move_its_state,),
     (shards.partial_gradients_are_summed,),
     (shards.sharded_over_the_mesh_itself_is_refused,),

@@ -13,6 +13,7 @@ from tests.peers.torch_ranks.runs import (
     assert_moved_alike,
     assert_same_bits,
     assert_same_on_all_ranks,
+    like,
     mesh_of,
     stays_wide,
     whole,
@@ -106,3 +107,28 @@ def sharded_over_the_mesh_itself_is_refused(path):
     run = Run.on_all_ranks("fsdp", "float32", max_grad_norm=1.0, sharded_over=True)
     with pytest.raises(ValueError, match="sharded_over"):
         run.train([0])
+
+
+KINDS = ["Adadelta", "Adagrad", "Adamax", "ASGD", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop"]
+
+
+def every_rule_steps_and_reloads_shards(name, path):
+    cases, options = (
+        [((5, 70), Shard(0)), ((1, 70), Shard(0)), ((70,), Shard(0))],
+        FORMATS["8bit"][1],
+    )
+    run = _by_hand(cases, kind=getattr(dualopt.torch, name), **options)
+    twin = run.twin(**options).train(range(4))
+    run.opt.load_state_dict(run.train(range(2)).opt.state_dict())
+    assert_same_bits(run.train(range(2, 4)).weights(), twin.weights())
+
+
+def an_overflow_in_one_shard_skips_the_step_on_all_ranks(path):
+    run, scaler = _by_hand([((6,), Shard(0))], max_grad_norm=1.0), torch.amp.GradScaler("cpu")
+    (parameter,), start = run.parameters, run.weights()
+    scaler.scale(torch.ones(()))
+    for last, moved in ((torch.inf, False), (1.0, True)):
+        parameter.grad = like(parameter, torch.tensor([1, 1, 1, 1, 1, last]))
+        scaler.step(run.opt)
+        scaler.update()
+        assert ((run.weights() != start) == moved).all()
