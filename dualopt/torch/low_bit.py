@@ -172,7 +172,13 @@ def check_not_codes(name: str, values: torch.Tensor) -> None:
         )
 
 
-def check_not_blank(name: str, codes: torch.Tensor, ranges: torch.Tensor, pages: int) -> None:
-    """Raise if a loader has filled in the ranges but not the codes. A block's top has a code."""
-    if ranges.dim() > pages and ranges.narrow(pages, 0, 1).any() and not codes.any():
-        raise ValueError(f"{name}{CODES} is all zeros, but {name}{RANGE} is not. {MIXED}")
+def check_blocks(name: str, codes: torch.Tensor, ranges: torch.Tensor) -> None:
+    """Raise unless each flat block that is not all zeros has the code of its largest magnitude."""
+    if ranges.shape != (2, count_blocks(codes.numel())):
+        return
+    is_top = torch.nn.functional.pad(codes.flatten() & 127 == 127, (0, -codes.numel() % BLOCK))
+    if (ranges[0].bool() & ~is_top.view(-1, BLOCK).any(1)).any():
+        raise ValueError(
+            f"the blocks of {name} do not match {name}{RANGE}. Codes that were saved without "
+            f"{name}{ORDER} need the memory format that they had, such as channels_last. {MIXED}"
+        )

@@ -93,9 +93,6 @@ class Part:
         for name, quantity in layout.quantities.items():
             if quantity.others and torch.is_tensor(values := given.get(name)):
                 low_bit.check_not_codes(name, local_of(values))
-            elif name + RANGE in idle:
-                codes, own = (local_of(idle[name + end]) for end in ("", RANGE))
-                low_bit.check_not_blank(name, codes, own, len(quantity.pages))
         return idle
 
     def codes_beside(self, link: Link, entry: Entry) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def pack_state(
             if name + RANGE in entry and name in entry and name + low_bit.CODES not in entry:
                 entry |= low_bit.saved(entry, name, parameter.dim())
                 del entry[name]
-        large = parameter.numel() >= group.get("min_8bit_size", 0)
+        large = parameter.numel() >= (group.get("min_8bit_size") or 0)
         if is_distributed(parameter) and group.get("optim_bits") == 8 and large:
             part, link = bridge().part_for(parameter)
             entry |= part.codes_beside(link, entry) if link.shard.exact else {}

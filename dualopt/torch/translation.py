@@ -126,7 +126,9 @@ def _check_agreement(link: Link, given: Mapping[str, Any], name: str, quantity: 
         raise ValueError(f"{name} and {name}{CODES} hold different values. {low_bit.MIXED}")
 
 
-def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> Tensors:
+def _accumulator(
+    link: Link, given: Mapping[str, Any], name: str, quantity: Quantity, *, loading: bool
+) -> Tensors:
     """Return an accumulator's arrays. Codes stay codes only if their blocks are the engine's."""
     pages, axes = len(quantity.pages), link.theirs.dim()
     main = _tensor(name, given[name] if name in given else given[name + CODES])
@@ -145,6 +147,8 @@ def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quan
     order = low_bit.order_of(name, main, None if left_over else given.get(name + ORDER), axes)
     codes, ranges, is_own = _own_blocks(link, Blocks(main, ranges, order), pages)
     codes, ranges = codes.to(link.place), ranges.to(link.place)
+    if loading and not pages:
+        low_bit.check_blocks(name, permuted(codes, order), ranges)
     by_rows = ranges.dim() == pages + 3
     if (
         by_rows
@@ -162,7 +166,7 @@ def _accumulator(link: Link, given: Mapping[str, Any], name: str, quantity: Quan
     return {name: permuted(values if is_own else _own_part(link, values, pages), link.order)}
 
 
-def _read(link: Link, given: Mapping[str, Any], layout: Layout) -> Tensors:
+def _read(link: Link, given: Mapping[str, Any], layout: Layout, *, loading: bool) -> Tensors:
     found: Tensors = {}
     for name, quantity in layout.quantities.items():
         if quantity.arrays[""].per == "tensor" and name in given:
@@ -171,7 +175,7 @@ def _read(link: Link, given: Mapping[str, Any], layout: Layout) -> Tensors:
             if not quantity.arrays[""].leading and value.numel() == 1:
                 found[name] = found[name].reshape(()) if value.dim() else found[name]
         elif name in given or name + CODES in given:
-            found |= _accumulator(link, given, name, quantity)
+            found |= _accumulator(link, given, name, quantity, loading=loading)
     return found
 
 
@@ -190,7 +194,7 @@ def fitted(link: Link, given: Mapping[str, Any], layout: Layout, *, copy: bool) 
 
     Without `copy`, each tensor that the kernels can use where it lies is returned itself.
     """
-    found = _read(link, given, layout)
+    found = _read(link, given, layout, loading=copy)
     check_saved(link.key, {k: from_torch(t) for k, t in found.items()}, link.ours, layout)
     unfit = {
         name: quantity

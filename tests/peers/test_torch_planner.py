@@ -86,3 +86,12 @@ def test_a_folder_of_torchs_class_needs_no_planner(flat, tmp_path):
 def test_importing_the_optimizers_does_not_import_torchs_checkpoints():
     script = "import sys, dualopt.torch; sys.exit('torch.distributed.checkpoint' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_codes_that_lost_their_order_are_refused():
+    model = torch.nn.Conv2d(256, 4, 3).to(memory_format=torch.channels_last)
+    run = Run(model, EIGHT_BIT(model.parameters())).train(range(2))
+    saved, live = run.opt.state_dict(), run.opt.state[model.weight]
+    saved["state"][0] = {k: v.contiguous() for k, v in live.items() if not k.endswith(".order")}
+    with pytest.raises(ValueError, match="do not match.*channels_last"):
+        run.opt.load_state_dict(saved)

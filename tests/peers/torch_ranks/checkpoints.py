@@ -144,5 +144,5 @@ def the_releases_codes_are_not_lost_in_a_broadcast(path):
     names, opt = list(saved["model"]), saved["opt"]
     opt["state"] = {names[at]: entry for at, entry in opt["state"].items()}
     opt["param_groups"][0]["params"] = names
-    with nullcontext() if first else pytest.raises(ValueError, match="is all zeros"):
+    with nullcontext() if first else pytest.raises(ValueError, match="do not match"):
         _set(run, "broadcast", saved if first else {"model": {}, "opt": {}})

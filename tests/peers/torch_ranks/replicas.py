@@ -91,8 +91,8 @@ def sharded_over_may_name_a_group(path):
         torch.testing.assert_close(parameter.detach(), -parameter.grad / 5)
 
 
-def zero_takes_over_from_one_process(path):
-    alone, zero = Run.of("zero", "8bit", max_grad_norm=1.0).train(range(3)), _zero("8bit", 1)
+def zero_takes_over_from_one_process(storage, path):
+    alone, zero = Run.of("zero", storage, max_grad_norm=1.0).train(range(3)), _zero(storage, 1)
     zero.model.load_state_dict(alone.model.state_dict())
     zero.opt.load_state_dict(copy.deepcopy(alone.opt.state_dict()))
     start = zero.weights()

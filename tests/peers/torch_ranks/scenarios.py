@@ -11,7 +11,7 @@ _RESHARDED = ["fsdp", "columns-aligned", "fsdp+columns"]
 _SCENARIOS = [
     (replicas.ddp_has_the_bits_of_one_process_whatever_the_seeds, FORMATS),
     (replicas.zero_resumes_to_the_bit, FORMATS),
-    (replicas.zero_takes_over_from_one_process,),
+    (replicas.zero_takes_over_from_one_process, ["float32", "8bit"]),
     (replicas.a_clip_under_zero_is_global, replicas.ZERO_CASES),
     (replicas.sharded_over_may_name_a_group,),
     (shards.shards_have_the_bits_of_one_process, SHARDED, FORMATS),
