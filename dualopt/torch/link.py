@@ -83,7 +83,7 @@ class Link:
         wanted: Any = getattr(parameter, "grad_dtype", parameter.dtype)
         if wanted is None or self.box is not None:  # any is allowed, or FSDP's policy decides
             wanted = parameter.dtype if parameter.grad is None else parameter.grad.dtype
-        return wanted if wanted in FLOATS else parameter.dtype  # type: ignore[no-any-return]
+        return wanted if wanted in FLOATS else parameter.dtype
 
     @property
     def is_sharded(self) -> bool:

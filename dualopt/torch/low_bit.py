@@ -148,7 +148,7 @@ def ranges_of_shard(link: Link, ranges: torch.Tensor, pages: int) -> torch.Tenso
         return None
     rows, size = box.whole[0], math.prod(box.whole[1:])
     if size % BLOCK == 0 and ranges.shape[pages + 1 :] == (rows * size // BLOCK,):
-        ranges = ranges.unflatten(-1, (rows, size // BLOCK))
+        ranges = torch.unflatten(ranges, -1, (rows, size // BLOCK))
     if ranges.shape[pages + 1 :] != (rows, count_blocks(size)):
         return None
     first = box.offsets[1] * math.prod(box.whole[2:]) // BLOCK
@@ -163,7 +163,7 @@ def check_not_codes(name: str, values: torch.Tensor) -> None:
     """
     if not values.is_floating_point() or values.numel() < _MANY or not 127 <= values.max() <= 255:
         return
-    found = values.unique()
+    found = torch.unique(values)
     are_bytes = bool((found == found.round().clamp(min=0)).all())
     if are_bytes and len(found) >= _MANY and not {127, 255}.isdisjoint(found.tolist()):
         raise ValueError(

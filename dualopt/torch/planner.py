@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.state.layout import MASTER, NOISE, STEP

@@ -119,4 +119,6 @@ class Box(NamedTuple):
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """Return this rank's part of a tensor whose last axes have the parameter's whole shape."""
         spans = zip(self.offsets, self.sizes, strict=True)
-        return whole[(..., *(slice(first, first + size) for first, size in spans))]
+        for axis, (first, size) in enumerate(spans, -len(self.whole)):
+            whole = whole.narrow(axis, first, size)
+        return whole

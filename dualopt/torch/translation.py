@@ -59,7 +59,7 @@ def given_in(entry: Any, dialect: Dialect) -> dict[str, Any]:
     """Return our keys of an entry. A flattened state dict comes back with dotted keys nested."""
     if not isinstance(entry, Mapping):
         raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
-    given = {}
+    given: dict[str, Any] = {}
     for key, value in entry.items():
         if dialect.owns(key) and isinstance(value, Mapping):
             given |= {f"{key}.{end}": item for end, item in value.items()}
