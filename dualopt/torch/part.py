@@ -47,13 +47,14 @@ class Part:
         return Layout({k: q for k, q in layout.quantities.items() if k in present or k in always})
 
     def _fitted(self, link: Link, entry: Any, layout: Layout, *, copy: bool) -> Tensors:
-        given = given_in(entry, self._dialect)
+        if not (given := given_in(entry, self._dialect)):
+            return {}
         needed = self._without_late(link, layout, given)
-        if not self._dialect.counts and given:
+        if not self._dialect.counts:
             if len(needed.quantities) < len(layout.quantities):
                 return {}  # as in torch, the first step with a momentum is not dampened
             given.setdefault(STEP, 1)
-        return fitted(link, given, needed, copy=copy) if given else {}
+        return fitted(link, given, needed, copy=copy)
 
     def admit(self, link: Link, entry: Entry) -> list[str]:
         """Give the engine a parameter's state, fitted or made in `entry`, and return its keys."""
