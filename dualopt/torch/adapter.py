@@ -1,5 +1,6 @@
 """The base of our `torch.optim.Optimizer` subclasses."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
@@ -43,7 +44,7 @@ class Optimizer(torch.optim.Optimizer):
     `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a fused clip by the global norm that
     leaves `p.grad` as it was. `foreach` and `fused` choose among torch's implementations; whatever
     their values, the step here is fused. With `fused=False`, `GradScaler` unscales the gradients
-    itself, as Lightning's clip demands.
+    itself.
 
     Two options hold for all groups. `rounding_seed` keys the noise of stochastic rounding and of
     8-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
@@ -141,7 +142,8 @@ class Optimizer(torch.optim.Optimizer):
     def _new_bridge(self, groups: Sequence[Mapping[str, Any]]) -> Bridge:
         clips = any(self._value(group, "max_grad_norm") is not None for group in groups)
         sharded_over, scaled = self._default("sharded_over"), "found_inf" in vars(self)
-        setup = Setup(self._new_engine, self._dialect, clips, sharded_over, scaled)
+        may_wait = not (sharded_over or any(group.get("capturable") for group in groups))
+        setup = Setup(self._new_engine, self._dialect, clips, sharded_over, scaled, may_wait)
         return Bridge(setup, [(group["params"], self._options(group)) for group in groups])
 
     def _watched(self, group: Mapping[str, Any]) -> GroupValues:
@@ -218,10 +220,22 @@ class Optimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Tells `GradScaler` to set `grad_scale` and `found_inf`, and neither unscale nor wait.
 
-        Code that runs inside the step may read gradients, and so gets them unscaled.
+        That is right only if nothing stands between the scaler and the kernel. A wrapper that
+        passed the question on would be given the scale in our place, so only the scaler itself is
+        told yes. Hooks and replaced steps may read gradients, and expect no call on an overflow.
         """
-        hooks = self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
-        return not (hooks or self._is_overridden() or self.defaults.get("fused") is False)
+        asker = sys._getframe(1).f_code
+        if asker is not torch.amp.GradScaler.step.__code__ or not self._is_step_plain():
+            return False
+        hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
+        hooked = any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+        return not hooked and self.defaults.get("fused") is not False
+
+    def _is_step_plain(self) -> bool:
+        """Return whether `step` is ours, or ours inside a scheduler's counter of calls."""
+        own: Any = vars(self).get("step")
+        counts = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is Optimizer.step
+        return type(self).step is Optimizer.step and (own is None or counts)
 
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""

@@ -51,6 +51,8 @@ class Setup(NamedTuple):
     clips: bool
     sharded_over: bool | str
     scaled: bool
+    may_wait: bool
+    """Whether a step that would make state may first read the overflow flag, and do nothing."""
 
 
 class _Selection(NamedTuple):
@@ -71,7 +73,7 @@ class Bridge:
     def __init__(
         self, setup: Setup, groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]]
     ) -> None:
-        self.scaled = setup.scaled
+        self.scaled, self._may_wait = setup.scaled, setup.may_wait
         self._listed = [p for parameters, _ in groups for p in parameters]
         self._sizes = [len(parameters) for parameters, _ in groups]
         self._options = [options for _, options in groups]
@@ -256,14 +258,24 @@ class Bridge:
         self._gradient_forms = Forms(own) if all(map(is_, walkable, own)) else None
         return walkable
 
+    def _is_overflowed_first(
+        self, present: list[bool], state: TorchState, scaling: Scaling | None
+    ) -> bool:
+        """Return whether a skipped step would make state, whose first values may hold its rate."""
+        if scaling is None or not self._may_wait:
+            return False
+        is_first = any(STEP not in state.get(p, ()) for p in compress(self._parameters, present))
+        return is_first and bool(scaling[1])
+
     def step(self, state: TorchState, scaling: Scaling | None) -> bool:
         """Update each parameter that has a gradient. Return False if that needs a new bridge."""
         found = list(map(_gradient_of, self._parameters))
         present, selection = list(map(is_not, found, repeat(None))), self._selection
-        if (selection is None or present != selection.present) and (
-            selection := self._select(present, state)
-        ) is None:
-            return False
+        if selection is None or present != selection.present:
+            if self._is_overflowed_first(present, state, scaling):
+                return True
+            if (selection := self._select(present, state)) is None:
+                return False
         if len(selection.links) < len(found):
             found = list(compress(found, present))
         if selection.order is not None:

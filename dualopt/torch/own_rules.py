@@ -7,6 +7,7 @@ from typing import Any
 
 from dualopt import optimizer
 from dualopt.optimizer.base import custody_of
+from dualopt.optimizer.declarations import SHARED_OPTIONS
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.options import refuse
@@ -79,6 +80,7 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             self._make_methods({})
             found = custody_of(self._methods).engine.groups.defaults
             defaults = {name: found[name] for name in names}
+            ours = {k: found[k] for k in SHARED_OPTIONS if k not in rule.hyperparameters} | ours
             defaults |= {"lr": lr, "maximize": ours.pop("maximize", False)}
             if "weight_decay" not in rule.hyperparameters:  # a number keeps state dicts plain
                 defaults["weight_decay"] = options.get(
@@ -127,9 +129,8 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             self._match_betas()
             return super().state_dict()
 
-        @property
-        def _step_supports_amp_scaling(self) -> bool:
-            return beneath.step is _UnderTorch.step and super()._step_supports_amp_scaling
+        def _is_step_plain(self) -> bool:
+            return beneath.step is _UnderTorch.step and super()._is_step_plain()
 
         def _is_the_rules(self, name: str) -> bool:
             is_the_bases = hasattr(_UnderTorch, name) or name in _BASES_OWN

@@ -437,19 +437,66 @@ class Overriding(ours.SGD):
         return super().step(closure)
 
 
-@pytest.mark.parametrize("reader", [None, "hook", "subclass", "fused=False"])
-def test_a_grad_scaler_leaves_unscaling_to_the_kernel_unless_gradients_may_be_read(reader):
+class Forwarding:
+    def __init__(self, opt):
+        self.opt = opt
+
+    def __getattr__(self, name):
+        return getattr(self.opt, name)
+
+
+def scaled_step(scaler, opt, p, gradient=1.0):
+    p.grad = None
+    scaler.scale(p.sum() * gradient).backward()
+    scaler.step(opt)
+    scaler.update()
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize(
+    "reader", [None, "pre-hook", "post-hook", "subclass", "patch", "wrapper", "fused=False"]
+)
+def test_a_grad_scaler_leaves_unscaling_to_the_kernel_unless_gradients_may_be_read(
+    reader, scheduled
+):
     kind = Overriding if reader == "subclass" else ours.SGD
     opt = kind([p := ones()], 0.25, fused=False if reader == "fused=False" else None)
-    if reader == "hook":
+    if scheduled:
+        lr_scheduler.StepLR(opt, 10)
+    if reader == "pre-hook":
         opt.register_step_pre_hook(lambda *_: None)
+    if reader == "post-hook":
+        opt.register_step_post_hook(lambda *_: None)
+    if reader == "patch":
+        opt.step = functools.wraps(step := opt.step)(lambda: step())
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
-    p.grad = None
-    scaler.scale(p.sum()).backward()
-    scaler.step(opt)
+    scaled_step(scaler, Forwarding(opt) if reader == "wrapper" else opt, p)
     assert (p.tolist(), p.grad.tolist()) == ([0.75] * 4, [1 if reader else 8] * 4)
     opt.step()  # without the scaler
     assert p.tolist() == [0.5 if reader else -1.25] * 4
+
+
+@pytest.mark.parametrize("name", ["Rprop", "ASGD"])
+def test_a_first_step_that_overflows_makes_no_state_from_its_rate(name):
+    def run(library):
+        opt, scaler = getattr(library, name)([p := ones()], 1e-5), torch.amp.GradScaler("cpu")
+        scaled_step(scaler, opt, p, float("inf"))
+        assert not opt.state
+        opt.param_groups[0]["lr"] = 0.1
+        scaled_step(scaler, opt, p)
+        return p
+
+    assert_as_in_torch(run)
+
+
+def test_a_rules_constructor_may_set_the_options_that_all_rules_share():
+    class Climbing(dualopt.optimizer.SGD):
+        def __init__(self, rate):
+            super().__init__(rate, maximize=True, multi_precision=True)
+
+    opt = ours.from_rule(Climbing)([p := ones(dtype=torch.bfloat16)], 2**-10)
+    opt.step()
+    assert opt.state[p]["master"].tolist() == [1 + 2**-10] * 4
 
 
 class Inheriting(Overriding):
