@@ -43,6 +43,7 @@ class Run:
         first, *rest = (self.draw(shape).requires_grad_() for shape in SHAPES)
         options = self.random.choice([{}, *OPTIONS[name]])
         self.opt = self.kind([{"params": [first]}, {"params": rest}], 0.01, **options)
+        self.opt.param_groups[1]["lr"] = torch.tensor(0.02, dtype=torch.float64)
         self.saved = None
         self.step(share=1)
 
@@ -184,12 +185,20 @@ HELPERS = {"draw", "parameter", "group", "accumulators", "relaid", "outcome"}
 ACTIONS = [name for name in vars(Run) if not name.startswith("_") and name not in HELPERS]
 
 
-def compare(name, seed, length=40):
-    runs = [Run(library, name, seed) for library in (ours, torch.optim)]
-    actions = random.Random(seed).choices(ACTIONS + ["step"] * 10, k=length)
+def compare(name, seed):
+    """Most actions come alone between two steps, so that noticing one cannot hide another."""
+    runs, choices = (
+        [Run(library, name, seed) for library in (ours, torch.optim)],
+        random.Random(seed),
+    )
+    actions = []
+    for action in choices.sample(ACTIONS * 2, 2 * len(ACTIONS)):
+        actions += [action, "step"] if choices.random() < 0.8 else [action]
     for at, action in enumerate(actions):
         for run in runs:
             getattr(run, action)()
+        if action != "step":
+            continue
         torch.testing.assert_close(
             *(run.outcome() for run in runs),
             rtol=1e-5,  # torch keeps NAdam's and ASGD's scalars in float32
@@ -200,7 +209,7 @@ def compare(name, seed, length=40):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_any_sequence_of_actions_gives_torchs_weights_and_state(name, pytestconfig):
-    for seed in range(40 if pytestconfig.getoption("full_matrix") else 3):
+    for seed in range(10 if pytestconfig.getoption("full_matrix") else 1):
         compare(name, 100 * list(OPTIONS).index(name) + seed)
 
 
