@@ -200,17 +200,16 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, after calling `closure` if there is one."""
         # Torch's wrapper costs more than a small step, so it runs only where something looks on.
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch._C._autograd._profiler_enabled()
-        ) and not self._is_overridden():
+        is_observed = self._has_hooks() or torch._C._autograd._profiler_enabled()
+        if is_observed and not self._is_overridden():
             return self._observed_step() if closure is None else self._observed_step(closure)
         return self._update() if closure is None else self._step(closure)
 
     step.hooked = "on demand"  # torch leaves a step with this mark alone, and marks others True
+
+    def _has_hooks(self) -> bool:
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
     def _is_overridden(self) -> bool:
         """Return whether torch has wrapped a subclass's `step`, and so runs the hooks itself."""
@@ -227,9 +226,7 @@ class Optimizer(torch.optim.Optimizer):
         asker = sys._getframe(1).f_code
         if asker is not torch.amp.GradScaler.step.__code__ or not self._is_step_plain():
             return False
-        hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
-        hooked = any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
-        return not hooked and self.defaults.get("fused") is not False
+        return not self._has_hooks() and self.defaults.get("fused") is not False
 
     def _is_step_plain(self) -> bool:
         """Return whether `step` is ours, or ours inside a scheduler's counter of calls."""
