@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytorch_optimizer
 import torch
 from numpy.typing import NDArray
 
@@ -52,6 +53,9 @@ CASES = {
     "ASGD": Case({"batch_num": 2}, OPS, partial(foreach_rules.AverageGradient, batch_num=2)),
     "Lamb": Case({"lamb_weight_decay": WEIGHT_DECAY}, OPS, partial(foreach_rules.Lamb, **_DECAY)),
     "Lion": Case(_DECAY, OPS, partial(foreach_rules.Lion, **_DECAY)),
+    "AdEMAMix": Case(
+        _DECAY, FOREACH, partial(pytorch_optimizer.AdEMAMix, weight_decouple=True, **_DECAY)
+    ),
 }
 
 

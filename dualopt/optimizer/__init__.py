@@ -5,6 +5,7 @@ from dualopt.optimizer.algorithms.adadelta import Adadelta
 from dualopt.optimizer.algorithms.adagrad import Adagrad
 from dualopt.optimizer.algorithms.adam import Adam, AdamW
 from dualopt.optimizer.algorithms.adamax import Adamax
+from dualopt.optimizer.algorithms.ademamix import AdEMAMix
 from dualopt.optimizer.algorithms.asgd import ASGD
 from dualopt.optimizer.algorithms.lamb import Lamb
 from dualopt.optimizer.algorithms.lion import Lion
@@ -22,6 +23,7 @@ __all__ = [
     "ASGD",
     "SGD",
     "Accumulator",
+    "AdEMAMix",
     "Adadelta",
     "Adagrad",
     "Adagrad8bit",

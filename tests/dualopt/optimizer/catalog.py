@@ -117,6 +117,15 @@ def lion(p, g, s, h, t, lr):
     return p - lr * (direction + h.weight_decay * p)
 
 
+def ademamix(p, g, s, h, t, lr):
+    r = min(1, t / h.beta3_warmup)
+    beta3 = np.exp(1 / ((1 - r) / np.log(h.beta1) + r / np.log(h.beta3)))
+    s["slow"] = beta3 * s["slow"] + (1 - beta3) * g
+    m, v = corrected_moments(g, s, h, t)
+    mix = m + min(1, t / h.alpha_warmup) * h.alpha * s["slow"]
+    return p * (1 - lr * h.weight_decay) - lr * mix / (np.sqrt(v) + h.epsilon)
+
+
 @dataclass(frozen=True)
 class Case:
     kind: type
@@ -152,6 +161,7 @@ class Case:
 
 ADAM = {"beta1": 0.875, "beta2": 0.96875, "epsilon": 2.0**-12}
 RMSPROP = {"rho": 0.875, "epsilon": 2.0**-12}
+SLOW = {"beta3": 1 - 2.0**-7, "alpha": 3.0, "alpha_warmup": 3, "beta3_warmup": 7}
 
 CASES = [
     Case(optimizer.SGD, sgd),
@@ -180,6 +190,7 @@ CASES = [
         "",
         False,
     ),
+    Case(optimizer.AdEMAMix, ademamix, ADAM | SLOW | {"weight_decay": 0.125}, "", False),
 ]
 
 ADAMW = next(case for case in CASES if case.kind is optimizer.AdamW)
