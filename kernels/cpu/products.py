@@ -111,7 +111,7 @@ def _form(target: Target, dtype: DType, *layouts: _Sizes) -> _Form | _Copy | Non
         rows, columns, library = m, n, (0, 0, 0, 0)
         strides = [*x.strides[-2:], *y.strides[-2:]]
     else:
-        (rows, columns), strides = tile_shape(count, m, k, n), []
+        (rows, columns), strides = tile_shape(m, k, n), []
         for operand, matrices in enumerate((x, y)):
             # For a product with a vector, OpenBLAS picks its routine by the leading dimension too.
             if (found := matrices.for_blas(itemsize, gaps=1 not in (m, n))) is None:

@@ -1,7 +1,7 @@
 """Cutting a batch of matrix products into tiles, and the function that walks them.
 
-Only the shapes decide the cut, and one thread computes a tile, so bits do not depend on how many
-threads there are.
+Only the sizes of one product decide the cut, and one thread computes a tile. So a matrix's bits
+depend neither on how many threads there are, nor on what it is stacked with.
 """
 
 from abc import ABC, abstractmethod
@@ -27,9 +27,9 @@ _LEAST_WORK = 1 << 20  # multiply-adds of a tile
 _MULTIPLE = 16
 
 
-def tile_shape(batch: int, m: int, k: int, n: int) -> tuple[int, int]:
+def tile_shape(m: int, k: int, n: int) -> tuple[int, int]:
     """Return the rows and columns of a tile: the longer side is halved for as long as that pays."""
-    sides, tiles = [m, n], batch
+    sides, tiles = [m, n], 1
     while sides[0] * sides[1] * k >= 2 * _LEAST_WORK:
         longer = int(sides[1] >= sides[0])
         if not any(tiles < wanted and sides[longer] >= 2 * side for wanted, side in _CUTS):

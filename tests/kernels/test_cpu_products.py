@@ -69,6 +69,15 @@ def test_a_product_is_right_whatever_the_threads_gaps_and_alignment(shapes, dtyp
     assert (abs(product(x, y, bias, gap=2) - exact - bias) <= error).all()
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(9, 30, 20), (131, 203, 131), (301, 77, 563)])
+def test_a_matrix_has_the_same_bits_alone_and_in_any_stack(m, k, n):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal(shape, "float32") for shape in [(17, m, k), (17, n, k)])
+    alone = product(x[0], y[0].T, None)
+    for count in (1, 2, 5, 17):
+        assert_same_bits(product(x[:count], y[:count].mT, None)[0], alone)
+
+
 def test_reversed_and_repeated_operands_are_packed_first():
     x = np.random.default_rng(0).normal(size=(90, 240))[::-1, ::2]
     y = np.broadcast_to(np.arange(70.0), (120, 70))
