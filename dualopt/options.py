@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any
@@ -73,24 +73,29 @@ class Choice:
     """A flag, a count or a word that is chosen when tracing: the rule gets its Python value.
 
     Args:
-        default: The value where none is given. Every value must have its type.
+        default: The value where none is given. Without `check`, every value must have its type.
         at_least, at_most: The range of a count.
+        check: For any other kind of value, such as a table. Given the name and a value, it raises,
+            or returns the value in a hashable form that it accepts too.
     """
 
-    default: bool | int | str
+    default: Any
     _: KW_ONLY
     at_least: int | None = None
     at_most: int | None = None
+    check: Callable[[str, Any], Hashable] | None = None
 
     def checked(self, name: str, value: Any) -> Any:
         """Return a value that the user gave, if it is valid."""
+        if self.check is not None:
+            return self.check(name, value)
         plain: Any = value.item() if isinstance(value, np.generic) else value
         if type(plain) is not type(self.default):
             error = ValueError if value is None else TypeError
             raise error(f"{name} must be of type {type(self.default).__name__}, got {value!r}")
-        if self.at_least is not None and int(plain) < self.at_least:
+        if self.at_least is not None and plain < self.at_least:
             raise ValueError(f"{name} must be at least {self.at_least}, got {value!r}")
-        if self.at_most is not None and int(plain) > self.at_most:
+        if self.at_most is not None and plain > self.at_most:
             raise ValueError(f"{name} must be at most {self.at_most}, got {value!r}")
         return plain
 
