@@ -159,7 +159,7 @@ class Groups:
         self.adopts = adopts
         self.declared = {**declared, **SHARED_OPTIONS}
         defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
-        defaults |= {name: kind.default for name, kind in self.declared.items()}  # type: ignore[misc]
+        defaults |= {name: kind.default for name, kind in self.declared.items()}
         if unknown := sorted(set(options) - set(defaults)):
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {sorted(defaults)}")
         self.defaults = {
