@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from dualopt import nn, optimizer, regularizer
+from dualopt import linalg, nn, optimizer, regularizer
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
@@ -88,7 +88,8 @@ from dualopt.eager.ops.reductions import (
     var,
 )
 from dualopt.eager.ops.slicing import concat, split, stack
-from dualopt.eager.ops.triangles import tril, triu
+from dualopt.eager.ops.sorting import argsort, sort
+from dualopt.eager.ops.triangles import diagonal, tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
@@ -144,6 +145,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "assign",
     "bernoulli",
     "bfloat16",
@@ -155,6 +157,7 @@ __all__ = [
     "concat",
     "cos",
     "create_parameter",
+    "diagonal",
     "disable_static",
     "distributed",
     "divide",
@@ -195,6 +198,7 @@ __all__ = [
     "kvstore",
     "less_equal",
     "less_than",
+    "linalg",
     "linspace",
     "load",
     "log",
@@ -243,6 +247,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "sort",
     "split",
     "sqrt",
     "square",

@@ -10,6 +10,7 @@ from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
 from dualopt.eager.ops.creation import cast, float_dtype
 from dualopt.eager.ops.ranges import check_number
+from dualopt.eager.ops.sorting import ARGSORT
 from dualopt.eager.shapes import Shape, as_int, as_shape, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
@@ -158,13 +159,6 @@ def randint(
     if not (limits.min <= low < high <= limits.max + 1 and high - low <= 2**52):
         raise ValueError(f"[{low}, {high}) must hold 1 to 2**52 values that fit {chosen.name}")
     return apply(RANDINT, shape=as_shape(shape), dtype=chosen, numbers=(low, float(high - low)))
-
-
-def _order(device: Device, out: Array, keys: Array) -> None:
-    out[...] = device.xp.argsort(keys, kind="stable")
-
-
-ARGSORT = Op("argsort", lambda keys: (keys.shape, INT64), _order)
 
 
 @checked

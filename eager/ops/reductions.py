@@ -81,7 +81,7 @@ def _mirrored(bits: Value) -> Value:
     return trace.where(bits < 0, np.iinfo(bits.dtype).max - bits, bits)
 
 
-def _rank(fold: str, x: Value) -> Value:
+def as_rank(fold: str, x: Value) -> Value:
     """Return an integer that sorts as `x` does, in which NaN is the most extreme value."""
     if x.dtype.kind != "f":
         return x.astype(UINT8) if x.dtype == BOOL else x
@@ -95,7 +95,7 @@ def _ranked(rank: Value) -> Value:
 
 
 def _bind_extreme(fold: str) -> Bind:
-    formula = partial(_rank, fold)
+    formula = partial(as_rank, fold)
 
     def bind(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
         finish = _ranked if x.dtype in FLOATS else None
@@ -186,7 +186,7 @@ def _position(which: str) -> Callable[..., Tensor]:
     fold = which.removeprefix("arg")
 
     def formula(x: Value) -> Value:
-        rank = _rank(fold, x + 0.0 if x.dtype.kind == "f" else x)  # the zeros tie
+        rank = as_rank(fold, x + 0.0 if x.dtype.kind == "f" else x)  # the zeros tie
         hits = rank == line_fold(fold, rank)
         return line_fold("min", trace.where(hits, trace.index(), np.iinfo(INT64).max))
 

@@ -1,10 +1,10 @@
-"""The lower and upper triangles of matrices, as for causal masks."""
+"""The diagonals of matrices, and their lower and upper triangles, as for causal masks."""
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.indexing import positions_along
-from dualopt.eager.ops.layout import unsqueeze
-from dualopt.eager.shapes import as_int
+from dualopt.eager.ops.layout import transpose, unsqueeze
+from dualopt.eager.shapes import as_axis, as_int
 from dualopt.eager.tensor import Tensor
 
 
@@ -30,3 +30,26 @@ def tril(x: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
 def triu(x: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     """Return `x` with zeros below a diagonal of its last two axes."""
     return where(diagonals(x) >= as_int(diagonal, "diagonal"), x, False)
+
+
+@checked
+def diagonal(
+    x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, name: str | None = None
+) -> Tensor:
+    """Return a copy of a diagonal of two axes, as the last axis. 1 is the one above the main.
+
+    For a stack of matrices, pass `axis1=-2, axis2=-1`.
+
+    >>> dualopt.diagonal(dualopt.arange(6).reshape([2, 3]), 1).tolist()
+    [1, 5]
+    """
+    if x.ndim < 2:
+        raise ValueError(f"a diagonal needs at least 2 axes, got shape {x._shape}")
+    plane = [as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)]
+    if plane[0] == plane[1]:
+        raise ValueError(f"axis1 and axis2 must be different axes, got {axis1} and {axis2}")
+    x = transpose(x, [axis for axis in range(x.ndim) if axis not in plane] + plane)
+    offset = as_int(offset, "offset")
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    at = positions_along(x._shape[-2], x)[: x._shape[-1]]
+    return x[..., at, at]

@@ -23,7 +23,8 @@ _THREADS = "OPENBLAS_NUM_THREADS"
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """Return the library, loading it on first use."""
     # Importing the package would make its symbols global, and SciPy's BLAS has the same names.
     spec = find_spec("scipy_openblas32")
     if spec is None or spec.origin is None:
@@ -48,7 +49,7 @@ def functions(dtype: DType) -> tuple[int, ...]:
     letter = "s" if dtype == FLOAT32 else "d"
     products = f"cblas_{letter}gemm", f"cblas_{letter}gemv"
     names = *products, "openblas_get_num_threads", "openblas_set_num_threads"
-    found = (getattr(_library(), f"scipy_{name}") for name in names)
+    found = (getattr(library(), f"scipy_{name}") for name in names)
     return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found)
 
 

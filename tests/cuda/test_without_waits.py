@@ -41,14 +41,14 @@ def with_gradients(case, dtype):
         x.stop_gradient = False
     out = case.op(*inputs)
     if not out.stop_gradient:
-        out.sum().backward()
+        (out * out).sum().backward()  # a constant gradient would be folded, and so run
     found = [x.grad for x in floats]
     shapes = {f"x{k}": x.shape for k, x in enumerate(arrays)}
     return [out, *(g for g in found if g is not None)], shapes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_graph_holds_every_op_and_gradient_but_those_that_sort(dtype, monkeypatch):
+def test_a_graph_holds_every_op_and_gradient_but_those_that_sort_or_factorize(dtype, monkeypatch):
     do.set_device("gpu")
     builders = {str(case): lambda case=case: with_gradients(case, dtype) for case in CASES}
     builders |= {name: lambda draw=draw: ([draw(dtype)], {}) for name, draw in DRAWS.items()}
@@ -57,7 +57,9 @@ def test_a_graph_holds_every_op_and_gradient_but_those_that_sort(dtype, monkeypa
         for name, build in builders.items()
         if (ops := host_bound(build, monkeypatch))
     }
-    assert found == {"__setitem__": {"write"}, "randperm": {"argsort"}}
+    sorting = {name: {"argsort"} for name in ("randperm", "sort", "sort:down", "argsort")}
+    factorizing = {name: {name} for name in ("eigh", "qr", "svd")}
+    assert found == {"__setitem__": {"write"}, **sorting, **factorizing}
 
 
 def test_a_lookup_and_its_gradient_do_not_wait():

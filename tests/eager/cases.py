@@ -28,7 +28,7 @@ class Case:
     free: bool = True
     """Whether a program may declare all the inputs' sizes None."""
     writes: bool = False
-    """Whether the op changes a tensor in place, so that no gradient flows."""
+    """Whether no gradient flows, as when the op changes a tensor in place."""
 
     @property
     def op_name(self):
@@ -279,6 +279,24 @@ case(
 case("triu", do.triu, np.triu, (3, 2))
 _along = (partial(module.take_along_axis, axis=1) for module in (do, np))
 case("take_along_axis", *_along, (2, 3), _ROWS.reshape(2, 2))
+for how in [(0, 0, 1), (1, -1, 0), (-1, 1, 2), (5, 0, 1)]:
+    alike(f"diagonal:{how}", lambda x, how=how: x.diagonal(*how), (2, 3, 4))
+case("sort", do.sort, np.sort, (2, 5))
+case("sort:down", lambda x: x.sort(0, True), lambda x: -np.sort(-x, 0), (3, 2))
+case("argsort", do.argsort, partial(np.argsort, stable=True), (2, 5))
+case("argsort", do.argsort, np.argsort, (2, 0))
+# Only what the factors' signs leave alone. test_linalg.py has the rest.
+case(
+    "eigh", lambda x: do.linalg.eigh(x + x.mT)[0], lambda x: np.linalg.eigh(x + x.mT)[0], (2, 3, 3)
+)
+case("svd", lambda x: do.linalg.svd(x)[1], lambda x: np.linalg.svd(x)[1], (2, 3, 2))
+case(
+    "qr",
+    lambda x: abs(do.linalg.qr(x.detach())[1]),
+    lambda x: abs(np.linalg.qr(x)[1]),
+    (2, 3, 2),
+    writes=True,
+)
 
 case("zeros", lambda x: do.zeros(x.shape, x.dtype), np.zeros_like, (2, 3))
 case("ones", lambda x: do.ones(x.shape, x.dtype), np.ones_like, (0, 3))

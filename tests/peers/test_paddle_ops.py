@@ -10,6 +10,15 @@ import dualopt
 with warnings.catch_warnings(action="ignore"):  # it looks for ccache, which nothing here needs
     import paddle
 
+
+def scaled_vectors(values, vectors):
+    return (vectors.abs() + 1) * values
+
+
+def inverse(u, s, vh):
+    return (u / s) @ vh + 1
+
+
 EXPRESSIONS = {
     "broadcast": lambda m, x: x[:, None] * x / (2 + x.abs()) - 1,
     "matmul": lambda m, x: m.matmul(x, x, transpose_y=True),
@@ -32,6 +41,16 @@ EXPRESSIONS = {
     "where": lambda m, x: m.where(x > 0, x.exp(), x.tanh()),
     "gather": lambda m, x: m.gather(x, m.to_tensor([3, 0, 3]), axis=1),
     "take_along_axis": lambda m, x: m.take_along_axis(x, m.to_tensor([[1], [0], [1]]), 1),
+    "diagonal": lambda m, x: m.diagonal(x, 1) + x[None].diagonal(-1, 2, 1),
+    "sort": lambda m, x: m.sort(x, 0, descending=True) * x.sort(),
+    "argsort": lambda m, x: m.argsort(x.round(), descending=True, stable=True),
+    "argsort puts NaN last": lambda m, x: x.log().argsort(0, stable=True),
+    "eigh": lambda m, x: scaled_vectors(*m.linalg.eigh(x @ x.T / 8)),
+    "eigh of a triangle": lambda m, x: m.linalg.eigh(x[:, :3].detach(), "U")[0],
+    "qr": lambda m, x: m.concat(m.linalg.qr(x.detach().T)),
+    "complete qr": lambda m, x: m.concat(m.linalg.qr(x.detach().T, "complete"), 1),
+    "r alone": lambda m, x: m.linalg.qr(x.detach(), mode="r"),
+    "svd": lambda m, x: inverse(*m.linalg.svd(x)),
     "integers divide into floats": lambda m, x: m.arange(5) / 2,
     "booleans add up in int64": lambda m, x: (x > 0).sum(),
     "promotion": lambda m, x: x + x.astype("float64"),

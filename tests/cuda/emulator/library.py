@@ -34,9 +34,25 @@ class _Function:
         return _Function(f"{self._name}.{name}", real, getattr(self._function, name))
 
 
+def _solver(name):
+    """A function of `cupy.linalg`, held to what cuSOLVER can be trusted with."""
+
+    def solve(x, *args, **keywords):
+        if x.dtype not in (np.float32, np.float64) or not np.isfinite(x).all():
+            raise machine.RefusedError(f"cuSOLVER's {name} needs finite float32 or float64 values")
+        if x.ndim > 2:
+            raise machine.RefusedError(f"CuPy's {name} has another method for a stack")
+        machine.wait()
+        found = getattr(np.linalg, name)(x, *args, **keywords)
+        return tuple(found) if isinstance(found, tuple) else found
+
+    return _Function(name, find(cupy.linalg, name), solve)
+
+
 class EmulatedCupy:
     __version__ = f"{cupy.__version__} (emulated)"
     ndarray = Array
+    linalg = SimpleNamespace(**{name: _solver(name) for name in ("eigh", "qr", "svd")})
     cuda = SimpleNamespace(
         Device=machine.Device,
         Event=machine.Event,
