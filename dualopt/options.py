@@ -24,7 +24,8 @@ class Number:
 
     Args:
         default: The value where none is given. None makes it required.
-        at_least, above, at_most, below: The range that values must lie in.
+        at_least, above, at_most, below: The range that values must lie in. Infinity is in it only
+            with `at_most=math.inf`.
         optional: Whether the rule gets None for as long as the value has always been 0, so that it
             can leave an accumulator out. The first other value traces the rule again.
     """
@@ -52,9 +53,8 @@ class Number:
             raise TypeError(f"{name} must be a number, got {value!r}")
         number = float(value)
         lowest = number >= _or(self.at_least, -math.inf) and number > _or(self.above, -math.inf)
-        if not (
-            lowest and number <= _or(self.at_most, math.inf) and number < _or(self.below, math.inf)
-        ):
+        highest = number < _or(self.below, math.inf) or number == self.at_most == math.inf
+        if not (lowest and highest and number <= _or(self.at_most, math.inf)):
             raise ValueError(f"{name} must be in {self._range()}, got {value!r}")
         return number
 
