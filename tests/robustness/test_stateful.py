@@ -26,6 +26,7 @@ class Run(RuleBasedStateMachine):
     def start(self, case, shape):
         self.case, self.folder, self.draws = case, tempfile.TemporaryDirectory(), 0
         self.model, self.rate, self.saved = [self.modelled(shape, 1.0)], RATE, None
+        self.shared = defaultdict(float)
         self.build()
 
     def drawn(self, shape):
@@ -50,12 +51,9 @@ class Run(RuleBasedStateMachine):
             self.drawn(m.p.shape) if at in given else None for at, m in enumerate(self.model)
         ]
         self.stepper(mode, gradients)
-        for at in given:
-            m, h = self.model[at], SimpleNamespace(**self.case.arguments)
-            m.t += 1
-            m.p = np.asarray(
-                self.case.formula(m.p, gradients[at], m.s, h, m.t, self.rate * m.factor)
-            )
+        runs = [self.model[at] for at in sorted(given)]
+        rates = [self.rate * m.factor for m in runs]
+        self.case.advance(runs, [gradients[at] for at in sorted(given)], rates, self.shared)
 
     @rule(factor=FACTORS)
     def set_rate(self, factor):
@@ -77,7 +75,7 @@ class Run(RuleBasedStateMachine):
     @rule()
     def save(self):
         dualopt.save([self.stepper.params, self.opt.state_dict()], Path(self.folder.name, "run"))
-        self.saved = copy.deepcopy(self.model)
+        self.saved, self.saved_shared = copy.deepcopy((self.model, self.shared))
 
     @precondition(lambda self: self.saved)
     @rule(anew=st.booleans())
@@ -85,6 +83,7 @@ class Run(RuleBasedStateMachine):
         """Into new objects, or into those whose programs are already recorded."""
         for saved, current in zip(self.saved, self.model, strict=False):
             vars(current).update(copy.deepcopy(vars(saved)), factor=current.factor)
+        self.shared = self.saved_shared.copy()
         if anew:
             del self.model[len(self.saved) :]
             self.build(blank=True)

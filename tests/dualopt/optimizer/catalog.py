@@ -133,6 +133,8 @@ class Case:
     arguments: dict = field(default_factory=dict)
     variant: str = ""
     like_paddle: bool = True
+    joint: bool = False
+    """Whether the formula steps all parameters at once, with state that they share."""
 
     @property
     def id(self):
@@ -145,18 +147,43 @@ class Case:
     def make(self, parameters, learning_rate=RATE, **options):
         return self.kind(learning_rate, parameters=parameters, **(self.arguments | options))
 
-    def follower(self, start, **changed):
-        """Return a function that takes a gradient and a rate, and gives the next parameter."""
-        run = SimpleNamespace(p=np.asarray(start, np.float64), t=0, s=defaultdict(float))
+    def advance(self, runs, gradients, rates, shared, **changed):
+        """Take one step of some runs, each of which has a parameter `p`, a count `t` and `s`."""
         h = SimpleNamespace(**(self.arguments | changed))
-
-        def follow(g, lr=RATE):
+        for run in runs:
             run.t += 1
-            g = g(run.p) if callable(g) else np.asarray(g, np.float64)
-            run.p = self.formula(run.p, g, run.s, h, run.t, lr)
-            return run.p
+        if self.joint:
+            self.formula(runs, gradients, shared, h, rates)
+            return
+        for run, g, lr in zip(runs, gradients, rates, strict=True):
+            run.p = np.asarray(self.formula(run.p, g, run.s, h, run.t, lr))
+
+    def followers(self, starts, **changed):
+        """Return a function that takes all gradients and rates, and gives the next parameters.
+
+        A gradient is an array, a function of its parameter, or None for a parameter that waits.
+        """
+        runs = [
+            SimpleNamespace(p=np.array(start, np.float64), t=0, s=defaultdict(float))
+            for start in starts
+        ]
+        shared = defaultdict(float)
+
+        def follow(gradients, rates=None):
+            given = [
+                (run, g(run.p) if callable(g) else np.asarray(g, np.float64), lr)
+                for run, g, lr in zip(runs, gradients, rates or [RATE] * len(runs), strict=True)
+                if g is not None
+            ]
+            self.advance(*zip(*given, strict=True), shared, **changed)
+            return [run.p for run in runs]
 
         return follow
+
+    def follower(self, start, **changed):
+        """Return `followers` for one parameter: it takes a gradient and a rate."""
+        follow = self.followers([start], **changed)
+        return lambda g, lr=RATE: follow([g], [lr])[0]
 
 
 ADAM = {"beta1": 0.875, "beta2": 0.96875, "epsilon": 2.0**-12}

@@ -18,7 +18,7 @@ SHAPES = [(300,), (2, 2)]
 def test_each_third_call_steps_by_the_clipped_mean(case, mode):
     params = parameters(SHAPES, "float64")
     opt = case.make(params, accumulate_steps=3, grad_clip=nn.ClipGradByGlobalNorm(2.0))
-    step, followers = Stepper(opt, params), [case.follower(p.numpy()) for p in params]
+    step, follow = Stepper(opt, params), case.followers([p.numpy() for p in params])
     for window in range(2):
         calls = [values(SHAPES, "float64", 3 * window + k) for k in range(3)]
         before = [p.numpy() for p in params]
@@ -28,8 +28,8 @@ def test_each_third_call_steps_by_the_clipped_mean(case, mode):
         step(mode, calls[2])
         means = [sum(call[0] for call in calls) / 3, (calls[0][1] + calls[2][1]) / 3]
         factor = 2 / np.sqrt(sum(np.sum(g * g) for g in means))
-        for p, follow, g in zip(params, followers, means, strict=True):
-            assert_allclose(p.numpy(), follow(g * factor), rtol=0, atol=1e-12)
+        for p, expected in zip(params, follow([g * factor for g in means]), strict=True):
+            assert_allclose(p.numpy(), expected, rtol=0, atol=1e-12)
 
 
 def _sgd(count=1, **options):

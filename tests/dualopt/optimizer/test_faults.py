@@ -79,12 +79,15 @@ def test_two_parameters_on_one_memory_are_refused():
 @every_optimizer
 def test_a_parameter_without_a_gradient_waits_with_its_count(case, mode):
     params = parameters([(4,), (4,)], "float64")
-    step, follow = Stepper(opt := case.make(params), params), case.follower(params[1].numpy())
+    step, follow = (
+        Stepper(opt := case.make(params), params),
+        case.followers([p.numpy() for p in params]),
+    )
     for at in range(6):
         a, b = values([(4,), (4,)], "float64", at)
-        step(mode, [a, b if at % 2 else None])
-        if at % 2:
-            assert_allclose(params[1].numpy(), follow(b), rtol=0, atol=1e-12)
+        step(mode, gradients := [a, b if at % 2 else None])
+        for p, expected in zip(params, follow(gradients), strict=True):
+            assert_allclose(p.numpy(), expected, rtol=0, atol=1e-12)
     assert [int(s["step"]) for s in opt.state_dict()["state"].values()] == [6, 3]
 
 

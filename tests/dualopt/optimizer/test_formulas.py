@@ -19,12 +19,12 @@ ADAMW = next(case for case in CASES if case.id == "AdamW")
 def test_a_rule_follows_its_formula(case, dtype, tolerance):
     params = parameters(dtype=dtype)
     step = Stepper(case.make(params), params)
-    followers = [case.follower(p.numpy()) for p in params]
+    follow = case.followers([p.numpy() for p in params])
     for at in range(12):
         gradients = values(dtype=dtype, seed=at)
         step("eager", gradients)
-        for p, g, follow in zip(params, gradients, followers, strict=True):
-            assert_allclose(p.numpy(), follow(g), rtol=0, atol=tolerance)
+        for p, expected in zip(params, follow(gradients), strict=True):
+            assert_allclose(p.numpy(), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -66,17 +66,18 @@ def test_clipping_comes_first_then_decay_and_own_attributes_win(case, clip):
     opt = case.make(
         groups, grad_clip=CLIPS[clip][0], **({"weight_decay": shared} if shared else {})
     )
-    followers, step = [case.follower(p.numpy()) for p in params], Stepper(opt, params)
+    follow, step = case.followers([p.numpy() for p in params]), Stepper(opt, params)
     for at in range(4):
         gradients = values(dtype="float64", seed=at)
         step("eager", gradients)
-        for k, (g, rate) in enumerate(zip(gradients, [1.5, 3, 3, 3, 1], strict=True)):
-            clipped = CLIPS[clip][1](g, gradients[1:]) if k else g
-            expected = followers[k](
-                lambda p, g=clipped, k=k: g + (0.25 * np.sign(p) if k == 3 else shared * p),
-                RATE * rate,
-            )
-            assert_allclose(params[k].numpy(), expected, rtol=0, atol=1e-12)
+        clipped = [gradients[0], *(CLIPS[clip][1](g, gradients[1:]) for g in gradients[1:])]
+        decayed = [
+            lambda p, g=g, k=k: g + (0.25 * np.sign(p) if k == 3 else shared * p)
+            for k, g in enumerate(clipped)
+        ]
+        rates = [RATE * rate for rate in (1.5, 3, 3, 3, 1)]
+        for p, expected in zip(params, follow(decayed, rates), strict=True):
+            assert_allclose(p.numpy(), expected, rtol=0, atol=1e-12)
 
 
 @both_modes
