@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
-from dualopt.kernels.ir.trace import Operand, Value, as_float, clip, sqrt, typed, where
+from dualopt.kernels.ir.trace import Operand, Value, as_float, clip, isfinite, sqrt, typed, where
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693145751953125
@@ -46,11 +46,13 @@ _ERFC_SERIES = (
 )
 
 
-def _bits_dtype(x: Value) -> DType:
+def bits_dtype(x: Value) -> DType:
+    """Return the unsigned type that is as wide as a float."""
     return UINT32 if x.dtype == FLOAT32 else UINT64
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Return a polynomial's value. The constant coefficient comes first."""
     result = typed(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
@@ -62,14 +64,37 @@ def _rounder(x: Value) -> float:
     return 1.5 * 2.0 ** int(np.finfo(x.dtype).nmant)
 
 
-def _nearest(x: Value) -> Value:
+def nearest(x: Value) -> Value:
+    """Return the nearest integer, or for a huge `x` an integer within one spacing of it."""
     return (x + _rounder(x)) - _rounder(x)
 
 
 def _two_to(k: Value) -> Value:
     info = np.finfo(k.dtype)
-    biased = (k + (_rounder(k) + info.maxexp - 1)).view(_bits_dtype(k))
+    biased = (k + (_rounder(k) + info.maxexp - 1)).view(bits_dtype(k))
     return (biased << int(info.nmant)).view(k.dtype)
+
+
+def with_sign_of(x: Value, magnitude: Value) -> Value:
+    """Return `magnitude`, negated if `x` has its sign bit set, as -0 does."""
+    return where(has_sign_bit(x), -magnitude, magnitude)
+
+
+def has_sign_bit(x: Value) -> Value:
+    """Return whether a float is negative or -0."""
+    return x.view(bits_dtype(x)) >> (8 * x.dtype.itemsize - 1) != 0
+
+
+def rsqrt(x: Operand) -> Value:
+    """Return `1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def lerp(start: Operand, end: Operand, weight: Operand) -> Value:
+    """Return `start + weight * (end - start)`, which is just `start` at 0 and `end` at 1."""
+    gap, share = as_float(end) - start, as_float(weight)
+    from_nearer = where(share < 0.5, start + share * gap, end - (1 - share) * gap)
+    return where(isfinite(gap), from_nearer, (1 - share) * start + share * end)
 
 
 def exp(x: Operand) -> Value:
@@ -77,10 +102,10 @@ def exp(x: Operand) -> Value:
     x = as_float(x)
     limit, terms = (110, 8) if x.dtype == FLOAT32 else (760, 14)
     x = clip(x, -limit, limit)
-    k = _nearest(x * (1 / math.log(2)))
+    k = nearest(x * (1 / math.log(2)))
     rest = (x - k * _LN2_HIGH) - k * _LN2_LOW
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(terms)])
-    half = _nearest(k * 0.5)  # 2^k in two factors reaches the subnormal numbers and infinity
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(terms)])
+    half = nearest(k * 0.5)  # 2^k in two factors reaches the subnormal numbers and infinity
     return series * _two_to(half) * _two_to(k - half)
 
 
@@ -90,7 +115,7 @@ def log(x: Operand) -> Value:
     info = np.finfo(x.dtype)
     fraction_bits, bias = int(info.nmant), int(info.maxexp) - 1
     subnormal = x < float(info.smallest_normal)
-    bits = where(subnormal, x * 2.0**64, x).view(_bits_dtype(x))
+    bits = where(subnormal, x * 2.0**64, x).view(bits_dtype(x))
     mantissa = ((bits & (2**fraction_bits - 1)) | (bias << fraction_bits)).view(x.dtype)
     high = mantissa > math.sqrt(2)
     mantissa = where(high, mantissa * 0.5, mantissa)
@@ -98,7 +123,7 @@ def log(x: Operand) -> Value:
     exponent = exponent - where(subnormal, bias + 64.0, bias) + high
     s = (mantissa - 1) / (mantissa + 1)
     odd_terms = range(1, 12 if x.dtype == FLOAT32 else 24, 2)
-    series = s * _polynomial(s * s, [2 / n for n in odd_terms])
+    series = s * polynomial(s * s, [2 / n for n in odd_terms])
     finite = exponent * _LN2_HIGH + (series + exponent * _LN2_LOW)
     return where(x > 0, where(x < np.inf, finite, x), where(x == 0, -np.inf, np.nan))
 
@@ -121,6 +146,18 @@ def sigmoid(x: Value) -> Value:
     return where(x < 0, small, 1) / (1 + small)
 
 
+def tanh(x: Operand) -> Value:
+    """Return the hyperbolic tangent."""
+    x = as_float(x)
+    doubled = 2 * clip(abs(x), 0, 20)
+    k = nearest(doubled * (1 / math.log(2)) - 0.25)
+    rest = (doubled - k * _LN2_HIGH) - k * _LN2_LOW
+    terms = range(2, 10 if x.dtype == FLOAT32 else 16)
+    series = rest + rest * rest * polynomial(rest, [1 / math.factorial(n) for n in terms])
+    grown = _two_to(k) * series + (_two_to(k) - 1)  # exp(2x) - 1, with no cancellation near 0
+    return with_sign_of(x, grown / (grown + 2))
+
+
 def _erfc_of_magnitude(x: Value) -> Value:
     t = 3 / (3 + abs(x))
     u = 2 * t - 1
@@ -136,7 +173,7 @@ def erf(x: Value) -> Value:
     terms = range(6 if x.dtype == FLOAT32 else 13)
     taylor = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in terms]
     outer = 1 - _erfc_of_magnitude(x)
-    return where(abs(x) < 0.5, x * _polynomial(x * x, taylor), where(x < 0, -outer, outer))
+    return where(abs(x) < 0.5, x * polynomial(x * x, taylor), where(x < 0, -outer, outer))
 
 
 def normal_cdf(x: Value) -> Value:
@@ -156,8 +193,8 @@ def normal_quantile(p: Value) -> Value:
     tail = where(p < 0.5, p, 1 - p)
     # Abramowitz and Stegun's 26.2.23 is within 4.5e-4; a step of Halley's method cubes that.
     t = sqrt(-2 * log(tail))
-    above = _polynomial(t, [2.515517, 0.802853, 0.010328])
-    x = above / _polynomial(t, [1, 1.432788, 0.189269, 0.001308]) - t
+    above = polynomial(t, [2.515517, 0.802853, 0.010328])
+    x = above / polynomial(t, [1, 1.432788, 0.189269, 0.001308]) - t
     step = (normal_cdf(x) - tail) / normal_pdf(x)
     x = x - step / (1 + 0.5 * x * step)
     return where(p < 0.5, x, -x)
