@@ -135,6 +135,12 @@ class Plan:
         return (self._bound or self._bind()).followers
 
     @property
+    def buffers(self) -> tuple[list[Array], list[Array]]:
+        """The arrays of the feeds and of the fetches, for one who makes the calls of `pieces`."""
+        bound = self._bound or self._bind()
+        return bound.inputs, bound.outputs
+
+    @property
     def pieces(self) -> list[Piece]:
         """Each of `steps`, with its call."""
         return (self._bound or self._bind()).pieces

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualopt.kernels.calls import Call
-from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Kernel
+from dualopt.kernels.ir.nodes import BAND, BLOCK, ROW_SIZE, Kernel
 from dualopt.kernels.locks import fork_safe
 
 Array: TypeAlias = Any
@@ -49,6 +49,18 @@ class Launch:
         found: Words = count_blocks(self.sizes, rows)
         return found
 
+    def pieces(self, most: int) -> tuple[Words, Words, Words]:
+        """Cut the tensors into pieces of about `most` blocks: each's entry, first block and end."""
+        if BAND in self.kernel.slots:  # all of its tensors have one shape
+            band: Any = self.columns[BAND.name]
+            grain = band * count_blocks(self.columns[ROW_SIZE.name])
+            most = max(most // grain, 1) * grain
+        blocks = self.blocks
+        pieces = -(-blocks // most)
+        entries = np.repeat(np.arange(len(blocks), dtype=np.int64), pieces)
+        first = (np.arange(len(entries)) - (np.cumsum(pieces) - pieces)[entries]) * most
+        return entries, first, np.minimum(first + most, blocks[entries])
+
 
 class Runner(ABC):
     """Launches made ready for a device. The host's part of a run is apart from the kernels'."""
@@ -76,12 +88,11 @@ def count_blocks(sizes: Any, row_sizes: Any = None) -> Any:
     return sizes // row_sizes * -(-row_sizes // BLOCK)
 
 
-def cut_pieces(blocks: Words, most: int) -> tuple[Words, Words, Words]:
-    """Cut tensors into pieces of at most `most` blocks: each piece's entry, first block and end."""
-    pieces = -(-blocks // most)
-    entries = np.repeat(np.arange(len(blocks), dtype=np.int64), pieces)
-    first = (np.arange(len(entries)) - (np.cumsum(pieces) - pieces)[entries]) * most
-    return entries, first, np.minimum(first + most, blocks[entries])
+def some_entries(column: Column, span: slice) -> Column:
+    """Return the words of some entries."""
+    if isinstance(column, Live):
+        return Live(column.positions[span])
+    return column if isinstance(column, int) else column[span]
 
 
 class Table:

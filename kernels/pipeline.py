@@ -1,48 +1,63 @@
-"""Staging: stores that may depend on sums over the whole tensor become a list of kernels.
+"""A pipeline: kernels, sums and functions in the order in which they run, and its launches."""
 
-Each depth of `tensor_sum` costs one pass over the elements that only reads. All stores are done
-in the last stage, so a later pass computes again what it shards with an earlier one, and no
-temporary of a tensor's size is needed. What is the same for a whole tensor is worked out by a
-scalar kernel before each pass, and handed over in a few scratch words.
-"""
-
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
-from dualopt.kernels.ir.nodes import (
-    BLOCK,
-    ROW_SIZE,
-    Kernel,
-    Level,
-    Node,
-    Slot,
-    Store,
-    depths,
-    ordered,
-)
+from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Slot
 from dualopt.kernels.ir.reductions import fold
-from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, Value, load, store
+from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, load, store
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
 
 _SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)
 FOLD = Kernel("fold", (store(_SUMS, fold("sum", load(Slot("terms", FLOAT64), Level.ELEMENT))),))
 """Sums each block of a tensor: applied again and again, it takes block sums down to one."""
 
-_SLOW_OPS = frozenset({"div", "rem", "sqrt", "powi", "serial_sum"})
+
+@dataclass(frozen=True)
+class Pass:
+    """One kernel, over the tensors' elements, or over `size` items for each tensor."""
+
+    kernel: Kernel
+    size: int | None = None
+    words: Mapping[str, int] = field(default_factory=dict)
+    """What the kernel is told of the shape that it walks."""
+
+    def launch(self, sizes: Words, columns: dict[str, Column], scratch: list[Array]) -> Launch:
+        """Return the launch for tensors of these sizes. Later steps may still add columns."""
+        own = sizes if self.size is None else np.full_like(sizes, self.size)
+        return Launch(self.kernel, own, ChainMap(dict(self.words), columns), scratch)
 
 
 @dataclass(frozen=True)
 class Sum:
-    """Add up the block sums in the slot `blocks`, and leave the result in the slot `result`."""
+    """Add up the block sums that a pass left in `blocks`, and leave the result in `result`."""
 
     blocks: Slot
     result: Slot
+    source: Pass
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Run a function from the arrays in some slots to those in others, if any tensor asks."""
+
+    function: Any
+    inputs: tuple[Slot, ...]
+    outputs: Mapping[int, Slot]
+    """The slots of the results that are used, by their positions."""
+    asked: Slot
+    """A flag for each tensor."""
+
+
+Applier: TypeAlias = Callable[[Apply], tuple[Mapping[str, Column], Call]]
+"""Returns the addresses of a function's slots, and the call that runs it."""
 
 
 class Shards(NamedTuple):
@@ -64,17 +79,27 @@ class Merge(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Kernels and sums in the order in which they run."""
+    """Passes, sums and functions in the order in which they run."""
 
-    steps: tuple[Kernel | Sum, ...]
+    steps: tuple[Pass | Sum | Apply, ...]
     handover: Mapping[Slot, int]
     """The scratch slots, and how many items each tensor needs in them."""
-    by_rows: bool = False
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Every pass that the pipeline may launch."""
+        steps = (step for step in self.steps if not isinstance(step, Apply))
+        return [Pass(FOLD, 0) if isinstance(step, Sum) else step for step in steps]
 
     @property
     def kernels(self) -> list[Kernel]:
         """Every kernel that the pipeline may launch."""
-        return [FOLD if isinstance(step, Sum) else step for step in self.steps]
+        return [step.kernel for step in self.passes]
+
+    @property
+    def applies(self) -> list[Apply]:
+        """The functions that run between its kernels."""
+        return [step for step in self.steps if isinstance(step, Apply)]
 
     def bind(
         self,
@@ -82,7 +107,8 @@ class Pipeline:
         sizes: Words,
         columns: Mapping[str, Column],
         shards: Shards | None = None,
-    ) -> list[Launch | Merge]:
+        applier: Applier | None = None,
+    ) -> list[Launch | Merge | Call]:
         """Return the launches for tensors of these sizes, with scratch memory of their own.
 
         With merged `shards`, each sum has a `Merge`, and is then that of the whole tensor.
@@ -96,16 +122,22 @@ class Pipeline:
             return device.address(scratch[-1]) + starts
 
         first, whole, merged = shards or Shards(np.zeros_like(sizes), sizes)
-        rows = columns[ROW_SIZE.name] if self.by_rows else None
         bound = {**columns, FIRST.name: first, WHOLE_SIZE.name: whole}
         for slot, count in self.handover.items():
             bound[slot.name] = allot(slot, np.full_like(sizes, count))
-        launches: list[Launch | Merge] = []
+        launches: list[Launch | Merge | Call] = []
         for step in self.steps:
-            if isinstance(step, Kernel):
-                launches.append(Launch(step, sizes, bound, scratch))
+            if isinstance(step, Pass):
+                launches.append(step.launch(sizes, bound, scratch))
                 continue
-            counts = count_blocks(whole) if merged == "blocks" else count_blocks(sizes, rows)
+            if isinstance(step, Apply):
+                assert applier is not None
+                addresses, call = applier(step)
+                bound.update(addresses)
+                launches.append(call)
+                continue
+            own = step.source.launch(sizes, bound, scratch).blocks
+            counts = count_blocks(whole) if merged == "blocks" else own
             terms = bound[step.blocks.name] = allot(step.blocks, counts)
             if merged == "blocks":
                 bound[step.blocks.name] = terms + first // BLOCK * step.blocks.dtype.itemsize
@@ -120,59 +152,3 @@ class Pipeline:
                 launches.append(Merge(*scratch[-2:]))
             bound[step.result.name] = terms
         return launches
-
-
-def stage(
-    name: str, stores: Sequence[Store], when: Value | None = None, *, by_rows: bool = False
-) -> Pipeline:
-    """Split stores into kernels. `when` skips a tensor's passes, but not its scalar stores."""
-    guard = None if when is None else when.node
-    nodes = Kernel(name, tuple(stores), guard).nodes
-    depth = depths(nodes, lambda n: n.op == "tensor_sum")
-    steps: list[Kernel | Sum] = []
-    handover: Counter[Slot] = Counter()
-    summed: dict[Node, Node] = {}
-
-    def add_pass(kernel: Kernel, scalar_stores: Sequence[Store]) -> None:
-        kernel = kernel.substituted(summed)
-        scalar_stores = Kernel(name, tuple(scalar_stores)).substituted(summed).stores
-        handed: dict[Node, Node] = {}
-        shared = _scalar_inputs(kernel)
-        if scalar_stores or any(n.op in _SLOW_OPS for n in ordered(shared)):
-            for value in shared:
-                slot = Slot(f"scalar {value.dtype.name}", value.dtype)
-                handed[value] = load(slot, Level.TENSOR, handover[slot]).node
-                handover[slot] += 1
-            hand_stores = (Store(target, value) for value, target in handed.items())
-            steps.append(Kernel(f"{kernel.name}_scalars", (*scalar_stores, *hand_stores)))
-        if kernel.stores:
-            steps.append(replace(kernel.substituted(handed), by_rows=by_rows))
-
-    for level in range(1, max(depth.values()) + 1):
-        wanted = [n for n in nodes if n.op == "tensor_sum" and depth[n] == level]
-        sums = {
-            n: Sum(Slot(f"block sums {k}", FLOAT64), Slot(f"tensor sum {k}", FLOAT64))
-            for k, n in enumerate(wanted, len(summed))
-        }
-        block_stores = tuple(
-            store(load(added.blocks, Level.BLOCK), fold("sum", Value(n.args[0])))
-            for n, added in sums.items()
-        )
-        add_pass(Kernel(f"{name}_sums{level}", block_stores, guard), ())
-        steps.extend(sums.values())
-        summed.update({n: load(added.result, Level.TENSOR).node for n, added in sums.items()})
-
-    last = tuple(s for s in stores if s.target.level > Level.TENSOR)
-    add_pass(
-        Kernel(name, last, guard if last else None),
-        [s for s in stores if s.target.level is Level.TENSOR],
-    )
-    return Pipeline(tuple(steps), handover, by_rows)
-
-
-def _scalar_inputs(kernel: Kernel) -> list[Node]:
-    """Return the tensor-level values that a block kernel's elements, blocks and guard use."""
-    used = [arg for n in kernel.nodes if n.level > Level.TENSOR for arg in n.args]
-    used += [n for s in kernel.stores for n in (s.target.args[0], s.value)]
-    used += [] if kernel.when is None else [kernel.when]
-    return [n for n in dict.fromkeys(used) if n.level is Level.TENSOR and n.op != "const"]

@@ -9,7 +9,16 @@ from numpy.lib.stride_tricks import as_strided
 
 from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
 from dualopt.kernels.ir.lines import PARTIALS, LineKernel
-from dualopt.kernels.ir.nodes import BLOCK, FOLDS, ROW_SIZE, Kernel, Level, Node, fold_identity
+from dualopt.kernels.ir.nodes import (
+    BAND,
+    BLOCK,
+    FOLDS,
+    ROW_SIZE,
+    Kernel,
+    Level,
+    Node,
+    fold_identity,
+)
 from dualopt.kernels.launch import Array, Launch, Runner, Table, Words, count_blocks
 
 
@@ -65,32 +74,36 @@ class _Entry:
         self.words = dict(zip(kernel.slots, words[1:], strict=True))
         self.values: dict[Node, Any] = {}
         self.row_size = int(self.words[ROW_SIZE]) if kernel.by_rows else max(self.size, 1)
-        blocks = count_blocks(self.size, self.row_size)
-        self.shapes = {Level.TENSOR: (), Level.BLOCK: (blocks, 1), Level.ELEMENT: (blocks, BLOCK)}
 
     def run(self) -> None:
+        blocks = np.arange(count_blocks(self.size, self.row_size), dtype=np.int64)
+        band = int(self.words.get(BAND, 1))
+        turns = blocks // count_blocks(self.row_size) % band
+        for turn in range(turns.max(initial=0) + 1):
+            self.blocks = blocks[turns == turn, None]
+            self.run_blocks()
+
+    def run_blocks(self) -> None:
         for n in self.kernel.nodes:
             self.values[n] = self.evaluate(n)
             assert self.values[n].dtype == n.dtype
             if n is self.kernel.when and not self.values[n]:
                 return
         for store in self.kernel.stores:
-            memory = self.memory(store.target)
-            value = np.broadcast_to(self.values[store.value], self.shapes[store.target.level])
-            memory[:] = value[self.inside(store.target.level)].reshape(-1)
+            memory, at, inside = self.items(store.target)
+            memory[at] = np.broadcast_to(self.values[store.value], inside.shape)[inside]
 
     def array(self, n: Node, offset: int, count: int) -> Array:
         address = int(self.words[n.attr]) + offset * n.dtype.itemsize
         raw = (ctypes.c_char * (count * n.dtype.itemsize)).from_address(address)
         return np.frombuffer(memoryview(raw), n.dtype)
 
-    def memory(self, n: Node) -> Array:
-        counts = {
-            Level.TENSOR: 1,
-            Level.BLOCK: self.shapes[Level.BLOCK][0],
-            Level.ELEMENT: self.size,
-        }
-        return self.array(n, int(self.values[n.args[0]]), counts[n.level])
+    def items(self, n: Node) -> tuple[Array, Array, Array]:
+        """Return a load's array, its items' places there, and which of its values are items."""
+        own = self.positions() if n.level is Level.ELEMENT else self.blocks if n.level else 0
+        places = np.asarray(own + self.values[n.args[0]])
+        inside = self.inside() if n.level is Level.ELEMENT else np.ones(places.shape, bool)
+        return self.array(n, 0, int(places[inside].max(initial=0)) + 1), places[inside], inside
 
     def positions(self) -> Array:
         rows, columns = self.places()
@@ -98,13 +111,12 @@ class _Entry:
 
     def places(self) -> tuple[Array, Array]:
         """Return each block's row, and each of its elements' columns. A flat tensor is one row."""
-        blocks = np.arange(self.shapes[Level.BLOCK][0], dtype=np.int64)[:, None]
-        rows, within = divmod(blocks, count_blocks(self.row_size))
+        rows, within = divmod(self.blocks, count_blocks(self.row_size))
         return rows, within * BLOCK + np.arange(BLOCK)
 
-    def inside(self, level: Level) -> Any:
-        """Return the index of the items that lie in memory, and are no padding."""
-        return self.places()[1] < self.row_size if level is Level.ELEMENT else ...
+    def inside(self) -> Array:
+        """Return which elements lie in memory, and are no padding."""
+        return self.places()[1] < self.row_size
 
     def evaluate(self, n: Node) -> Any:
         args = [self.values[arg] for arg in n.args]
@@ -115,13 +127,16 @@ class _Entry:
                 return np.int64(self.size)
             case "index":
                 return self.positions()
+            case "block":
+                return self.blocks
             case "row":
                 return self.places()[0]
             case "word":
                 return self.words[n.attr]
             case "load":
-                padded, memory = np.zeros(self.shapes[n.level], n.dtype), self.memory(n)
-                padded[self.inside(n.level)] = memory.reshape(padded[self.inside(n.level)].shape)
+                memory, at, inside = self.items(n)
+                padded = np.zeros(inside.shape, n.dtype)
+                padded[inside] = memory[at]
                 return padded
             case "cast":
                 return args[0].astype(n.dtype)
@@ -130,7 +145,7 @@ class _Entry:
             case "serial_sum":
                 return np.add.accumulate([0.0, *self.array(n, 0, self.size)])[-1]
             case op if op in FOLDS:
-                terms = np.where(self.inside(Level.ELEMENT), args[0], fold_identity(n).number)
+                terms = np.where(self.inside(), args[0], fold_identity(n).number)
                 while terms.shape[1] > 1:
                     terms = _FUNCTIONS[op](*np.hsplit(terms, 2))
                 return terms

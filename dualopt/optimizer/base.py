@@ -4,6 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 from dualopt.eager import autodiff, generator
@@ -21,7 +22,7 @@ from dualopt.optimizer import state_dict as saving
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.functional import Tensors, UpdateFunction
-from dualopt.optimizer.groups import Groups, ParamGroup
+from dualopt.optimizer.groups import GroupRule, Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.lr.source import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
@@ -48,7 +49,8 @@ class Optimizer:
     Args:
         learning_rate: A number, a one-element tensor that is read at each step, or a scheduler.
         parameters: Parameters, `(name, parameter)` pairs, or groups: dicts with "params" and any
-            options, of which "learning_rate" multiplies the optimizer's. With None, `minimize`
+            options, of which "learning_rate" multiplies the optimizer's, and "rule" is another
+            optimizer's class, whose own arguments the group then takes. With None, `minimize`
             takes every trainable parameter that its loss depends on.
         weight_decay: A number or `L2Decay` adds `wd * p` to the gradient; `L1Decay` adds
             `wd * sign(p)`. A parameter's own regularizer wins.
@@ -62,6 +64,9 @@ class Optimizer:
             `optim_bits=8` stores accumulators in a byte for each value, for tensors of at least
             `min_8bit_size` values. `percentile_clipping=k` scales a gradient down to the k-th
             percentile of its last 100 norms. `maximize=True` climbs the loss.
+            `ema_decay=d` keeps a moving average of the weights, for `averaged()`. `cautious=True`
+            moves only those elements whose update has their gradient's sign, and
+            `cautious_decay=True` decays only those that their update moves towards zero.
 
     >>> class SignDescent(optimizer.Optimizer):
     ...     def rule(self, p, g, state, hyper):
@@ -102,6 +107,17 @@ class Optimizer:
         self.state: Tensors | None = None
         """The first state for `get_function`, set by `init`. `step` has a state of its own."""
 
+    @classmethod
+    def _without_parameters(cls, **options: Any) -> Self:
+        return cls(1.0, **options)
+
+    @classmethod
+    def _for_group(cls, options: Mapping[str, Any]) -> GroupRule:
+        """Return this class as one group's rule. Only its constructor knows its defaults."""
+        made = cls._without_parameters(**options)
+        definition = replace(made._custody.engine.definition, methods=made)
+        return GroupRule(cls, definition, made._groups.defaults)
+
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         """Return an element's new value, and a dict of its accumulators that change.
 
@@ -112,6 +128,10 @@ class Optimizer:
         raise NotImplementedError(
             f"{type(self).__name__} must define rule(self, p, g, state, hyper)"
         )
+
+    def evaluation_weights(self, p: Value, state: Fields, hyper: Fields) -> Value | None:
+        """Return the weights that `averaged()` swaps in, where those differ from the parameter."""
+        return None
 
     def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
         """Return by what "lr", or any `Number`, is multiplied for one parameter."""
@@ -260,6 +280,15 @@ class Optimizer:
             raise RuntimeError("call init(params) before get_function()")
         return self._function
 
+    def reported(self) -> dict[str, dict[str, Tensor]]:
+        """Return what the rule gave to `report` in each parameter's last update.
+
+        The result is `{name: {parameter's key: number}}`. The numbers are float64 tensors on the
+        device, and NaN for a parameter without an update since a load or a change of parameters.
+        """
+        refuse_in_capture("reported()", "Call it outside.")
+        return self._custody.engine.reported()
+
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
         return report.explain(self._custody.engine)
@@ -283,6 +312,9 @@ class _Borrowed:
 
     def rule(self, *arguments: Any) -> Any:
         return self._optimizer().rule(*arguments)
+
+    def evaluation_weights(self, *arguments: Any) -> Any:
+        return self._optimizer().evaluation_weights(*arguments)
 
     def multipliers(self, parameter: Tensor) -> Any:
         return self._optimizer().multipliers(parameter)

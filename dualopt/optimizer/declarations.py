@@ -1,7 +1,8 @@
 """What an optimizer declares beside its rule: its hyperparameters and its accumulators."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dualopt.eager.arguments import checked
 from dualopt.options import Choice, Number
@@ -19,6 +20,15 @@ SHARED_OPTIONS: Declared = {
 }
 """What every optimizer and group takes, beside the rate, the clip and the decay."""
 
+YIELDING_OPTIONS: Declared = {
+    "ema_decay": Number(0.0, at_least=0, at_most=1, optional=True),
+    "cautious": Choice(False),
+    "cautious_decay": Choice(False),
+}
+"""More of those, but a rule's hyperparameter of the same name takes an option's place."""
+
+FROM_PARAMETER = "parameter"
+
 
 @checked
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +36,8 @@ class Accumulator:
     """State that a rule keeps for each parameter. One that the rule never touches takes no memory.
 
     Args:
-        initial: Its first value: a number, or the name of a hyperparameter, such as "lr".
+        initial: Its first value: a number, or the name of a hyperparameter, such as "lr". With
+            "parameter" it starts as the weights, and is exact.
         nonnegative: A promise that it is never below zero, which gives 8-bit state one more bit.
         exact: Whether it stays 32-bit under `optim_bits=8`, as one must whose errors never fade.
             It may name the `Choice` that decides.
@@ -35,6 +46,10 @@ class Accumulator:
             parameter's shape, and step t reads and writes only page `(t - 1) % n`.
         sum_of: The accumulator with a history whose pages this one adds up. It is added up anew
             when loading rounds those pages to 8 bits.
+        per: "row" or "column" for one value for each, along the last two axes. "optimizer" for one
+            float64 that all the rule's parameters share. All three are exact.
+        shape: For matrix state, which is exact: given the `rows, columns` that `matrix` sees, it
+            returns the state's own two sides.
     """
 
     initial: float | str = 0.0
@@ -43,3 +58,5 @@ class Accumulator:
     scalar: bool = False
     history: str | None = None
     sum_of: str | None = None
+    per: Literal["element", "row", "column", "optimizer"] = "element"
+    shape: Callable[[int, int], Sequence[int]] | None = None

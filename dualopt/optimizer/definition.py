@@ -9,17 +9,20 @@ from typing import Any, Protocol, Self
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.locks import cached_property
-from dualopt.optimizer.declarations import SHARED_OPTIONS, Accumulator, Declared
+from dualopt.optimizer.declarations import FROM_PARAMETER, SHARED_OPTIONS, Accumulator, Declared
 from dualopt.optimizer.rules import Fields, Updated, Value
 from dualopt.optimizer.state.layout import RESERVED
 from dualopt.options import Choice, Number
 
 
 class Methods(Protocol):
-    """The two methods of `Optimizer` that its subclasses define."""
+    """The methods of `Optimizer` that its subclasses define."""
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         """Return an element's new value, and its accumulators that change."""
+
+    def evaluation_weights(self, p: Value, state: Fields, hyper: Fields) -> Value | None:
+        """Return the weights to evaluate with, unless those are the parameter."""
 
     def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
         """Return by what "lr", or any `Number`, is multiplied for one parameter."""
@@ -32,9 +35,10 @@ class Builtin(Enum):
     CLIP_HIGH = "the clip's upper limit"
     DECAY = "the coefficient of the group's regularizer"
     OWN_DECAY = "the coefficient of a parameter's own regularizer"
+    EMA_DECAY = "the decay of the weights' average"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Definition:
     """An optimizer's rule with its declarations.
 
@@ -104,9 +108,19 @@ def _check_declarations(hyperparameters: Any, accumulators: Any) -> None:
 def _check_accumulator(
     name: str, declared: Accumulator, hyperparameters: Declared, others: Mapping[str, Any]
 ) -> None:
-    numbers = _number_names(hyperparameters)
-    if not isinstance(declared.initial, Real) and declared.initial not in numbers:
-        raise TypeError(f"accumulator {name!r} must start from a number or one of {numbers}")
+    if declared.per not in (kinds := ("element", "row", "column", "optimizer")):
+        raise TypeError(f"per of accumulator {name!r} must be one of {kinds}")
+    if declared.shape is not None and not callable(declared.shape):
+        raise TypeError(f"shape of accumulator {name!r} must be a function of rows and columns")
+    forms = [declared.per != "element", declared.shape is not None, declared.scalar]
+    if sum(forms) > 1 or (any(forms[:2]) and (declared.history or declared.sum_of)):
+        raise TypeError(
+            f"accumulator {name!r} can have only one of per, shape, scalar and a history"
+        )
+    starts = _number_names(hyperparameters)
+    starts += [] if any(forms) or declared.history else [FROM_PARAMETER]
+    if not isinstance(declared.initial, Real) and declared.initial not in starts:
+        raise TypeError(f"accumulator {name!r} must start from a number or one of {starts}")
     pages = hyperparameters.get(declared.history or "")
     if declared.history and (
         declared.scalar or not isinstance(pages, Choice) or not pages.at_least

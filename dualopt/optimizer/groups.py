@@ -10,7 +10,8 @@ from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.locks import cached_property
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer.declarations import SHARED_OPTIONS, Declared
+from dualopt.optimizer.declarations import SHARED_OPTIONS, YIELDING_OPTIONS, Declared
+from dualopt.optimizer.definition import Definition
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import L2Decay, Regularizer
 
@@ -36,7 +37,7 @@ def checked_option(declared: Declared, name: str, value: Any) -> Any:
         if value is None or isinstance(value, GradientClip):
             return value
         raise TypeError(f"grad_clip must be one of nn's ClipGradBy... classes, got {value!r}")
-    known = sorted({"params", "learning_rate", "weight_decay", "grad_clip", *declared})
+    known = sorted({"params", "rule", "learning_rate", "weight_decay", "grad_clip", *declared})
     hint = " A group's 'learning_rate' multiplies the optimizer's." if name == "lr" else ""
     raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
 
@@ -57,30 +58,102 @@ def _is_zero(value: float | Tensor) -> bool:
     return not isinstance(value, Tensor) and value == 0
 
 
+def _with_shared(hyperparameters: Declared) -> Declared:
+    yielding = {k: kind for k, kind in YIELDING_OPTIONS.items() if k not in hyperparameters}
+    return {**hyperparameters, **SHARED_OPTIONS, **yielding}
+
+
+class GroupRule(NamedTuple):
+    """Another rule than the optimizer's, for one group."""
+
+    kind: type
+    definition: Definition
+    defaults: Mapping[str, Any]
+    """Its options, as its class's constructor left them."""
+
+
+def _own_rule(given: Mapping[str, Any]) -> tuple[GroupRule, dict[str, Any]]:
+    """Return a group's rule, and its other options under that rule's names."""
+    kind, own = given["rule"], {name: v for name, v in given.items() if name != "rule"}
+    if isinstance(kind, GroupRule):
+        return kind, own
+    if not (isinstance(kind, type) and hasattr(kind, "_for_group")):
+        raise TypeError(f"a group's 'rule' must be an optimizer's class, as AdamW, got {kind!r}")
+    for name in {"parameters", "accumulate_steps", "name", "lr"} & set(own):
+        checked_option({}, name, None)  # the constructor would take it, to no effect
+    mine = {name: own.pop(name) for name in ("learning_rate", "grad_clip") if name in own}
+    rule: GroupRule = kind._for_group(own)
+    presets = {
+        name: value
+        for name, shared in {**SHARED_OPTIONS, **YIELDING_OPTIONS}.items()
+        if (value := rule.defaults[name]) != shared.default
+    }
+    return rule, presets | {k: rule.defaults[k] for k in own if k in rule.defaults} | mine
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """A group's parameters and options. Setting a number, decay or clip acts from the next step."""
 
     def __init__(self, owner: "Groups", parameters: list[Tensor], own: Mapping[str, Any]) -> None:
         self._owner = owner
         self._parameters = tuple(parameters)
-        self._own = {name: checked_option(owner.declared, name, v) for name, v in own.items()}
+        self.rule: GroupRule | None = None
+        self._hyperparameters, self.declared = owner.hyperparameters, owner.declared
+        self._rules_own: Mapping[str, Any] = {}
+        if "rule" in own and "rule" not in owner.declared:
+            self.rule, own = _own_rule(own)
+            self._follow(self.rule)
+        self._own = {name: checked_option(self.declared, name, v) for name, v in own.items()}
         _check_storage(self)
         optional = (
-            n for n, kind in owner.declared.items() if isinstance(kind, Number) and kind.optional
+            n for n, kind in self.declared.items() if isinstance(kind, Number) and kind.optional
         )
         self.unused = {name for name in optional if _is_zero(self[name])}
         """The optional numbers that have always been 0."""
 
+    def _follow(self, rule: GroupRule) -> None:
+        """Take from the optimizer only those options that mean the same under both rules."""
+        own, theirs = rule.definition.hyperparameters, self._owner.hyperparameters
+        self._hyperparameters, self.declared = own, _with_shared(own)
+        self.declared = {**self.declared, **{k: theirs[k] for k in {"learning_rate"} & {*theirs}}}
+        same = {"learning_rate", "grad_clip", *SHARED_OPTIONS, *YIELDING_OPTIONS} - {*own, *theirs}
+        if ("weight_decay" in own) == ("weight_decay" in theirs):
+            same.add("weight_decay")
+        self._rules_own = {"rule": rule.kind} | {
+            name: value for name, value in rule.defaults.items() if name not in same
+        }
+
+    def _names(self) -> list[str]:
+        shared = "learning_rate", "weight_decay", "grad_clip"
+        return [*dict.fromkeys(["params", *shared, *self.declared, *self._rules_own])]
+
     def __getitem__(self, name: str) -> Any:
         if name == "params":
             return self._parameters
-        return self._own[name] if name in self._own else self._owner.defaults[name]
+        if name in self._own:
+            return self._own[name]
+        if self.rule is not None and name not in self._names():
+            raise KeyError(name)
+        return self._rules_own[name] if name in self._rules_own else self._owner.defaults[name]
+
+    def shared(self, name: str) -> Any:
+        """Return one of `YIELDING_OPTIONS`, which is off if the rule has taken its name."""
+        return YIELDING_OPTIONS[name].default if name in self._hyperparameters else self[name]
+
+    def uses(self, name: str) -> bool:
+        """Return whether an optional number among `YIELDING_OPTIONS` has ever been on."""
+        return name not in self._hyperparameters and name not in self.unused
+
+    def definition(self, optimizers: Definition) -> Definition:
+        """Return the group's rule, given the optimizer's."""
+        return optimizers if self.rule is None else self.rule.definition
 
     def __setitem__(self, name: str, value: Any) -> None:
         refuse_in_capture(f"setting a group's {name!r}", "Set it outside, or make it a tensor.")
-        if name == "params" or isinstance(self._owner.declared.get(name), Choice):
+        is_fixed = name in ("params", "rule") and name not in self.declared
+        if is_fixed or isinstance(self.declared.get(name), Choice):
             raise ValueError(f"a group's {name!r} is fixed when the group is added")
-        checked = checked_option(self._owner.declared, name, value)
+        checked = checked_option(self.declared, name, value)
         regrouped = name == "grad_clip" and not self.has_own_clip
         retyped = name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
         now_used = name in self.unused and not _is_zero(checked)
@@ -93,10 +166,10 @@ class ParamGroup(MutableMapping[str, Any]):
         raise TypeError("a group's options can be set, but not removed")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["params", *self._owner.defaults])
+        return iter(self._names())
 
     def __len__(self) -> int:
-        return 1 + len(self._owner.defaults)
+        return len(self._names())
 
     def __repr__(self) -> str:
         return repr({**self, "params": f"<{len(self._parameters)} parameters>"})
@@ -104,7 +177,7 @@ class ParamGroup(MutableMapping[str, Any]):
     @property
     def own_options(self) -> dict[str, Any]:
         """The options that the group does not take from the optimizer."""
-        return dict(self._own)
+        return dict(self._own) if self.rule is None else {"rule": self.rule, **self._own}
 
     @property
     def has_own_clip(self) -> bool:
@@ -157,7 +230,7 @@ class Groups:
         self, declared: Declared, options: Mapping[str, Any], *, adopts: bool = False
     ) -> None:
         self.adopts = adopts
-        self.declared = {**declared, **SHARED_OPTIONS}
+        self.hyperparameters, self.declared = declared, _with_shared(declared)
         defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
         defaults |= {name: kind.default for name, kind in self.declared.items()}
         if unknown := sorted(set(options) - set(defaults)):

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
-from dualopt.kernels.ir.nodes import Kernel
+from dualopt.kernels.ir.nodes import Kernel, Level, Node
+from dualopt.kernels.pipeline import Pass
+from dualopt.optimizer.step import percentile
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.step.signature import NO_CLIP, Signature, Target
@@ -23,9 +25,19 @@ def _targets(engine: Engine) -> list[Target]:
     return [engine.target(m) for p, m in engine.groups.members.items() if not p.stop_gradient]
 
 
+def _passes(traced: Traced) -> list[Pass]:
+    before = [step for pipeline in traced.before_gate for step in pipeline.passes]
+    ranking = [] if traced.ranking is None else [Pass(traced.ranking, percentile.KEPT)]
+    after = [step for pipeline in (*traced.terms, traced.update) for step in pipeline.passes]
+    return [*before, *ranking, *after]
+
+
 def _kernels(traced: Traced) -> list[Kernel]:
-    before = [kernel for pipeline in traced.before_gate for kernel in pipeline.kernels]
-    return [*before, *filter(None, [traced.ranking]), *traced.update.kernels]
+    return [step.kernel for step in _passes(traced)]
+
+
+def _over_elements(traced: Traced) -> list[Kernel]:
+    return [own.kernel for own in _passes(traced) if own.kernel.over_blocks and own.size is None]
 
 
 def _by_signature(targets: list[Target]) -> dict[Signature, list[Target]]:
@@ -41,7 +53,9 @@ def kernels(engine: Engine) -> dict[str, Kernel]:
     found: dict[Kernel, str] = {}
     for signature in _by_signature(targets):
         for kernel in _kernels(engine.traced(signature)):
-            found.setdefault(kernel, f"{kernel.name} [{signature}]")
+            name = f"{kernel.name} [{signature}]"
+            taken = sum(other.startswith(name) for other in found.values())
+            found.setdefault(kernel, f"{name} {taken + 1}" if taken else name)
     if any(target.global_clip != NO_CLIP for target in targets):
         found[GLOBAL_NORM] = GLOBAL_NORM.name
     if engine.scaled or engine.definition.accumulate_steps > 1:
@@ -56,10 +70,6 @@ def kernel_sources(engine: Engine, target: str) -> dict[str, str]:
     return {name: _RENDERERS[target](kernel) for name, kernel in kernels(engine).items()}
 
 
-def _is_pass(kernel: Kernel) -> bool:
-    return kernel.over_blocks and kernel.name not in ("fold", "percentile")
-
-
 def _bytes(count: float) -> str:
     power = min(int(math.log10(max(count, 1))) // 3, 3)
     return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
@@ -67,7 +77,11 @@ def _bytes(count: float) -> str:
 
 def _traffic(kernel: Kernel) -> tuple[int, int]:
     """Return the bytes that a pass reads for each element, and those that it writes."""
-    return sum(n.dtype.itemsize for n in kernel.reads), sum(n.dtype.itemsize for n in kernel.writes)
+
+    def streamed(loads: tuple[Node, ...]) -> int:  # a column's item stays in the cache
+        return sum(n.dtype.itemsize for n in loads if n.args[0].level is Level.TENSOR)
+
+    return streamed(kernel.reads), streamed(kernel.writes)
 
 
 def bytes_moved(engine: Engine) -> int:
@@ -79,7 +93,7 @@ def _moved(engine: Engine, targets: list[Target]) -> int:
     return sum(
         sum(_traffic(kernel)) * target.shard.tensor._data.size
         for target in targets
-        for kernel in filter(_is_pass, _kernels(engine.traced(target.signature)))
+        for kernel in _over_elements(engine.traced(target.signature))
     )
 
 
@@ -92,13 +106,15 @@ def explain(engine: Engine) -> str:
         shapes = [target.shard.tensor._shape for target in chosen]
         values = sum(map(math.prod, shapes))
         lines.append(f"  {signature}: {len(chosen):,} tensors, {values:,} values")
-        for kernel in filter(_is_pass, _kernels(traced)):
+        for kernel in _over_elements(traced):
             read, written = _traffic(kernel)
             lines.append(
                 f"    launch {kernel.name}: {read + written} bytes per element "
                 f"({read} read, {written} written)"
             )
-        small = sum(not _is_pass(kernel) for kernel in _kernels(traced))
+        for pipeline in (*traced.terms, traced.update):
+            lines += [f"    matrix function {step.function.name}" for step in pipeline.applies]
+        small = len(_passes(traced)) - len(_over_elements(traced))
         lines.append(f"    small launches, on a few numbers for each tensor or block: {small}")
         for name, spec in traced.layout.arrays.items():
             size = sum(math.prod(spec.shape(shape)) for shape in shapes) * spec.dtype.itemsize

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from dualopt.kernels.ir.elementary import exp, log
-from dualopt.kernels.ir.reductions import mean, norm, total
+from dualopt.kernels.ir.reductions import norm
 from dualopt.kernels.ir.trace import (
     TraceError,
     Value,
@@ -20,6 +20,17 @@ from dualopt.kernels.ir.trace import (
     where,
 )
 from dualopt.kernels.ir.trace import whole_size as size
+from dualopt.optimizer.language.matrices import matrix
+from dualopt.optimizer.language.shapes import (
+    fan_in,
+    fan_out,
+    ndim,
+    on_gpu,
+    output_axis,
+    require,
+    shape,
+)
+from dualopt.optimizer.language.sums import mean, overall, report, total
 
 __all__ = [
     "Fields",
@@ -28,12 +39,22 @@ __all__ = [
     "Value",
     "clip",
     "exp",
+    "fan_in",
+    "fan_out",
     "isfinite",
     "log",
+    "matrix",
     "maximum",
     "mean",
     "minimum",
+    "ndim",
     "norm",
+    "on_gpu",
+    "output_axis",
+    "overall",
+    "report",
+    "require",
+    "shape",
     "sign",
     "size",
     "sqrt",

@@ -7,12 +7,13 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.groups import Member
+from dualopt.optimizer.state.layout import Layout
 from dualopt.optimizer.state.loading import check_saved, loaded
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.state.store import State
 from dualopt.optimizer.step.engine import Engine
 
-_SCHEDULER, _ACCUMULATION = "LR_Scheduler", "accumulation"
+_SCHEDULER, _ACCUMULATION, _RULES = "LR_Scheduler", "accumulation", "rules"
 
 
 def _whole_state(engine: Engine, member: Member) -> State:
@@ -60,6 +61,9 @@ def take(engine: Engine) -> dict[str, Any]:
     """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
     state = {member.key: _whole_state(engine, member) for member in engine.groups.members.values()}
     taken: dict[str, Any] = {"optimizer": engine.definition.kind, "state": state}
+    kinds = {member.key: engine.rule_of(member).kind for member in engine.groups.members.values()}
+    if others := {key: kind for key, kind in kinds.items() if kind != engine.definition.kind}:
+        taken[_RULES] = others
     if (steps := engine.definition.accumulate_steps) > 1:
         taken[_ACCUMULATION] = {"steps": steps, "calls": 0, "dropped": False}
         if any(state.values()):
@@ -82,6 +86,13 @@ def _checked_accumulation(engine: Engine, saved: Any) -> tuple[int, bool]:
     return int(saved["calls"]), bool(saved["dropped"])
 
 
+def _check_rule(engine: Engine, member: Member, given: Mapping[str, Any]) -> None:
+    rules, own = given.get(_RULES), engine.rule_of(member).kind
+    saved = rules.get(member.key) if isinstance(rules, Mapping) else None
+    if (saved := saved or given["optimizer"]) != own:
+        raise ValueError(f"the state of {member.key!r} is of {saved!r}, but its rule is {own!r}")
+
+
 def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
     """Load a state dict, and return the keys that were not loaded and those that were not used."""
     if not isinstance(given, Mapping) or not isinstance(given.get("state"), Mapping):
@@ -93,8 +104,10 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
     saved, fitting = given["state"], {}
     for parameter, member in engine.groups.members.items():
         if member.key in saved:
-            layout = engine.layout(member)
+            is_blank = isinstance(saved[member.key], Mapping) and not saved[member.key]
+            layout = Layout({}) if is_blank else engine.layout(member)  # a frozen one may not fit
             try:
+                _check_rule(engine, member, given)
                 check_saved(member.key, saved[member.key], parameter, layout)
             except ValueError:
                 if strict:
@@ -108,7 +121,7 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
     if engine.definition.accumulate_steps > 1:
         used.add(_ACCUMULATION)
     missing += sorted(used - set(given))
-    unused += [key for key in given if key not in used]
+    unused += [key for key in given if key not in {*used, _RULES}]
     if strict and (missing or unused):
         raise ValueError(
             f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "

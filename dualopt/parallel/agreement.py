@@ -11,7 +11,8 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64, UINT16, UINT32, DType
 from dualopt.kernels.ir.reductions import total
 from dualopt.kernels.launch import Launch, Live
-from dualopt.kernels.pipeline import Pipeline, stage
+from dualopt.kernels.pipeline import Pipeline
+from dualopt.kernels.staging import stage
 from dualopt.optimizer.definition import Builtin
 from dualopt.optimizer.state.layout import STEP
 from dualopt.optimizer.step.engine import Engine, is_frozen
@@ -34,7 +35,7 @@ def _describe(engine: Engine) -> list[str]:
     about = [f"{definition.kind} with accumulate_steps={definition.accumulate_steps}"]
     for member in engine.groups.members.values():
         target = engine.target(member)
-        pairs = zip(definition.numbers, target.multipliers, strict=True)
+        pairs = zip(engine.rule_of(member).numbers, target.multipliers, strict=True)
         scales = "".join(
             f", {_named(name)} times {by}"
             for name, by in pairs
@@ -68,7 +69,7 @@ class SameStep:
         about.append("gradients as they came" if scaling.still_scaled else "called unscale_")
         for number, group in enumerate(engine.groups.groups):
             values = group_numbers(engine.definition, group)
-            pairs = zip(engine.definition.numbers, values, strict=True)
+            pairs = zip(group.definition(engine.definition).numbers, values, strict=True)
             about += [f"{_named(name)} = {float(value)} in group {number}" for name, value in pairs]
         members = engine.groups.members
         return [*about, *(f"{members[p].key!r} frozen" for p in filter(is_frozen, members))]

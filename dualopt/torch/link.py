@@ -8,13 +8,11 @@ import torch
 
 from dualopt.eager.parameter import Parameter
 from dualopt.kernels.ir.nodes import BLOCK
-from dualopt.optimizer.state.placement import Rows, Shard
+from dualopt.optimizer.state.placement import SHORTEST_ROW, Rows, Shard
 from dualopt.torch.memory import FLOATS, check_supported, from_torch, memory_order, our_dtype
 from dualopt.torch.shards import Box, is_distributed, local_of
 
 Order = tuple[int, ...] | None
-
-_SHORTEST_ROW = 64  # with shorter ones, blocks cut by rows would be mostly ranges and padding
 
 
 def permuted(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
@@ -35,7 +33,7 @@ def row_size(shape: Sequence[int]) -> int | None:
     A whole tensor's blocks are cut as its shards' are, so that its state can be resharded.
     """
     size = math.prod(shape[1:])
-    return size if len(shape) > 1 and size >= _SHORTEST_ROW else None
+    return size if len(shape) > 1 and size >= SHORTEST_ROW else None
 
 
 def _geometry(box: Box) -> tuple[int, Rows | None, bool]:

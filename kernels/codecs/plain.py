@@ -8,6 +8,7 @@ from dualopt.kernels.codecs import halves
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.dtypes import HALVES, UINT16, DType, compute_dtype
 from dualopt.kernels.ir.nodes import Level, Slot, Store
+from dualopt.kernels.ir.shaped import array
 from dualopt.kernels.ir.trace import Operand, Value, load, size, store, typed
 
 
@@ -90,6 +91,15 @@ class Plain(_Exact):
     def write(self, value: Operand) -> list[Store]:
         """Return the store that keeps `value`, rounded."""
         return [store(self.stored(), self.encode(value))]
+
+
+@dataclass(frozen=True)
+class OfShape(PerTensor):
+    """An array of shape `items`, which a kernel reads and writes as a value of that shape."""
+
+    def read(self) -> Value:
+        """Return an item."""
+        return array(self.name, self.dtype, self.items)
 
 
 def rounded(value: Operand, dtype: DType) -> Value:

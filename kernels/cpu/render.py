@@ -93,6 +93,8 @@ class Function:
                 return self.size
             case "row":
                 return self.row
+            case "block":
+                return position
             case "word":
                 return self.words[n.attr]
             case "load":
@@ -143,6 +145,7 @@ class Function:
         left = self.locate(block)
         short = b.icmp_signed("<", left, I64(BLOCK), "short")
         self.count = b.select(short, left, I64(BLOCK), "count")
+        self.emit_scalars(kernel.sweeps[0].blocks, block)  # the offsets are among them
 
         arrays = {n: self.address(n, self.start) for n in (*kernel.reads, *kernel.writes)}
         tails = {n: self.block_buffer(n.dtype, "tail") for n in arrays}
@@ -155,7 +158,7 @@ class Function:
                 self.call_memory("memset.p0.i64", tails[n], ir.IntType(8)(0), length)
                 self.copy_tail(tails[n], arrays[n], n.dtype)
         for sweep in kernel.sweeps:
-            self.emit_scalars(sweep.blocks, block)
+            self.emit_scalars([n for n in sweep.blocks if n not in self.scalars], block)
             if sweep.has_work:
                 self.emit_sweep(sweep)
         self.emit_scalar_stores(Level.BLOCK, block)

@@ -11,7 +11,7 @@ from dualopt.kernels.cpu.native import Stage, staged
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import Target
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.launch import Launch, Runner, Table, Words, cut_pieces
+from dualopt.kernels.launch import Launch, Runner, Table, Words
 
 _BLOCKS_PER_THREAD = 256  # less work than this does not pay for waking a worker
 _TASK_BLOCKS = (128, 2048)
@@ -30,7 +30,7 @@ def _pieces(table: Table, number: int, code: Code) -> tuple[Words, Words]:
     launch = table.launches[number]
     if launch.kernel.over_blocks:
         most = int(np.clip(launch.blocks.sum() // 64, *_TASK_BLOCKS))
-        entries, first, end = cut_pieces(launch.blocks, most)
+        entries, first, end = launch.pieces(most)
     else:
         most, entries = _TASK_BLOCKS[0], np.arange(len(launch.sizes))
         first, end = np.zeros_like(entries), np.ones_like(entries)

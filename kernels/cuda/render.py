@@ -6,12 +6,13 @@ take turns at that piece's blocks.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import resources
 
 from dualopt.kernels.cuda.expressions import expression, literal, type_name
 from dualopt.kernels.ir.nodes import (
+    BAND,
     BLOCK,
     FOLDS,
     ROW_SIZE,
@@ -109,7 +110,7 @@ class _Function(Emitter):
 
     def value(self, n: Node) -> str:
         match n.op:
-            case "size" | "row":
+            case "size" | "row" | "block":
                 return n.op
             case "index":
                 return "start + position<RUN>(lane, k)"
@@ -143,15 +144,24 @@ class _Function(Emitter):
         widest = max((n.dtype.itemsize for n in arrays), default=4)
         self.emit(f"constexpr int RUN = {4 if widest >= 4 else 8};")
         self.emit("const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;")
-        turns = f"i64 block = piece[1] + warp; block < piece[2]; block += {THREADS // 32}"
-        with self.nested(f"for ({turns})"):
-            self.emit_block()
+        if kernel.by_rows:
+            self.emit(f"const i64 per_row = ({kernel.label(ROW_SIZE)} + {BLOCK - 1}) / {BLOCK};")
+        if BAND not in kernel.slots:
+            with self.loop("block", "piece[1] + warp", "piece[2]", THREADS // 32):
+                return self.emit_block()
+        with (  # one lane has all of a column
+            self.loop("strip", "warp", "per_row", THREADS // 32),
+            self.loop("block", "piece[1] + strip", "piece[2]", "per_row"),
+        ):
+            return self.emit_block()
+
+    def loop(self, name: str, first: str, end: str, step: object) -> AbstractContextManager[None]:
+        return self.nested(f"for (i64 {name} = {first}; {name} < {end}; {name} += {step})")
 
     def emit_block(self) -> None:
         kernel = self.kernel
         if kernel.by_rows:
             row_size = kernel.label(ROW_SIZE)
-            self.emit(f"const i64 per_row = ({row_size} + {BLOCK - 1}) / {BLOCK};")
             self.emit(
                 f"const i64 row = block / per_row, column = (block - row * per_row) * {BLOCK};"
             )
@@ -160,6 +170,8 @@ class _Function(Emitter):
             self.emit(f"const i64 start = block * {BLOCK}, left = size - start;")
         self.emit(f"const int count = left < {BLOCK} ? int(left) : {BLOCK};")
         self.emit(f"[[maybe_unused]] bool whole = count == {BLOCK};")
+        for n in kernel.sweeps[0].blocks:  # the offsets are among them
+            self.define(n)
         for n, name in self.streams.items():
             self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")
             self.emit(f"whole = whole && is_aligned<RUN>({name});")
@@ -174,7 +186,7 @@ class _Function(Emitter):
 
         self.emit_transfers("load", "in", kernel.reads)
         for sweep in kernel.sweeps:
-            for n in sweep.blocks:
+            for n in sweep.blocks if sweep is not kernel.sweeps[0] else ():
                 self.define(n)
             if sweep.has_work:
                 self.emit_sweep(sweep)

@@ -9,7 +9,7 @@ from dualopt.kernels.calls import Joinable
 from dualopt.kernels.cuda.render import THREADS
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.launch import Launch, Runner, Table, Words, cut_pieces
+from dualopt.kernels.launch import Launch, Runner, Table, Words
 
 _PIECE_BLOCKS = 16
 
@@ -33,7 +33,7 @@ class CudaRunner(Runner):
         for number, launch in enumerate(launches):
             entries = self._words.array[table.starts[number] : table.starts[number + 1]]
             if launch.kernel.over_blocks:
-                pieces = np.stack(cut_pieces(launch.blocks, _PIECE_BLOCKS), axis=1)
+                pieces = np.stack(launch.pieces(_PIECE_BLOCKS), axis=1)
                 grid, extent = len(pieces), device.upload(pieces)
             else:  # CuPy does not check arguments, so a number must have its declared type
                 grid, extent = -(-len(launch.sizes) // THREADS), np.int64(len(launch.sizes))

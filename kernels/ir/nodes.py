@@ -8,7 +8,7 @@ each of the kernel's slots, most often an array's address. Its elements are cut 
 |---|---|---|
 | `const` | | `attr` holds the value's bytes |
 | `size`, `index` | | the tensor's size; the element's position in it |
-| `row` | | in a kernel `by_rows`, the number of the block's row |
+| `block`, `row` | | the block's number; in a kernel `by_rows`, that of its row |
 | `word` | | the word of the slot `attr`, as an int64 |
 | `load` | offset | from slot `attr`, at offset plus the element, the block or nothing, by level |
 | `add sub mul div rem neg abs sqrt` | | exactly rounded; negative integers only divide evenly |
@@ -18,7 +18,7 @@ each of the kernel's slots, most often an array's address. Its elements are cut 
 | `from_half`, `to_half` | value | between float32 and the bits of a float16 |
 | `powi` | base, count | square-and-multiply, from the count's lowest bit |
 | `block_sum block_min block_max` | value | fold a block in halves: `x[i] + x[i + 128]`, ... |
-| `tensor_sum` | value | sum over the tensor; `pipeline.stage` turns it into block sums |
+| `tensor_sum` | value | sum over the tensor; `staging` turns it into block sums |
 | `serial_sum` | | add the tensor's elements in slot `attr`, first to last |
 """
 
@@ -60,6 +60,9 @@ class Slot:
 
 ROW_SIZE = Slot("row size", np.dtype("int64"))
 """In a kernel `by_rows`, how many elements make a row. It divides the size, and is not 0."""
+BAND = Slot("band", np.dtype("int64"))
+"""How many rows make a band. A kernel that has this slot visits each column of a band from its
+first row to its last, so a block sees what the one above it has stored."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -214,17 +217,22 @@ class Kernel:
 
     def substituted(self, mapping: Mapping[Node, Node]) -> Self:
         """Return this kernel with each node of `mapping` replaced."""
-        new = dict(mapping)
-
-        def rebuilt(old: Node) -> Node:
-            args = (new[arg] for arg in old.args)
-            return node(old.op, old.dtype, *args, attr=old.attr, level=old.level)
-
-        for old in self.nodes:
-            if old not in new:
-                new[old] = rebuilt(old)
-        stores = tuple(Store(rebuilt(store.target), new[store.value]) for store in self.stores)
+        new = rewritten(self.nodes, mapping)
+        stores = tuple(Store(_rebuilt(s.target, new), new[s.value]) for s in self.stores)
         return replace(self, stores=stores, when=self.when and new[self.when])
+
+
+def _rebuilt(old: Node, new: Mapping[Node, Node]) -> Node:
+    return node(old.op, old.dtype, *(new[arg] for arg in old.args), attr=old.attr, level=old.level)
+
+
+def rewritten(nodes: Iterable[Node], mapping: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Return what each of some ordered nodes becomes, when those of `mapping` are replaced."""
+    new = dict(mapping)
+    for old in nodes:
+        if old not in new:
+            new[old] = _rebuilt(old, new)
+    return new
 
 
 def _identifier(prefix: str, text: str) -> str:

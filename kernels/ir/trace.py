@@ -16,6 +16,10 @@ _USE_OURS = (
     "Use arithmetic and the functions of dualopt.optimizer.rules, such as sqrt, exp, maximum, "
     "where and norm."
 )
+_IN_MATRIX = (
+    "needs a whole matrix, and a traced value is one element. Write that part as a function in "
+    "tensor ops, and call it with dualopt.optimizer.rules.matrix(function, value)."
+)
 _REFLECTED = {
     "add": "__radd__",
     "subtract": "__rsub__",
@@ -160,6 +164,16 @@ class Value:
 
     def __invert__(self) -> Value:
         return Value(_condition(self)) ^ True
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TraceError(f"`@` {_IN_MATRIX}")
+
+    __rmatmul__ = __matmul__
+
+    @property
+    def T(self) -> NoReturn:  # noqa: N802
+        """Raises: only a whole matrix has a transpose."""
+        raise TraceError(f"`.T` {_IN_MATRIX}")
 
     def __bool__(self) -> NoReturn:
         raise TraceError(
@@ -384,6 +398,11 @@ def whole_size() -> Value:
     return word(WHOLE_SIZE)
 
 
+def block() -> Value:
+    """Return the number of the block in its tensor."""
+    return Value(node("block", INT64, level=Level.BLOCK))
+
+
 def row() -> Value:
     """Return the number of the block's row, in a kernel that goes by rows."""
     return Value(node("row", INT64, level=Level.BLOCK))
@@ -402,8 +421,9 @@ def word(slot: Slot) -> Value:
 def load(slot: Slot, level: Level, offset: Operand = 0) -> Value:
     """Read the item of a slot's array that belongs to this tensor, block or element."""
     start = typed(offset, INT64)
-    if start.node.level > Level.TENSOR:
-        raise TraceError(f"an offset must be the same for the whole tensor, got {start!r}")
+    if start.node.level > min(level, Level.BLOCK):
+        extent = "a whole block" if level else _EXTENTS[level]
+        raise TraceError(f"an offset must be the same for {extent}, got {start!r}")
     return Value(node("load", slot.dtype, start.node, attr=slot, level=level))
 
 

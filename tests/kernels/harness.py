@@ -13,8 +13,8 @@ from dualopt.kernels.cpu.target import host
 from dualopt.kernels.ir.nodes import ROW_SIZE, Level, Slot
 from dualopt.kernels.ir.trace import load, store
 from dualopt.kernels.launch import Live
-from dualopt.kernels.pipeline import stage
 from dualopt.kernels.reference import ReferenceRunner, run_lines
+from dualopt.kernels.staging import stage
 from tests.bits import assert_same_bits
 
 GUARD = np.full(72, 0xA5, np.uint8)  # wider than a vector, and it leaves the array off its line

@@ -9,7 +9,7 @@ from dualopt.kernels.ir.nodes import BLOCK, Level, Slot
 from dualopt.kernels.ir.reductions import fold, mean, norm, serial_sum, total
 from dualopt.kernels.ir.trace import sqrt, store, word
 from dualopt.kernels.launch import count_blocks
-from dualopt.kernels.pipeline import stage
+from dualopt.kernels.staging import stage
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, item, run, run_against_reference
 

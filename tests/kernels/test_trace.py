@@ -31,7 +31,7 @@ X, RATE = item("x", "f4"), item("rate", "f8", Level.TENSOR)
         (lambda: X.view(UINT32) << 32, "below its width"),
         (lambda: X.view(FLOAT64), "cannot be read as a float64"),
         (lambda: store(RATE, X), "one number for the whole tensor"),
-        (lambda: item("x", "f4", offset=index()), "same for the whole tensor"),
+        (lambda: item("x", "f4", offset=index()), "same for a whole block"),
         (lambda: fold("max", X), "got 'max' of float32"),
     ],
 )

@@ -1,11 +1,11 @@
 """bitsandbytes' classes: our rules under its signatures, with the bits fixed by the name."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from dualopt.eager.arguments import checked
 from dualopt.optimizer.algorithms.adagrad import Adagrad
 from dualopt.optimizer.algorithms.adam import Adam, AdamW
-from dualopt.optimizer.base import Decay, Parameters
+from dualopt.optimizer.base import Decay, Optimizer, Parameters
 from dualopt.optimizer.lr.source import Rate
 from dualopt.options import refuse
 
@@ -32,8 +32,14 @@ def preset_options(
     }
 
 
+class _ParametersFirst(Optimizer):
+    @classmethod
+    def _without_parameters(cls, **options: Any) -> Self:
+        return cls(None, 1.0, **options)  # type: ignore[arg-type]
+
+
 @checked
-class Adagrad32bit(Adagrad):
+class Adagrad32bit(_ParametersFirst, Adagrad):
     """`Adagrad` under bitsandbytes' signature."""
 
     _bits: ClassVar[int] = 32
@@ -72,7 +78,7 @@ class Adagrad8bit(Adagrad32bit):
 
 
 @checked
-class Adam8bit(Adam):
+class Adam8bit(_ParametersFirst, Adam):
     """`Adam` with 8-bit state, under bitsandbytes' signature."""
 
     _default_decay: ClassVar[float] = 0.0

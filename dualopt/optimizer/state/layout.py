@@ -12,10 +12,12 @@ ACCUMULATED, SEEN = "accumulated", "seen"
 NORMS, NORM_RANKS = "norms", "norm_ranks"
 RESERVED = (STEP, MASTER, ACCUMULATED, SEEN, NOISE, NORMS, NORM_RANKS)
 """The names of the state that the engine keeps beside a rule's accumulators."""
+AVERAGE, SHARED_STEP = "averaged weights", "shared step"
+"""More such names. They are no identifiers, so that they take none from a rule."""
 
 
 class Initial(Enum):
-    """First values that are not numbers. A saved state may lack a quantity that starts so."""
+    """First values that are not numbers."""
 
     PARAMETER = "the parameter's values"
     NOISE_KEY = "a key that the seed and the parameter's name decide"
@@ -30,6 +32,7 @@ class Quantity:
         pages: `(n,)` for an accumulator with a history of n steps.
         others: The other codecs in which it may have been saved.
         sum_of: The quantity whose pages this one adds up.
+        optional: Whether a saved state may lack it.
     """
 
     codec: StateCodec
@@ -37,6 +40,7 @@ class Quantity:
     pages: tuple[int, ...] = ()
     others: tuple[StateCodec, ...] = ()
     sum_of: str | None = None
+    optional: bool = False
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -79,6 +83,6 @@ class Layout:
             {
                 name: quantity.as_saved(name, saved)
                 for name, quantity in self.quantities.items()
-                if name in saved or not isinstance(quantity.initial, Initial)
+                if name in saved or not quantity.optional
             }
         )

@@ -42,6 +42,10 @@ Exchange: TypeAlias = Callable[[Array, Array], Call]
 of the `own` of all that take part."""
 
 
+SHORTEST_ROW = 64
+"""With shorter rows, low-bit blocks that are cut by rows would be mostly ranges and padding."""
+
+
 class Rows(NamedTuple):
     """A shard as a box of rows and columns, within which low-bit blocks are cut."""
 
@@ -94,6 +98,7 @@ class Placement:
         described: The shards of parameters that another library has laid out.
         norms: Adds up the global clips' sums of squares, where others have parameters under them.
         scaled_outside: Whether each step comes with another library's loss scale and overflow flag.
+        output_axis: The axis of a `Linear` weight along which its outputs lie.
     """
 
     stand_ins: Mapping[Tensor, Tensor] = field(default_factory=dict)
@@ -102,6 +107,7 @@ class Placement:
     described: Mapping[Tensor, Shard] = field(default_factory=dict)
     norms: Exchange | None = None
     scaled_outside: bool = False
+    output_axis: int = -1
 
     @property
     def is_in_place(self) -> bool:

@@ -29,7 +29,8 @@ from dualopt.optimizer.step.gradients import Gradients
 from dualopt.optimizer.step.numbers import group_numbers
 from dualopt.optimizer.step.plan import UpdatePlan
 from dualopt.optimizer.step.signature import Signature, Target, target_of
-from dualopt.optimizer.step.tracing import Traced, trace
+from dualopt.optimizer.step.traces import Traces
+from dualopt.optimizer.step.tracing import Traced
 
 is_frozen = attrgetter("stop_gradient")
 
@@ -62,7 +63,7 @@ class Engine:
         """Counts how often state was replaced."""
         self._multipliers = multipliers or {}
         self._gate_state = gate_state
-        self._traced: dict[Signature, Traced] = {}
+        self._traces = Traces(definition, placement)
         self._entries: Entries | None = None
         self._plan: UpdatePlan | None = None
         self._loss_scale: LossScale | None = None
@@ -159,7 +160,8 @@ class Engine:
         states = [self._complete(t, k.layout) for t, k in zip(targets, kernels, strict=True)]
         entries.add(list(zip(targets, kernels, states, strict=True)))
         gate_tensors = self._gate_tensors(entries.device)
-        plan = UpdatePlan(self.definition, self.groups, entries, gate_tensors, self.placement)
+        shared = self.definition, self.groups, self.placement, self.store
+        plan = UpdatePlan(*shared, entries, gate_tensors)
         plan.select(parameters)
         self._entries, self._plan = entries, plan
         return plan
@@ -193,7 +195,8 @@ class Engine:
     def _first_value(self, target: Target, name: str | Initial) -> float:
         if isinstance(name, Initial):  # kept with the state, so that a resumed run rounds alike
             return self.first_noise(target.member)
-        at, group = self.definition.numbers.index(name), self.groups.groups[target.member.group]
+        at = self.rule_of(target.member).numbers.index(name)
+        group = self.groups.groups[target.member.group]
         value = float(group_numbers(self.definition, group)[at]) * target.multipliers[at]
         return float(self.rate.current()) * value if name == "lr" else value
 
@@ -223,27 +226,40 @@ class Engine:
         """Whether the last step was under a loss scaler."""
         return self._loss_scale is not None
 
+    def rule_of(self, member: Member) -> Definition:
+        """Return the rule of a member's group."""
+        return self.groups.groups[member.group].definition(self.definition)
+
     def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
         """Return by what the rule multiplies its numbers for one parameter."""
-        given = self._multipliers.get(parameter)
-        return self.definition.methods.multipliers(parameter) if given is None else given
+        if (given := self._multipliers.get(parameter)) is not None:
+            return given
+        member = self.groups.members.get(parameter)
+        rule = self.definition if member is None else self.rule_of(member)
+        return rule.methods.multipliers(parameter)
 
     def target(self, member: Member) -> Target:
         """Return a parameter as a step would see it now."""
         shard, group = self.placement.shard(member), self.groups.groups[member.group]
         scales = self.multipliers(member.parameter)
         scaling = {"scaled": self.scaled, "scaled_outside": self.placement.scaled_outside}
-        return target_of(self.definition, member, shard, group, scales, **scaling)
+        target = target_of(self.rule_of(member), member, shard, group, scales, **scaling)
+        return self._traces.fitted(target)
 
     def traced(self, signature: Signature) -> Traced:
         """Return the kernels of a signature, tracing the rule on first use."""
-        if (found := self._traced.get(signature)) is None:
-            found = self._traced[signature] = trace(self.definition, signature)
-        return found
+        return self._traces.of(signature)
 
     def layout(self, member: Member) -> Layout:
         """Return the layout of a parameter's state."""
         return self.traced(self.target(member).signature).layout
+
+    def reported(self) -> dict[str, dict[str, Tensor]]:
+        """Return a copy of the rules' reports, by their names and the members' keys."""
+        with self.lock:
+            taken = {} if self._plan is None else self._plan.reports.taken()
+            keys = [member.key for member in self.groups.members.values()]
+        return {name: {keys[at]: own[at] for at in sorted(own)} for name, own in taken.items()}
 
     def gate_state(self) -> GateState:
         """Return what the gate remembers, which is made on first use."""

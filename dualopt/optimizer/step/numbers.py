@@ -17,7 +17,7 @@ _RATE, _STILL_SCALED, _GROUPS = range(3)
 
 
 def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Tensor]:
-    """Return a group's run-time numbers, in the order of `definition.numbers`."""
+    """Return a group's run-time numbers, in the order of its own definition's `numbers`."""
     clip, decay = group["grad_clip"], group["weight_decay"]
     low, high = (0.0, 0.0) if clip is None else clip.limits
     shared = {
@@ -26,8 +26,10 @@ def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Ten
         Builtin.CLIP_HIGH: high,
         Builtin.DECAY: decay.coeff if isinstance(decay, Regularizer) else 0.0,
         Builtin.OWN_DECAY: 1.0,
+        Builtin.EMA_DECAY: group.shared("ema_decay"),
     }
-    return [shared[name] if name in shared else group[str(name)] for name in definition.numbers]
+    names = group.definition(definition).numbers
+    return [shared[name] if name in shared else group[str(name)] for name in names]
 
 
 class Numbers:
@@ -35,7 +37,8 @@ class Numbers:
 
     def __init__(self, device: Device, definition: Definition, groups: Groups) -> None:
         self._device, self._definition, self._groups = device, definition, groups
-        self._width, self._count = len(definition.numbers), len(groups.groups)
+        self._width = max(len(group.definition(definition).numbers) for group in groups.groups)
+        self._count = len(groups.groups)
         self._mirror = device.mirror(np.zeros(_GROUPS + self._count * self._width))
         self._rate: float | Tensor | None = None
         self._still_scaled: bool | None = None

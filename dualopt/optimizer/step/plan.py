@@ -1,9 +1,9 @@
 """The plan of a step: the traced kernels, bound to parameters, state and run-time numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +13,31 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.ir.nodes import ROW_SIZE, Slot
-from dualopt.kernels.launch import Array, Column, Launch, Live, Words
+from dualopt.kernels.launch import Array, Column, Launch, Live, Words, some_entries
 from dualopt.kernels.pipeline import Merge, Pipeline, Shards
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
-from dualopt.optimizer.state.placement import Exchange, Placement
-from dualopt.optimizer.step import percentile, slots
+from dualopt.optimizer.state.placement import Placement
+from dualopt.optimizer.state.store import State, StateStore
+from dualopt.optimizer.step import overall, percentile, slots
 from dualopt.optimizer.step.entries import Batch, Entries
 from dualopt.optimizer.step.gate import gate
 from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.norms import Norms, Steps, by_name
 from dualopt.optimizer.step.numbers import Numbers
+from dualopt.optimizer.step.reports import Reports
+from dualopt.optimizer.step.signature import Signature
+from dualopt.optimizer.step.stacks import Stacks
+
+
+class _Alike(NamedTuple):
+    """The parameters of one signature."""
+
+    signature: Signature
+    rule: Definition
+    batch: Batch
+    columns: dict[str, Column]
 
 
 class UpdatePlan:
@@ -38,9 +51,10 @@ class UpdatePlan:
         self,
         definition: Definition,
         groups: Groups,
+        placement: Placement,
+        store: StateStore,
         entries: Entries,
         gate_tensors: Mapping[Slot, Tensor],
-        placement: Placement,
     ) -> None:
         self.device = device = entries.device
         self._entries, self._members, self._ranks = entries, len(groups.members), placement.ranks
@@ -50,14 +64,29 @@ class UpdatePlan:
         self._gate = {slot: tensor._data for slot, tensor in gate_tensors.items()}
         if gate_tensors:
             self._gate |= {slot: device.zeros((), BOOL) for slot in (slots.UPDATES, slots.CLOSED)}
-        self._multipliers: list[Array] = []
+        self._held: list[object] = []
+        self.reports = Reports(entries)
         self._selection: Selection | None = None
         self.selected: Sequence[Tensor] = ()
 
-        measures: Steps = []
-        updates: Steps = []
-        for signature, batch in entries.batches.items():
-            self._bind(batch, signature.peers, measures, updates)
+        batches = [
+            _Alike(signature, signature.rule or definition, batch, self._columns(batch))
+            for signature, batch in entries.batches.items()
+        ]
+        pipelines = ((a.batch.traced, len(a.batch.words)) for a in batches)
+        self._stacks = Stacks(device, [(p, n) for t, n in pipelines for p in (*t.terms, t.update)])
+        measures, updates = Steps(), Steps()
+        for alike in batches:
+            for pipeline in alike.batch.traced.before_gate:
+                measures += self._bound(pipeline, alike)
+        for kind in dict.fromkeys(alike.rule.kind for alike in batches):
+            ruled = (g for g in groups.groups if g.definition(definition).kind == kind)
+            states = (store.of(parameter) for group in ruled for parameter in group["params"])
+            updates += self._updates([a for a in batches if a.rule.kind == kind], states)
+        if placement.norms is not None and any(a.batch.traced.terms for a in batches):
+            raise ValueError(
+                "overall() needs all the parameters of its rule in one process and on one device"
+            )
         if gate_tensors:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
@@ -72,10 +101,10 @@ class UpdatePlan:
         addresses[slots.FAULT] = self.device.address(self.device.fault)
         return {**addresses, **self._numbers.columns(groups)}
 
-    def _bind(self, batch: Batch, peers: Exchange | None, measures: Steps, updates: Steps) -> None:
-        """Add one signature's launches: those before the gate, and those after it."""
+    def _columns(self, batch: Batch) -> dict[str, Column]:
+        """Return one signature's word for each slot."""
         device, traced, own = self.device, batch.traced, batch.columns
-        self._multipliers.append(multipliers := device.upload(batch.multipliers))
+        self._held.append(multipliers := device.upload(batch.multipliers))
         offsets = multipliers.strides[0] * np.arange(len(multipliers))
         columns = by_name(self._shared(own.group) | self._norms.columns_of(own.position))
         columns[slots.MULTIPLIERS.name] = device.address(multipliers) + offsets
@@ -84,18 +113,41 @@ class UpdatePlan:
         columns |= {ROW_SIZE.name: own.row_size, slots.WHOLE_ROW_SIZE.name: own.whole_row_size}
         for at, slot in enumerate((slots.OUTSIDE_SCALE, slots.OUTSIDE_OVERFLOW), self._members):
             columns[slot.name] = Live(np.full_like(own.size, at))
+        return columns | self.reports.columns(traced.reports, own.position)
+
+    def _bound(self, pipeline: Pipeline, alike: _Alike) -> Steps:
+        """Return a pipeline's launches for one signature, stack by stack."""
+        own, peers, found = alike.batch.columns, alike.signature.peers, Steps()
         merged: Any = "blocks" if self._ranks else "sums" if peers else None
-        shards, exchange = Shards(own.first, own.whole_size, merged), peers or self._over_ranks
+        exchange = peers or self._over_ranks
+        for span in self._stacks.spans(pipeline, len(own.size)):
+            columns = {name: some_entries(column, span) for name, column in alike.columns.items()}
+            shards = Shards(own.first[span], own.whole_size[span], merged)
+            applier = self._stacks.applier(pipeline, span.stop - span.start)
+            steps = pipeline.bind(self.device, own.size[span], columns, shards, applier)
+            found += [exchange(*step) if isinstance(step, Merge) else step for step in steps]
+        return found
 
-        def bound(pipeline: Pipeline) -> Steps:
-            steps = pipeline.bind(device, own.size, columns, shards)
-            return [exchange(*step) if isinstance(step, Merge) else step for step in steps]
-
-        for pipeline in traced.before_gate:
-            measures += bound(pipeline)
-        if traced.ranking is not None:
-            updates.append(Launch(traced.ranking, np.full_like(own.size, percentile.KEPT), columns))
-        updates += bound(traced.update)
+    def _updates(self, batches: Sequence[_Alike], states: Iterable[State]) -> Steps:
+        """Return the launches after the gate, for the signatures of one rule."""
+        traces = [alike.batch.traced for alike in batches]
+        positions = [alike.batch.columns.position for alike in batches]
+        sharings, steps = [traced.sharing for traced in traces], Steps()
+        shared = overall.Shared(self.device, batches[0].rule.name, sharings, positions, states)
+        self._held.append(shared)
+        for alike, traced, own in zip(batches, traces, positions, strict=True):
+            alike.columns.update(shared.columns(own))
+            if traced.ranking is not None:
+                kept = np.full_like(own, percentile.KEPT)
+                steps.append(Launch(traced.ranking, kept, alike.columns))
+        for at in range(len(shared.rounds)):
+            for alike, traced in zip(batches, traces, strict=True):
+                steps += self._bound(traced.terms[at], alike)
+            steps.append(shared.adding(at))
+        for alike, traced in zip(batches, traces, strict=True):
+            steps += self._bound(traced.update, alike)
+        columns = [alike.columns for alike in batches]
+        return [*steps, *overall.updating(list(zip(sharings, positions, columns, strict=True)))]
 
     def _over_ranks(self, own: Array, whole: Array) -> Call:
         device, ranks = self.device, self._ranks
@@ -104,8 +156,10 @@ class UpdatePlan:
 
     def is_current(self) -> bool:
         """Return whether the groups, the numbers and the gate's tensors are where they were."""
-        return self._numbers.is_current() and all(
-            tensor._data is self._gate[slot] for slot, tensor in self._gate_tensors.items()
+        return (
+            self._numbers.is_current()
+            and self._stacks.is_current()
+            and all(tensor._data is self._gate[at] for at, tensor in self._gate_tensors.items())
         )
 
     def select(self, parameters: Sequence[Tensor]) -> bool:

@@ -9,6 +9,7 @@ from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
+from dualopt.optimizer.language.context import Form
 from dualopt.optimizer.state.placement import Exchange, Rows, Shard
 from dualopt.options import RATE, Choice
 from dualopt.regularizer import Regularizer
@@ -34,6 +35,13 @@ class Signature:
     scaled_outside: bool
     by_rows: bool
     peers: Exchange | None
+    averaged: bool = False
+    cautious: bool = False
+    cautious_decay: bool = False
+    rule: Definition | None = None
+    """The group's rule, where that is not the optimizer's."""
+    form: Form | None = None
+    """The parameter's shape, where the rule asks for it."""
 
     @property
     def needs_norm(self) -> bool:
@@ -51,8 +59,13 @@ class Signature:
             f"{self.gradient_dtype.name} gradients": self.gradient_dtype != self.dtype,
             "blocks by rows": self.by_rows,
             "sharded": self.peers is not None,
+            "averaged": self.averaged,
+            "cautious": self.cautious,
+            "cautious decay": self.cautious_decay,
         }
-        parts = [self.dtype.name, *(flag for flag, is_set in flags.items() if is_set)]
+        parts = [] if self.rule is None else [self.rule.name]
+        parts += [self.dtype.name + ("" if self.form is None else str(list(self.form.shape)))]
+        parts += [flag for flag, is_set in flags.items() if is_set]
         parts += [kind.__name__ for kind in (self.clip, self.decay) if kind is not None]
         parts += [
             name if value is True else f"{name}={value}"
@@ -123,7 +136,7 @@ def target_of(
         decay=None if decay is None else type(decay),
         choices=(
             *((name, group[name]) for name in choices),
-            *((name, None) for name in sorted(group.unused)),
+            *((name, None) for name in sorted(group.unused & {*definition.hyperparameters})),
         ),
         scaled=scaled,
         eight_bit=eight_bit,
@@ -134,6 +147,10 @@ def target_of(
         scaled_outside=scaled_outside,
         by_rows=_goes_by_rows(shard.rows, blocks=eight_bit, noise=eight_bit or stochastic),
         peers=shard.peers,
+        averaged=group.uses("ema_decay"),
+        cautious=group.shared("cautious"),
+        cautious_decay=group.shared("cautious_decay"),
+        rule=None if group.rule is None else definition,
     )
     whose = member.group if group.has_own_clip else OPTIMIZERS_CLIP
     global_clip = whose if clip and clip.norm_over == "all" else NO_CLIP

@@ -52,6 +52,11 @@ def state_slot(name: str) -> str:
     return f"state {name}"
 
 
+def report_slot(number: int) -> Slot:
+    """Return the slot of one of a rule's reports."""
+    return Slot(f"report {number}", FLOAT64)
+
+
 def cell(slot: Slot, at: int = 0) -> Value:
     """Return a number that is the same for the whole tensor."""
     return load(slot, Level.TENSOR, at)

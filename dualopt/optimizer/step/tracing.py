@@ -4,7 +4,7 @@ This is the only place that says what a step computes.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,18 +13,38 @@ from dualopt.kernels.codecs.codec import Codec, StateCodec
 from dualopt.kernels.codecs.low_bit import EightBit
 from dualopt.kernels.codecs.masters import Mastered, StochasticBfloat16
 from dualopt.kernels.codecs.noise import derive, rounding_bits
-from dualopt.kernels.codecs.plain import PerTensor, Plain
-from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, compute_dtype
+from dualopt.kernels.codecs.plain import OfShape, PerTensor, Plain
+from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from dualopt.kernels.ir.nodes import ROW_SIZE, Kernel, Level, Store
 from dualopt.kernels.ir.reductions import Squares
-from dualopt.kernels.ir.trace import FIRST, TraceError, Value, index, row, store, typed, where, word
-from dualopt.kernels.pipeline import Pipeline, stage
+from dualopt.kernels.ir.shaped import extent_of, fits
+from dualopt.kernels.ir.trace import (
+    FIRST,
+    Operand,
+    TraceError,
+    Value,
+    index,
+    row,
+    store,
+    typed,
+    where,
+    word,
+)
+from dualopt.kernels.pipeline import Pipeline
+from dualopt.kernels.settings import Scope
+from dualopt.kernels.staging import stage
+from dualopt.optimizer.declarations import FROM_PARAMETER
 from dualopt.optimizer.definition import Builtin, Definition
+from dualopt.optimizer.language.context import Context, tracing
+from dualopt.optimizer.language.shapes import state_shape
+from dualopt.optimizer.language.sums import over_parameters
 from dualopt.optimizer.rules import Fields, Updated
 from dualopt.optimizer.state import layout
 from dualopt.optimizer.state.layout import Initial, Layout, Quantity
-from dualopt.optimizer.step import gate, percentile, slots
+from dualopt.optimizer.step import gate, overall, percentile, slots
+from dualopt.optimizer.step.cautious import cautiously, is_decay, without
 from dualopt.optimizer.step.gate import SQUARES
+from dualopt.optimizer.step.overall import Sharing
 from dualopt.optimizer.step.signature import Signature
 from dualopt.optimizer.step.slots import cell, state_slot
 
@@ -36,18 +56,29 @@ class Traced(NamedTuple):
     """The accumulation and the measuring of gradients, where there are any."""
     ranking: Kernel | None
     """The upkeep of the last norms, for percentile clipping."""
+    terms: list[Pipeline]
+    """What gives a parameter's terms for each round of overall sums."""
     update: Pipeline
     layout: Layout
+    sharing: Sharing
+    reports: tuple[str, ...]
+
+    @property
+    def uses_axes(self) -> bool:
+        """Whether a pass over the elements goes by rows of the last axis."""
+        passes = (step for own in (*self.terms, self.update) for step in own.passes)
+        return any(step.words and step.size is None for step in passes)
 
 
 class _Step:
     """The tracing of one signature's step."""
 
     def __init__(self, definition: Definition, signature: Signature) -> None:
-        self.definition, self.signature = definition, signature
+        self.definition, self.signature = signature.rule or definition, signature
         self.choices, self.calls = dict(signature.choices), definition.accumulate_steps
         self.dtype = compute_dtype(signature.dtype)
         self.quantities: dict[str, Quantity] = {}
+        self.shared: list[str] = []
         self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
         given = Plain(slots.GRADIENT, signature.gradient_dtype)
         self.given = (word(given.slot) != 0) & gate.SOUND
@@ -64,6 +95,9 @@ class _Step:
             self.present = self.keep(layout.SEEN, PerTensor("", BOOL)).read()
         gated = signature.scaled or self.calls > 1
         self.updating = self.present & gate.UPDATES & gate.SOUND if gated else self.present
+        self.context = Context(
+            signature.form, self.dtype, self.count + 1, self.updating, self.calls > 1
+        )
 
     def keep(self, name: str, codec: StateCodec, **described: Any) -> StateCodec:
         """Add a quantity to the state, and return its codec in the slots that the plan fills."""
@@ -83,7 +117,8 @@ class _Step:
 
     def noise(self, stream: str) -> Value:
         """Return random bits that depend on the seed, parameter, step, stream and element."""
-        own = self.keep(layout.NOISE, PerTensor("", INT64), initial=Initial.NOISE_KEY).read()
+        kept = PerTensor("", INT64)
+        own = self.keep(layout.NOISE, kept, initial=Initial.NOISE_KEY, optional=True).read()
         key = derive(own.view(UINT64), self.count.view(UINT64))
         key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
         first = word(FIRST)
@@ -97,13 +132,22 @@ class _Step:
             return StochasticBfloat16(plain, self.noise(plain.name))
         if not self.signature.master:
             return plain
-        master = self.keep(layout.MASTER, Plain("", FLOAT32), initial=Initial.PARAMETER)
-        return Mastered(plain, master.name)
+        return Mastered(plain, self.copy_of_weights(layout.MASTER).name)
+
+    def copy_of_weights(self, name: str) -> StateCodec:
+        return self.keep(name, Plain("", self.dtype), initial=Initial.PARAMETER, optional=True)
 
     def accumulator(self, name: str) -> StateCodec:
         declared = self.definition.accumulators[name]
         if declared.scalar:
             return self.keep(name, PerTensor("", FLOAT64), initial=declared.initial)
+        if declared.per == "optimizer":
+            return PerTensor(overall.newest_slot(name).name, FLOAT64)
+        if declared.initial == FROM_PARAMETER and FROM_PARAMETER not in self.definition.numbers:
+            return self.keep(name, Plain("", self.dtype), initial=Initial.PARAMETER)
+        if declared.per != "element" or declared.shape is not None:
+            own = OfShape("", self.dtype, state_shape(name, declared))
+            return self.keep(name, own, initial=declared.initial)
         codecs: list[StateCodec] = [Plain("", self.dtype)]
         exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
         if not exact:
@@ -125,6 +169,7 @@ class _Step:
     def write(self, name: str, value: Value | float) -> list[Store]:
         codec = self.accumulator(name)
         if not self.definition.accumulators[name].scalar:
+            self.check_shape(f"the accumulator {name!r}", value, codec.read())
             return codec.write(value)
         new = typed(value, FLOAT64)
         if new.node.level is not Level.TENSOR:
@@ -133,6 +178,12 @@ class _Step:
                 "one for each element. Reduce them with total, mean or norm."
             )
         return codec.write(where(self.updating, new, codec.read()))  # no guard skips this store
+
+    def check_shape(self, what: str, value: Operand, old: Value) -> None:
+        whole = self.context.shape
+        if whole is not None and not fits(extent_of(value, whole), extent_of(old, whole), whole):
+            wanted, given = (list(extent_of(x, whole) or whole) for x in (old, value))
+            raise TraceError(f"{what} has the shape {wanted}, but the rule gave it {given}")
 
     def clipped(self, x: Value) -> Value:
         clip = self.signature.clip
@@ -180,25 +231,71 @@ class _Step:
             "measure", [store(at, where(wanted, value, 0)) for at, value in squares], wanted
         )
 
-    def update(self) -> Pipeline:
-        definition, parameter = self.definition, self.parameter()
-        p = parameter.read()
-        names = list(definition.accumulators)
+    def fields(self) -> tuple[Fields, Fields]:
+        """Return a rule's `state` and `hyper`."""
         state = Fields(
             "accumulators",
-            names,
+            list(self.definition.accumulators),
             lambda name: self.accumulator(name).read(),
             as_stored=lambda name, value: self.accumulator(name).rounded(value),
         )
-        hyper = Fields("hyperparameters", ["lr", "step", *definition.hyperparameters], self.hyper)
+        names = ["lr", "step", *self.definition.hyperparameters]
+        return state, Fields("hyperparameters", names, self.hyper)
+
+    def cautious(self, p: Value, g: Value, new: Value) -> Value:
+        forms = {"update": self.signature.cautious, "decay": self.signature.cautious_decay}
+        if not any(forms.values()):
+            return new
+        names = [n for n in self.definition.numbers if isinstance(n, str) and is_decay(n)]
+        decays = [*map(self.number, names), *map(self.number, (Builtin.DECAY, Builtin.OWN_DECAY))]
+        return cautiously(p, without(decays, g), new, without(decays, new), **forms)
+
+    def average(self, new: Value) -> list[Store]:
+        codec = self.copy_of_weights(layout.AVERAGE)
+        old, weight = codec.read(), 1 - self.number(Builtin.EMA_DECAY)
+        return codec.write(where(self.count == 0, new, old + weight * (new - old)))
+
+    def update(self) -> tuple[list[Store], list[Store]]:
+        """Return the stores for each parameter, and those for all the rule's parameters."""
+        parameter, declared = self.parameter(), self.definition.accumulators
+        p = parameter.read()
         g = self.prepared_gradient(p)
-        new_p, changed = self.checked(definition.methods.rule(p, g, state, hyper))
+        returned, changed = self.checked(self.definition.methods.rule(p, g, *self.fields()))
+        self.check_shape("the parameter", returned, p)
+        new_p = self.cautious(p, g, typed(returned, self.dtype))
         stores = [store(self.count, self.count + self.updating), *parameter.write(new_p)]
         for name, value in changed.items():
-            stores.extend(self.write(name, value))
+            stores += [] if declared[name].per == "optimizer" else self.write(name, value)
+        if self.signature.averaged:
+            stores += self.average(new_p)
         if self.calls > 1:
             stores.append(store(self.present, self.present & ~(gate.CLOSED & gate.SOUND)))
-        return stage("update", stores, self.updating, by_rows=self.signature.by_rows)
+        return stores, self.shared_stores(changed)
+
+    def shared_stores(self, changed: Mapping[str, Value]) -> list[Store]:
+        declared = self.definition.accumulators
+        if not (names := [name for name in declared if declared[name].per == "optimizer"]):
+            return []
+        for name in names:
+            self.keep(name, PerTensor("", FLOAT64), initial=declared[name].initial)
+        self.keep(layout.SHARED_STEP, PerTensor("", INT64))
+        self.shared = [*names, layout.SHARED_STEP]
+        updates, count = over_parameters(1) > 0, cell(overall.newest_slot(layout.SHARED_STEP))
+        stores = [store(count, count + updates)]
+        for name in filter(changed.__contains__, names):
+            old, new = cell(overall.newest_slot(name)), typed(changed[name], FLOAT64)
+            overall.check_shared(name, new)
+            stores.append(store(old, where(updates, new, old)))
+        return stores
+
+    def staged(self, name: str, stores: Sequence[Store], reports: Sequence[Store] = ()) -> Pipeline:
+        by_rows, shape = self.signature.by_rows, self.context.shape
+        return stage(name, stores, self.updating, by_rows=by_rows, shape=shape, reports=reports)
+
+    def reports(self) -> list[Store]:
+        places = (cell(slots.report_slot(k)) for k in range(len(self.context.reports)))
+        pairs = zip(places, self.context.reports.values(), strict=True)
+        return [store(old, where(self.updating, new, old)) for old, new in pairs]
 
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators
@@ -227,4 +324,11 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     before = [step.accumulate()] if definition.accumulate_steps > 1 else []
     before += [step.measure()] if signature.needs_norm else []
     ranking = step.ranking() if signature.percentile < 100 else None
-    return Traced(before, ranking, step.update(), Layout(step.quantities))
+    with Scope((tracing, step.context)):
+        own, shared = step.update()
+    sums = overall.Sums(step.context.overalls)
+    terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
+    update = step.staged("update", sums.known_in(own), reports=sums.known_in(step.reports()))
+    sharing = Sharing(sums.rounds, sums.known_in(shared), tuple(step.shared))
+    kept = Layout(step.quantities)
+    return Traced(before, ranking, terms, update, kept, sharing, tuple(step.context.reports))

@@ -11,7 +11,7 @@ import pytest
 import dualopt
 from dualopt import optimizer
 from dualopt.optimizer import lr
-from dualopt.optimizer.step import engine
+from dualopt.optimizer.step import engine, traces
 from tests.dualopt.optimizer.catalog import both_modes
 from tests.dualopt.optimizer.runs import Stepper, parameters
 
@@ -192,8 +192,8 @@ def test_a_schedule_sets_each_step_with_no_new_trace_plan_or_recording(case, mod
         step(mode, [np.ones(3)])  # records its program once, and then only runs it
         rates(schedule, 1)
         # Kernels are built only for a new trace or a new plan.
-        for maker in ("trace", "UpdatePlan"):
-            monkeypatch.setattr(engine, maker, lambda *_, **__: pytest.fail("it was built again"))
+        for module, maker in ((traces, "trace"), (engine, "UpdatePlan")):
+            monkeypatch.setattr(module, maker, lambda *_, **__: pytest.fail("it was built again"))
     np.testing.assert_allclose(start - params[0].numpy(), sum(map(case.formula, range(EPOCHS))))
 
 

@@ -1,0 +1,62 @@
+"""An engine's traces: one for each signature, and for each shape where the rule asks for that."""
+
+from dataclasses import replace
+
+from dualopt.kernels.ir.nodes import BLOCK
+from dualopt.optimizer.definition import Definition
+from dualopt.optimizer.language.context import Form, NeedsForm, UnfitShapeError
+from dualopt.optimizer.state.placement import SHORTEST_ROW, Placement, Rows
+from dualopt.optimizer.step.signature import Signature, Target
+from dualopt.optimizer.step.tracing import Traced, trace
+
+
+class Traces:
+    """Traces a rule on first use."""
+
+    def __init__(self, definition: Definition, placement: Placement) -> None:
+        self._definition, self._placement = definition, placement
+        self._traced: dict[Signature, Traced | None] = {}
+
+    def _traced_or_shaped(self, signature: Signature) -> Traced | None:
+        if signature not in self._traced:
+            try:
+                self._traced[signature] = trace(self._definition, signature)
+            except NeedsForm:
+                self._traced[signature] = None
+        return self._traced[signature]
+
+    def of(self, signature: Signature) -> Traced:
+        """Return the kernels of a signature that `fitted` has given."""
+        found = self._traced_or_shaped(signature)
+        assert found is not None
+        return found
+
+    def fitted(self, target: Target) -> Target:
+        """Return a target with all in its signature that the rule turns out to need."""
+        if self._traced_or_shaped(target.signature) is not None:
+            return target
+        tensor, key = target.shard.tensor, target.member.key
+        name = (target.signature.rule or self._definition).name
+        if self._placement.ranks is not None or target.shard.peers is not None:
+            raise ValueError(f"{name} needs whole tensors, but {key!r} is sharded")
+        form = Form(tensor._shape, self._placement.output_axis, not tensor._device.is_host)
+        target = target._replace(signature=replace(target.signature, form=form))
+        try:
+            traced = self.of(target.signature)
+        except UnfitShapeError as needs:
+            raise ValueError(
+                f"{name} needs {needs}, but parameter {key!r} has the shape {list(form.shape)}. "
+                'Give it another rule, in a group such as {"params": [...], "rule": AdamW}.'
+            ) from None
+        return _by_last_axis(target, form) if traced.uses_axes else target
+
+
+def _by_last_axis(target: Target, form: Form) -> Target:
+    """Cut low-bit blocks as the passes along an axis cut theirs, or else keep the state wide."""
+    size, signature = form.shape[-1], target.signature
+    is_even = size % BLOCK == 0
+    by_rows = not is_even and len(form.shape) == 2 and size >= SHORTEST_ROW
+    coded = signature.eight_bit and (is_even or by_rows)
+    signature = replace(signature, eight_bit=coded, by_rows=by_rows)
+    rows = target.shard.rows or Rows(max(size, 1), size, False)
+    return target._replace(signature=signature, shard=target.shard._replace(rows=rows))
