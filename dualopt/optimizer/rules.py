@@ -6,7 +6,8 @@ Beside these, traced values have arithmetic, `**`, `abs`, comparisons, and `&`, 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from dualopt.kernels.ir.elementary import exp, log
+from dualopt.kernels.ir.angles import atan2, cos, sin
+from dualopt.kernels.ir.elementary import exp, lerp, log, rsqrt, tanh
 from dualopt.kernels.ir.reductions import norm
 from dualopt.kernels.ir.trace import (
     TraceError,
@@ -37,11 +38,14 @@ __all__ = [
     "TraceError",
     "Updated",
     "Value",
+    "atan2",
     "clip",
+    "cos",
     "exp",
     "fan_in",
     "fan_out",
     "isfinite",
+    "lerp",
     "log",
     "matrix",
     "maximum",
@@ -54,10 +58,13 @@ __all__ = [
     "overall",
     "report",
     "require",
+    "rsqrt",
     "shape",
     "sign",
+    "sin",
     "size",
     "sqrt",
+    "tanh",
     "total",
     "where",
 ]
