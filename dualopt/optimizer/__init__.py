@@ -9,6 +9,7 @@ from dualopt.optimizer.algorithms.ademamix import AdEMAMix
 from dualopt.optimizer.algorithms.asgd import ASGD
 from dualopt.optimizer.algorithms.lamb import Lamb
 from dualopt.optimizer.algorithms.lion import Lion
+from dualopt.optimizer.algorithms.muon import Muon
 from dualopt.optimizer.algorithms.nadam import NAdam
 from dualopt.optimizer.algorithms.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
 from dualopt.optimizer.algorithms.radam import RAdam
@@ -38,6 +39,7 @@ __all__ = [
     "Lion",
     "Momentum",
     "MomentumSGD",
+    "Muon",
     "NAdam",
     "Number",
     "Optimizer",

@@ -38,6 +38,7 @@ def test_every_rule_is_measured():
     kinds = [getattr(optimizer, name) for name in optimizer.__all__]
     shipped = {k for k in kinds if isinstance(k, type) and issubclass(k, optimizer.Optimizer)}
     with_rules = {kind for kind in shipped if "rule" in vars(kind)} - {optimizer.Optimizer}
+    with_rules.remove(optimizer.Muon)  # it has a table of its own
     assert {getattr(optimizer, name) for name in optimizers.CASES} == with_rules
 
 

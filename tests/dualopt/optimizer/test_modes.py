@@ -16,6 +16,7 @@ def test_the_list_holds_every_optimizer():
     public = [getattr(optimizer, name) for name in optimizer.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, optimizer.Optimizer)}
     with_rules = {kind for kind in kinds if "rule" in vars(kind)}
+    with_rules.remove(optimizer.Muon)  # it takes no vectors, and test_muon.py covers it
     assert with_rules - {optimizer.Optimizer} == {case.kind for case in CASES}
 
 
