@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import dualopt
-from benchmarks import memory, models, on_gpu, ranks, startup, step
+from benchmarks import memory, models, muon, on_gpu, ranks, startup, step
 from benchmarks.gpu_steps import contest
 from benchmarks.gpu_steps.models import MODELS as GPU_MODELS
 from benchmarks.tables import Table, show
@@ -20,7 +20,7 @@ from dualopt.kernels.places import device_at
 
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 ROUNDS = 5
-FEWER_ROUNDS = {"optimizers": 2, "eight-bit": 2, "bandwidth": 3}  # where one turn takes seconds
+FEWER_ROUNDS = {"optimizers": 2, "eight-bit": 2, "bandwidth": 3, "muon": 3}  # a turn takes seconds
 
 
 def _late(name: str) -> Any:
@@ -38,6 +38,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "training": lambda options, rounds: step.in_a_loop(options.sizes, rounds),
     "optimizers": lambda options, rounds: _late("optimizers").table(options.sizes, rounds),
     "bandwidth": lambda options, rounds: _late("bandwidth").table(options.sizes[-1], rounds),
+    "muon": lambda options, rounds: muon.cpu_table(rounds, muon.hidden(options.sizes)),
     "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
     "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
     "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
@@ -54,6 +55,7 @@ GPU_TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
         "One AdamW step, medians", on_gpu.HEADER, on_gpu.rows(_workloads(options), rounds)
     ),
     "models": lambda options, rounds: contest.table(options.models, options.libraries, rounds),
+    "muon": lambda options, rounds: muon.gpu_table(rounds, muon.hidden(options.sizes)),
 }
 CHOICES = {
     "cpu": {"tables": list(TABLES), "models": list(models.TITLES), "libraries": []},

@@ -34,7 +34,7 @@ def bytes_moved(workload: Workload) -> int:
     return workload.count * (24 + (6 if workload.mixed else 4))
 
 
-def _event_seconds(step: Action) -> float:
+def event_seconds(step: Action) -> float:
     """Time a step on the default stream, which CuPy and torch share."""
     cuda = load_cupy().cuda
     start, end = cuda.Event(), cuda.Event()
@@ -74,7 +74,7 @@ def _measure(workload: Workload, rounds: int) -> dict[str, float]:
     if has_torch():
         steps["torch"] = import_module("benchmarks.with_torch").Update(workload).step
     entries = {name: (lambda: None, step) for name, step in steps.items()}
-    return medians(entries, rounds, _event_seconds)
+    return medians(entries, rounds, event_seconds)
 
 
 def rows(workloads: Sequence[Workload], rounds: int) -> Iterator[list[object]]:
