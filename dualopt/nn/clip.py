@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from dualopt.kernels.ir.trace import Value, clip, isfinite, maximum, where
+from dualopt.kernels.ir.trace import Value, clip, isfinite, where
 
 
 class GradientClip(ABC):
@@ -51,8 +51,8 @@ class _NormClip(GradientClip):
     clip_norm: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.clip_norm, numbers.Real) or not 0 < self.clip_norm < math.inf:
-            raise ValueError(f"clip_norm must be a finite number above 0, got {self.clip_norm!r}")
+        if not isinstance(self.clip_norm, numbers.Real) or not self.clip_norm > 0:
+            raise ValueError(f"clip_norm must be a number above 0, got {self.clip_norm!r}")
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -61,7 +61,7 @@ class _NormClip(GradientClip):
     @staticmethod
     def clipped(g: Value, low: Value, high: Value, norm: Value) -> Value:
         # Dividing by an infinite norm would hide the fault behind a gradient of zeros.
-        return g * where(isfinite(norm), high / maximum(norm, high), math.nan)
+        return g * where(isfinite(norm), where(norm > high, high / norm, 1.0), math.nan)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -17,7 +18,7 @@ from dualopt.graph.program import Program
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.settings import Scope
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer import report
+from dualopt.optimizer import averaging, report
 from dualopt.optimizer import state_dict as saving
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
@@ -29,6 +30,7 @@ from dualopt.optimizer.rules import Fields, Updated, Value
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gate import UNSCALED, Scaling
+from dualopt.optimizer.step.last_norm import last_norm
 from dualopt.optimizer.step.op import FUSED_UPDATE, Update
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import Regularizer
@@ -279,6 +281,35 @@ class Optimizer:
         if self._function is None:
             raise RuntimeError("call init(params) before get_function()")
         return self._function
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return the block in which the parameters hold the weights to evaluate with.
+
+        Those are the average that `ema_decay` keeps, or else the rule's `evaluation_weights`. The
+        block keeps a copy of the parameters, and restores every bit. A step inside it is an error.
+        With sharded state, all ranks must enter it.
+
+        >>> w = dualopt.Parameter([1.0])
+        >>> opt = optimizer.SGD(0.25, [w], ema_decay=0.5)
+        >>> for _ in range(2):
+        ...     _ = opt.minimize(w.sum())
+        ...     opt.clear_grad()
+        >>> with opt.averaged():
+        ...     print(w.item())
+        0.625
+        >>> w.item()
+        0.5
+        """
+        return averaging.averaged(self._custody)
+
+    def grad_norm(self) -> Tensor:
+        """Return the last update's global norm, unscaled and before any clip, without waiting.
+
+        It is a float64 tensor on the device: the norm that the optimizer's `ClipGradByGlobalNorm`
+        used, or else that of all gradients, if another clip or a loss scaler had them measured.
+        `ClipGradByGlobalNorm(math.inf)` only measures. In a program, this records the reading.
+        """
+        return last_norm(self._custody)
 
     def reported(self) -> dict[str, dict[str, Tensor]]:
         """Return what the rule gave to `report` in each parameter's last update.

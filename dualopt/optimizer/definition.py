@@ -46,6 +46,7 @@ class Definition:
         name: What reports and programs call the optimizer.
         kind: The name of the class that has the rule, so that a preset's state loads into it.
         accumulate_steps: How many calls' gradients are averaged for one update.
+        evaluates: Whether the rule has `evaluation_weights`.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Definition:
     hyperparameters: Declared
     accumulators: Mapping[str, Accumulator]
     accumulate_steps: int = 1
+    evaluates: bool = False
 
     @classmethod
     def of(
@@ -69,6 +71,7 @@ class Definition:
             dict(source.hyperparameters),
             dict(source.accumulators),
             Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps),
+            sum("evaluation_weights" in vars(base) for base in type(source).__mro__) > 1,
         )
 
     @cached_property

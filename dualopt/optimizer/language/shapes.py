@@ -28,12 +28,12 @@ def on_gpu() -> bool:
     return form().on_gpu
 
 
-def require(condition: bool, needs: str) -> None:
+def require(condition: object, needs: str) -> None:
     """Refuse the parameter unless a condition holds, with an error that says what the rule needs.
 
     For example, `require(ndim() == 2, "a matrix")`.
     """
-    if isinstance(condition, Value):
+    if isinstance(condition, Value | str):
         raise TraceError("require takes a Python condition, such as one on ndim() or shape()")
     if not condition:
         form()

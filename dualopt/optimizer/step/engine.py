@@ -3,7 +3,8 @@
 import threading
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -70,6 +71,7 @@ class Engine:
         self._checked_at: tuple[int, int] | None = None
         self._signatures_at: int | None = None
         self._warned = False
+        self._held_by: str | None = None
 
     def step(
         self,
@@ -122,6 +124,7 @@ class Engine:
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""
+        self._refuse_if_held()
         if self._entries is not None and not (
             self._signatures_at == self.groups.signature_changes
             and (loss_scale is None) == (self._loss_scale is None)
@@ -253,6 +256,28 @@ class Engine:
     def layout(self, member: Member) -> Layout:
         """Return the layout of a parameter's state."""
         return self.traced(self.target(member).signature).layout
+
+    def grad_norm(self) -> Tensor:
+        """Return a copy of the last update's global norm."""
+        with self.lock:
+            if self._plan is None:
+                raise RuntimeError("there is no norm yet: call grad_norm() after a step")
+            return self._plan.last_norm()
+
+    @contextmanager
+    def held(self, block: str) -> Iterator[None]:
+        """Make a step an error, for the body of a block in which the parameters are swapped."""
+        with self.lock:
+            self._refuse_if_held()
+            self._held_by, self._checked_at = block, None
+        try:
+            yield
+        finally:
+            self._held_by = None
+
+    def _refuse_if_held(self) -> None:
+        if self._held_by is not None:
+            raise RuntimeError(f"the weights are swapped: leave `with opt.{self._held_by}` first")
 
     def reported(self) -> dict[str, dict[str, Tensor]]:
         """Return a copy of the rules' reports, by their names and the members' keys."""

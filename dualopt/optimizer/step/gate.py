@@ -94,6 +94,12 @@ def closes(accumulate_steps: int) -> Value:
     return accumulate_steps <= CALLS + 1
 
 
+def keeping_norm(*, of_clip: bool, accumulates: bool) -> Kernel:
+    """Return the kernel that keeps an update's norm: a global clip's, or that of all tensors."""
+    kept, norm = cell(slots.LAST_NORM), cell(slots.GLOBAL_NORM) if of_clip else _NORM
+    return Kernel("last_norm", (store(kept, where(CLOSED, norm, kept) if accumulates else norm),))
+
+
 def gate(accumulate_steps: int, *, scaled: bool) -> Kernel:
     """Return the gate. It runs once, with all tensors' sums of squares as its elements."""
     unscale_overflowed, stores = cell(slots.UNSCALE_OVERFLOWED), []

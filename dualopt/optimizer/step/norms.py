@@ -12,7 +12,7 @@ from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.state.placement import Exchange
 from dualopt.optimizer.step import slots
 from dualopt.optimizer.step.entries import Entries
-from dualopt.optimizer.step.gate import GLOBAL_NORM, TOTALS
+from dualopt.optimizer.step.gate import GLOBAL_NORM, TOTALS, keeping_norm
 from dualopt.optimizer.step.signature import NO_CLIP, OPTIMIZERS_CLIP
 
 Steps = list[Launch | Call]
@@ -43,6 +43,10 @@ class Norms:
         self._first[positions[order]] = np.repeat(firsts, sizes)
         self._array = self._device.zeros((4, count), FLOAT64)
         self._starts = [self._device.address(self._array) + 8 * count * k for k in range(4)]
+        self._of_clip = firsts[kinds == OPTIMIZERS_CLIP].tolist()
+        self.are_known = bool(self._of_clip) or all(own.needs_norm for own in entries.batches)
+        """Whether there is one norm that stands for the whole step."""
+        self.last = self._device.upload(np.array(np.nan))
         kinds, firsts, sizes = (column[kinds != NO_CLIP] for column in (kinds, firsts, sizes))
         heads = self.columns(firsts, firsts)
         self.steps: Steps = [Launch(GLOBAL_NORM, sizes, by_name(heads))] if len(sizes) else []
@@ -72,6 +76,13 @@ class Norms:
             slots.GLOBAL_NORM: norm + 8 * first,
             slots.PERCENTILE_LIMIT: limit + 8 * own,
         }
+
+    def keeping(self, gate: Mapping[Slot, Column], *, accumulates: bool) -> Launch:
+        """Return the launch that leaves the step's norm in `last`."""
+        kernel = keeping_norm(of_clip=bool(self._of_clip), accumulates=accumulates)
+        columns = {**gate, **self.columns(0, sum(self._of_clip))}
+        columns[slots.LAST_NORM] = self._device.address(self.last)
+        return Launch(kernel, np.array([self.count]), by_name(columns))
 
     def columns_of(self, positions: Words) -> dict[Slot, Column]:
         """Return the addresses of the measures of the members at these positions."""

@@ -13,7 +13,8 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.ir.nodes import ROW_SIZE, Slot
-from dualopt.kernels.launch import Array, Column, Launch, Live, Words, some_entries
+from dualopt.kernels.launch import Array, Column, Launch, Live, Runner, Words, some_entries
+from dualopt.kernels.locks import cached_property
 from dualopt.kernels.pipeline import Merge, Pipeline, Shards
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
@@ -91,6 +92,9 @@ class UpdatePlan:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
             measures.append(Launch(kernel, np.array([self._norms.count]), by_name(columns)))
+        self._accumulates = definition.accumulate_steps > 1
+        if self._accumulates and self._norms.are_known:  # the next call measures anew
+            updates.append(self._norms.keeping(self._shared(np.zeros(1, int)), accumulates=True))
         self._runner = runner_of(device, [*measures, *self._norms.steps, *updates])
         self._copies = self._numbers.copies
         self._launches = self._launches_with(self._copies)
@@ -153,6 +157,21 @@ class UpdatePlan:
         device, ranks = self.device, self._ranks
         assert ranks is not None
         return lambda: device.write(whole, ranks.merge(device.download(own), "a norm"))
+
+    @cached_property
+    def _keeping_norm(self) -> Runner:
+        return self.device.runner([self._norms.keeping({}, accumulates=False)])
+
+    def last_norm(self) -> Tensor:
+        """Return a copy of the last update's global norm."""
+        if not self._norms.are_known:
+            raise RuntimeError(
+                "the step did not measure all gradients. To have that done, give the optimizer a "
+                "clip by the global norm: one with a limit of math.inf changes nothing."
+            )
+        if not self._accumulates:
+            self._keeping_norm.run([])
+        return Tensor(self.device.copy(self._norms.last), self.device)
 
     def is_current(self) -> bool:
         """Return whether the groups, the numbers and the gate's tensors are where they were."""

@@ -22,6 +22,7 @@ SHRUNK_SQUARES = Slot("shrunk squares", FLOAT64)
 GLOBAL_NORM = Slot("global norm", FLOAT64)
 # A global clip's own sums of squares, where others add theirs.
 TOTAL, SHRUNK_TOTAL = Slot("total", FLOAT64), Slot("shrunk total", FLOAT64)
+LAST_NORM = Slot("last norm", FLOAT64)
 PERCENTILE_LIMIT = Slot("percentile limit", FLOAT64)
 
 # The gate's own state, which `gate.GateState` describes, and its verdict on this call.

@@ -5,6 +5,7 @@ This is the only place that says what a step computes.
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from dualopt.kernels.settings import Scope
 from dualopt.kernels.staging import stage
 from dualopt.optimizer.declarations import FROM_PARAMETER
 from dualopt.optimizer.definition import Builtin, Definition
-from dualopt.optimizer.language.context import Context, tracing
+from dualopt.optimizer.language.context import Context, NeedsForm, tracing
 from dualopt.optimizer.language.shapes import state_shape
 from dualopt.optimizer.language.sums import over_parameters
 from dualopt.optimizer.rules import Fields, Updated
@@ -112,7 +113,7 @@ class _Step:
 
     def hyper(self, name: str) -> Any:
         if name == "step":
-            return self.count + 1
+            return self.context.step
         return self.choices[name] if name in self.choices else self.number(name)
 
     def noise(self, stream: str) -> Value:
@@ -272,6 +273,18 @@ class _Step:
             stores.append(store(self.present, self.present & ~(gate.CLOSED & gate.SOUND)))
         return stores, self.shared_stores(changed)
 
+    def evaluation(self) -> list[Store] | None:
+        """Return the stores of the weights to evaluate with, if there are any."""
+        p = self.parameter().read()
+        if self.signature.averaged:
+            weights: Value | None = self.copy_of_weights(layout.AVERAGE).read()
+        else:
+            weights = self.definition.methods.evaluation_weights(p, *self.fields())
+        if weights is None:
+            return None
+        self.check_shape("the parameter", weights, p)
+        return Plain(slots.PARAMETER, self.signature.dtype).write(weights)
+
     def shared_stores(self, changed: Mapping[str, Value]) -> list[Store]:
         declared = self.definition.accumulators
         if not (names := [name for name in declared if declared[name].per == "optimizer"]):
@@ -332,3 +345,24 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     sharing = Sharing(sums.rounds, sums.known_in(shared), tuple(step.shared))
     kept = Layout(step.quantities)
     return Traced(before, ranking, terms, update, kept, sharing, tuple(step.context.reports))
+
+
+def trace_evaluation(definition: Definition, signature: Signature, kept: Layout) -> Traced | None:
+    """Return kernels like a step's that only write the weights to evaluate with, if any."""
+    step = _Step(definition, signature)
+    step.updating = step.count > 0
+    step.context = replace(step.context, step=step.count, updating=step.updating, accumulates=False)
+    try:
+        with Scope((tracing, step.context)):
+            stores = step.evaluation()
+    except NeedsForm:
+        raise TraceError("evaluation_weights can ask for the shape only if the rule does") from None
+    if stores is None:
+        return None
+    if unknown := [name for name in step.quantities if name not in kept.quantities]:
+        raise TraceError(f"evaluation_weights reads {unknown[0]!r}, which the rule never touches")
+    sums = overall.Sums(step.context.overalls)
+    terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
+    shared = [name for name, own in step.definition.accumulators.items() if own.per == "optimizer"]
+    update = step.staged("evaluation", sums.known_in(stores))
+    return Traced([], None, terms, update, kept, Sharing(sums.rounds, (), tuple(shared)), ())
