@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import prodigyopt
 import pytorch_optimizer
+import schedulefree
 import torch
 from numpy.typing import NDArray
 
@@ -20,9 +22,10 @@ HEADER = (
     "size | optimizer | dualopt | torch | torch's form | vs torch | torch's loop | vs loop | target"
 )
 TARGET = 4  # the least speed on gpt2, relative to a form that is not fused
-OWN_TARGETS = {"RMSProp": 5}
+OWN_TARGETS = {"RMSProp": 5, "Adafactor": 6}
 
 FUSED, FOREACH, OPS, LOOP = "fused", "foreach", "_foreach ops", "loop"
+ONLY_LOOP = "a loop, its only form"
 Arrays = Sequence[NDArray[np.float32]]
 
 
@@ -36,6 +39,13 @@ class Case(NamedTuple):
 
 _DECAY, _MOMENTUM = {"weight_decay": WEIGHT_DECAY}, {"momentum": 0.9}
 _optim = torch.optim
+
+
+def _schedule_free(parameters: Sequence[torch.Tensor], lr: float) -> Any:
+    peer = schedulefree.AdamWScheduleFree(parameters, lr, weight_decay=WEIGHT_DECAY)
+    peer.train()
+    return peer
+
 
 CASES = {
     "SGD": Case({}, FUSED, _optim.SGD),
@@ -56,6 +66,9 @@ CASES = {
     "AdEMAMix": Case(
         _DECAY, FOREACH, partial(pytorch_optimizer.AdEMAMix, weight_decouple=True, **_DECAY)
     ),
+    "Adafactor": Case(_DECAY, FOREACH, partial(_optim.Adafactor, **_DECAY)),
+    "ScheduleFreeAdamW": Case(_DECAY, FOREACH, _schedule_free),
+    "Prodigy": Case({"d0": 0.1}, ONLY_LOOP, partial(prodigyopt.Prodigy, d0=0.1)),
 }
 
 
@@ -71,7 +84,8 @@ class Pair:
         options, form, make_peer = CASES[name]
         self.ours = [dualopt.Parameter(dualopt.to_tensor(p)) for p in start]
         self.theirs = [torch.tensor(p) for p in start]
-        for ours, theirs, gradient in zip(self.ours, self.theirs, gradients, strict=True):
+        own = map(np.copy, gradients)  # schedulefree overwrites them
+        for ours, theirs, gradient in zip(self.ours, self.theirs, own, strict=True):
             ours.grad, theirs.grad = dualopt.from_dlpack(gradient), torch.from_numpy(gradient)
         opt = getattr(dualopt.optimizer, name)(LEARNING_RATE, parameters=self.ours, **options)
         peer = make_peer(self.theirs, lr=LEARNING_RATE, **({FUSED: True} if form == FUSED else {}))

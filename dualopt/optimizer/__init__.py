@@ -2,6 +2,7 @@
 
 from dualopt.optimizer import lr, rules
 from dualopt.optimizer.algorithms.adadelta import Adadelta
+from dualopt.optimizer.algorithms.adafactor import Adafactor
 from dualopt.optimizer.algorithms.adagrad import Adagrad
 from dualopt.optimizer.algorithms.adam import Adam, AdamW
 from dualopt.optimizer.algorithms.adamax import Adamax
@@ -12,9 +13,11 @@ from dualopt.optimizer.algorithms.lion import Lion
 from dualopt.optimizer.algorithms.muon import Muon
 from dualopt.optimizer.algorithms.nadam import NAdam
 from dualopt.optimizer.algorithms.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
+from dualopt.optimizer.algorithms.prodigy import Prodigy
 from dualopt.optimizer.algorithms.radam import RAdam
 from dualopt.optimizer.algorithms.rmsprop import RMSProp
 from dualopt.optimizer.algorithms.rprop import Rprop
+from dualopt.optimizer.algorithms.schedule_free import ScheduleFreeAdamW
 from dualopt.optimizer.algorithms.sgd import SGD, Momentum, MomentumSGD
 from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.declarations import Accumulator
@@ -26,6 +29,7 @@ __all__ = [
     "Accumulator",
     "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adagrad8bit",
     "Adagrad32bit",
@@ -43,9 +47,11 @@ __all__ = [
     "NAdam",
     "Number",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSProp",
     "Rprop",
+    "ScheduleFreeAdamW",
     "lr",
     "rules",
 ]

@@ -126,6 +126,58 @@ def ademamix(p, g, s, h, t, lr):
     return p * (1 - lr * h.weight_decay) - lr * mix / (np.sqrt(v) + h.epsilon)
 
 
+def adafactor(p, g, s, h, t, lr):
+    def rms(x):
+        return np.sqrt(np.mean(x * x))
+
+    def averaged(name, x):
+        s[name] = s[name] + t**h.beta2_decay * (x - s[name])
+        return s[name]
+
+    if not p.size:
+        return p
+    if p.ndim < 2:
+        v = averaged("v", g * g)
+    else:
+        rows, columns = (averaged(axis, np.mean(g * g, axis, keepdims=True)) for axis in (-1, -2))
+        v = rows @ columns / np.maximum(rows.mean(-2, keepdims=True), h.epsilon[0])
+    u = g / np.sqrt(np.maximum(v, h.epsilon[0] ** 2))
+    alpha = max(h.epsilon[1], rms(p)) * min(lr, t**-0.5)
+    return p * (1 - lr * h.weight_decay) - alpha * u / max(1, rms(u) / h.d)
+
+
+def schedule_free(p, g, s, h, t, lr):
+    lr *= min(1, t / h.warmup_steps)
+    s["top_rate"] = max(s["top_rate"], lr)
+    weight = t**h.r * s["top_rate"] ** 2
+    s["weights"] += weight
+    c = weight and weight / s["weights"]
+    direction = g / (np.sqrt(corrected_moments(g, s, h, t)[1]) + h.epsilon) + h.weight_decay * p
+    s["z"] = s.get("z", p) - lr * direction
+    s["x"] = (1 - c) * s.get("x", p) + c * s["z"]
+    return h.beta1 * s["x"] + (1 - h.beta1) * s["z"]
+
+
+def prodigy(runs, gradients, shared, h, rates):
+    d, beta3 = shared.get("d", h.d0), np.sqrt(h.beta2)
+    numerator, denominator = beta3 * shared["numerator"], 0
+    for run, g, lr in zip(runs, gradients, rates, strict=True):
+        s, start = run.s, run.s.setdefault("start", run.p)
+        if lr:
+            s["m"] = h.beta1 * s["m"] + (1 - h.beta1) * d * g
+            s["v"] = h.beta2 * s["v"] + (1 - h.beta2) * (d * g) ** 2
+            s["s"] = beta3 * s["s"] + d * d / h.d0 * lr * g
+            numerator += d * d / h.d0 * lr * np.sum(g * (start - run.p))
+            denominator += np.sum(abs(s["s"]))
+    if not denominator:
+        return
+    top = max(shared["top"], d, h.d_coef * numerator / denominator)
+    shared.update(numerator=numerator, top=top, d=top if d == h.d0 else min(top, d * h.growth_rate))
+    for run, lr in zip(runs, rates, strict=True):
+        direction = run.s["m"] / (np.sqrt(run.s["v"]) + shared["d"] * h.epsilon)
+        run.p = run.p - d * lr * (direction + h.weight_decay * run.p)
+
+
 @dataclass(frozen=True)
 class Case:
     kind: type
@@ -189,6 +241,8 @@ class Case:
 ADAM = {"beta1": 0.875, "beta2": 0.96875, "epsilon": 2.0**-12}
 RMSPROP = {"rho": 0.875, "epsilon": 2.0**-12}
 SLOW = {"beta3": 1 - 2.0**-7, "alpha": 3.0, "alpha_warmup": 3, "beta3_warmup": 7}
+FACTORED = {"beta2_decay": -0.75, "epsilon": (2.0**-12, 2.0**-3), "d": 1.0}
+DECAY = {"weight_decay": 0.125}
 
 CASES = [
     Case(optimizer.SGD, sgd),
@@ -217,7 +271,22 @@ CASES = [
         "",
         False,
     ),
-    Case(optimizer.AdEMAMix, ademamix, ADAM | SLOW | {"weight_decay": 0.125}, "", False),
+    Case(optimizer.AdEMAMix, ademamix, ADAM | SLOW | DECAY, "", False),
+    Case(optimizer.Adafactor, adafactor, FACTORED | DECAY, "", False),
+    Case(
+        optimizer.ScheduleFreeAdamW,
+        schedule_free,
+        ADAM | DECAY | {"warmup_steps": 3, "r": 0.5},
+        like_paddle=False,
+    ),
+    Case(
+        optimizer.Prodigy,
+        prodigy,
+        # With this coefficient, d grows even on random gradients.
+        ADAM | DECAY | {"d0": 0.125, "d_coef": 4096.0, "growth_rate": 1.125},
+        like_paddle=False,
+        joint=True,
+    ),
 ]
 
 ADAMW = next(case for case in CASES if case.kind is optimizer.AdamW)
