@@ -63,14 +63,14 @@ def _stacked_neurons(rows: int, columns: int) -> tuple[int, int]:
 
 def _matrices(stacked: bool, heads: int) -> Matrices:
     """Return how the parameter that is being traced divides into matrices."""
-    require(rules.ndim() >= 2, "Muon needs a matrix, with at least 2 axes")
+    require(rules.ndim() >= 2, "a matrix")
     if stacked or rules.ndim() == 2:
         *stack, _, _ = shape = rules.shape()
         axis = rules.output_axis()
         outputs, inputs = shape[axis], shape[-3 - axis]
     else:
         stack, axis, outputs, inputs = [], -2, rules.fan_out(), rules.fan_in()
-    require(outputs % heads == 0, f"Muon needs outputs that num_heads={heads} divides")
+    require(outputs % heads == 0, f"outputs that num_heads={heads} divides")
     return Matrices(math.prod(stack), heads, outputs // heads, inputs, axis)
 
 
