@@ -19,6 +19,7 @@ from dualopt.optimizer.algorithms.rmsprop import RMSProp
 from dualopt.optimizer.algorithms.rprop import Rprop
 from dualopt.optimizer.algorithms.schedule_free import ScheduleFreeAdamW
 from dualopt.optimizer.algorithms.sgd import SGD, Momentum, MomentumSGD
+from dualopt.optimizer.algorithms.soap import SOAP
 from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.options import Choice, Number
@@ -26,6 +27,7 @@ from dualopt.options import Choice, Number
 __all__ = [
     "ASGD",
     "SGD",
+    "SOAP",
     "Accumulator",
     "AdEMAMix",
     "Adadelta",

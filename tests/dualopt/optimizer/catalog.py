@@ -178,6 +178,36 @@ def prodigy(runs, gradients, shared, h, rates):
         run.p = run.p - d * lr * (direction + h.weight_decay * run.p)
 
 
+def soap(p, g, s, h, t, lr):
+    axes = [
+        k
+        for k, n in enumerate(p.shape)
+        if p.ndim > 1 and p.size and 1 < n <= h.max_precondition_dim
+    ]
+
+    def rotated(x, side=0):
+        for k in axes:
+            x = np.moveaxis(np.tensordot(x, s["Q", k], (k, side)), -1, k)
+        return x
+
+    if t > 1:
+        s["m"] = h.beta1 * s["m"] + (1 - h.beta1) * g
+        s["v"] = h.beta2 * s["v"] + (1 - h.beta2) * rotated(g) ** 2
+        u = rotated(rotated(s["m"]) / (np.sqrt(s["v"]) + h.epsilon), 1)
+        p = p - lr * np.sqrt(1 - h.beta2 ** (t - 1)) / (1 - h.beta1 ** (t - 1)) * u
+        p = p * (1 - lr * h.weight_decay)
+    for k in axes:
+        rows = np.moveaxis(g, k, 0).reshape(p.shape[k], -1)
+        s["L", k] = h.beta2 * s["L", k] + (1 - h.beta2) * rows @ rows.T
+        if t == 1:
+            s["Q", k] = np.linalg.eigh(s["L", k])[1][:, ::-1]
+        elif (t - 1) % h.precondition_frequency == 0:
+            order = np.argsort(-np.diag(s["Q", k].T @ s["L", k] @ s["Q", k]), stable=True)
+            s["v"] = s["v"].take(order, k)
+            s["Q", k] = np.linalg.qr(s["L", k] @ s["Q", k][:, order])[0]
+    return p
+
+
 @dataclass(frozen=True)
 class Case:
     kind: type
@@ -243,6 +273,7 @@ RMSPROP = {"rho": 0.875, "epsilon": 2.0**-12}
 SLOW = {"beta3": 1 - 2.0**-7, "alpha": 3.0, "alpha_warmup": 3, "beta3_warmup": 7}
 FACTORED = {"beta2_decay": -0.75, "epsilon": (2.0**-12, 2.0**-3), "d": 1.0}
 DECAY = {"weight_decay": 0.125}
+SOAP = ADAM | DECAY | {"precondition_frequency": 2}
 
 CASES = [
     Case(optimizer.SGD, sgd),
@@ -287,6 +318,8 @@ CASES = [
         like_paddle=False,
         joint=True,
     ),
+    # Rotations wait for a GPU and have its own bits, so test_soap.py has them.
+    Case(optimizer.SOAP, soap, SOAP | {"max_precondition_dim": 1}, "", False),
 ]
 
 ADAMW = next(case for case in CASES if case.kind is optimizer.AdamW)
