@@ -1,5 +1,6 @@
 """The base of our `torch.optim.Optimizer` subclasses."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -11,22 +12,22 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from dualopt import optimizer
 from dualopt.nn.clip import ClipGradByGlobalNorm
 from dualopt.optimizer import report
-from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.optimizer.declarations import SHARED_OPTIONS, YIELDING_OPTIONS
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import RATE, Choice, Number, refuse
-from dualopt.torch import options, state_dicts
-from dualopt.torch.bridge import Bridge, Setup
+from dualopt.torch import from_bitsandbytes, group_rules, options, state_dicts
+from dualopt.torch.bridge import Bridge, Group, Setup
 from dualopt.torch.capture import check_capture
-from dualopt.torch.options import ANY_RATE, OURS
+from dualopt.torch.options import ANY_RATE, FOR_ALL_GROUPS, OURS
 from dualopt.torch.translation import Dialect
 from dualopt.torch.watching import GroupValues
 
 _FLAGS = ("maximize", "capturable", "differentiable", "decoupled_weight_decay")
-_FOR_ALL_GROUPS = ("rounding_seed", "sharded_over")
+_NEED_NEW_BRIDGE = ("rule", "transposed")
 
 
 def _clip(max_grad_norm: Any) -> ClipGradByGlobalNorm | None:
@@ -40,11 +41,15 @@ class Optimizer(torch.optim.Optimizer):
     """A torch optimizer whose step is one of dualopt's fused kernels.
 
     Beside torch's arguments, each class and each group takes `multi_precision`,
-    `stochastic_rounding`, `optim_bits`, `min_8bit_size` and `percentile_clipping`, as
-    `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a fused clip by the global norm that
-    leaves `p.grad` as it was. `foreach` and `fused` choose among torch's implementations; whatever
-    their values, the step here is fused. With `fused=False`, `GradScaler` unscales the gradients
-    itself.
+    `stochastic_rounding`, `optim_bits`, `min_8bit_size`, `percentile_clipping`, `ema_decay`,
+    `cautious` and `cautious_decay`, as `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a
+    fused clip by the global norm that leaves `p.grad` as it was. `foreach` and `fused` choose among
+    torch's implementations; whatever their values, the step here is fused. With `fused=False`,
+    `GradScaler` unscales the gradients itself.
+
+    A group's "rule" is another of these classes, or one that `from_rule` takes. The group then has
+    that class's arguments and state. Its "transposed" tells a rule that asks for a weight's inputs
+    and outputs that the group's weights are `[in, out]`.
 
     Two options hold for all groups. `rounding_seed` keys the noise of stochastic rounding and of
     8-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
@@ -62,9 +67,14 @@ class Optimizer(torch.optim.Optimizer):
     """Those of torch's options that the class's name settles, whatever a state dict says."""
     _derived: ClassVar[Sequence[str]] = ()
     """The keys of a group that follow from others, and are not saved."""
+    _added: ClassVar[Sequence[str]] = ()
+    """The options that torch's class lacks, and so its state dicts."""
+    _may_be_none: ClassVar[Sequence[str]] = ()
+    """Our names of the numbers for which torch's None is our 0."""
 
     # Class-level, since torch pickles only the defaults, the groups and the state.
     _bridge: Bridge | None = None
+    _group_rules: Sequence[group_rules.Ruled] = ()
     _seen: Sequence[GroupValues] = ()
     _captured: Sequence[object] = ()
     """What the launches in CUDA graphs work in."""
@@ -74,9 +84,19 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"unknown option {unknown[0]!r}; dualopt adds {sorted(OURS)} to torch's"
             )
-        self.defaults = {"maximize": False, **defaults, **OURS, **options}
+        self.defaults = {"maximize": False, **defaults, **self._ours(), **options}
         self._check_defaults()
         super().__init__(params, self.defaults)
+
+    @classmethod
+    def _ours(cls) -> dict[str, Any]:
+        """Return our options with their defaults, but for those whose names the rule has taken."""
+        return {k: v for k, v in OURS.items() if k not in cls._rule.hyperparameters}
+
+    @classmethod
+    def _argument_names(cls) -> set[str]:
+        """Return the names that the constructor lists."""
+        return set(inspect.signature(cls.__init__).parameters)
 
     def _check_defaults(self) -> None:
         options.number("lr", self.defaults["lr"], RATE)
@@ -97,17 +117,25 @@ class Optimizer(torch.optim.Optimizer):
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return a group's options under our names. Errors use torch's."""
         refuse("differentiable", group.get("differentiable"), "autograd cannot see into a kernel")
-        declared = {**self._rule.hyperparameters, **SHARED_OPTIONS, "learning_rate": ANY_RATE}
+        own = self._rule.hyperparameters
+        shared = {k: v for k, v in {**SHARED_OPTIONS, **YIELDING_OPTIONS}.items() if k not in own}
+        declared = {**own, "learning_rate": ANY_RATE}
+
+        def checked(theirs: str, ours: str, value: Any) -> Any:
+            if value is None and ours in self._may_be_none:
+                return 0.0
+            return options.option(theirs, value, declared.get(ours))
+
         given = {}
         for theirs, ours in {"lr": "learning_rate", **self._renamed}.items():
             if isinstance(ours, str):
-                given[ours] = options.option(theirs, self._value(group, theirs), declared.get(ours))
+                given[ours] = checked(theirs, ours, self._value(group, theirs))
                 continue
             for at, item in enumerate(options.items(theirs, self._value(group, theirs), len(ours))):
-                given[ours[at]] = options.option(f"{theirs}[{at}]", item, declared[ours[at]])
-        for name, kind in SHARED_OPTIONS.items():
+                given[ours[at]] = checked(f"{theirs}[{at}]", ours[at], item)
+        for name, kind in shared.items():
             given[name] = options.option(name, self._value(group, name), kind)
-        for name in _FOR_ALL_GROUPS:
+        for name in FOR_ALL_GROUPS:
             if self._value(group, name) != self._default(name):
                 raise ValueError(f"{name} holds for all groups: give it to the optimizer")
         if (limit := self._value(group, "max_grad_norm")) != self._default("max_grad_norm"):
@@ -130,9 +158,31 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as torch does, if its options are valid."""
-        if isinstance(param_group, dict):
+        speaker = group_rules.speaker_for(self, param_group)
+        if speaker is not None:
+            param_group |= group_rules.filled(speaker, param_group)
+        elif isinstance(param_group, dict):
+            self._fill(param_group)
             self._new_engine(Placement()).groups.add({"params": [], **self._options(param_group)})
         super().add_param_group(param_group)
+        if speaker is not None:
+            ruled = group_rules.Ruled(speaker, param_group["rule"], param_group["params"])
+            self._group_rules = [*self._group_rules, ruled]
+        (speaker or self)._match(len(self.param_groups) - 1, param_group)
+
+    def _fill(self, group: dict[str, Any]) -> None:
+        """Give a new group the keys that follow from its others."""
+
+    def _match(self, number: int, group: dict[str, Any]) -> None:
+        """Make a group's `_derived` keys and those that they follow from agree."""
+
+    def _settle(self) -> None:
+        for number, group in enumerate(self.param_groups):
+            self._speaker(group)._match(number, group)
+
+    def _speaker(self, group: Mapping[str, Any]) -> "Optimizer":
+        """Return the optimizer whose rule, options and names a group has."""
+        return group_rules.speaker_of(self, group) if "rule" in group else self
 
     @property
     def _dialect(self) -> Dialect:
@@ -143,13 +193,21 @@ class Optimizer(torch.optim.Optimizer):
         clips = any(self._value(group, "max_grad_norm") is not None for group in groups)
         sharded_over, scaled = self._default("sharded_over"), "found_inf" in vars(self)
         may_wait = not (sharded_over or any(group.get("capturable") for group in groups))
-        setup = Setup(self._new_engine, self._dialect, clips, sharded_over, scaled, may_wait)
-        return Bridge(setup, [(group["params"], self._options(group)) for group in groups])
+        setup = Setup(self._new_engine, clips, sharded_over, scaled, may_wait)
+        return Bridge(setup, list(map(self._translated, groups)))
+
+    def _translated(self, group: Mapping[str, Any]) -> Group:
+        speaker, names = self._speaker(group), group.get("param_names", ())
+        rule = {} if speaker is self else group_rules.for_engine(speaker)
+        own, transposed = speaker._options(group), group.get("transposed") is True
+        return Group(group["params"], names, own, rule, speaker._dialect, transposed)
 
     def _watched(self, group: Mapping[str, Any]) -> GroupValues:
         is_coupled = self._renamed.get("weight_decay") not in self._rule.hyperparameters
-        for_kernels = {"lr", *self._renamed} - ({"weight_decay"} if is_coupled else set())
-        return GroupValues(group, ("lr", *self._renamed, *OURS, *_FLAGS), for_kernels)
+        for_kernels = {"lr", "ema_decay", *self._renamed}
+        for_kernels -= {"weight_decay"} if is_coupled else set()
+        names = "lr", *self._renamed, *OURS, *_FLAGS, *_NEED_NEW_BRIDGE
+        return GroupValues(group, names, for_kernels)
 
     def _follow_options(self, bridge: Bridge) -> bool:
         """Give the bridge the groups' present numbers. Return False if it no longer fits."""
@@ -159,8 +217,8 @@ class Optimizer(torch.optim.Optimizer):
             if changed == ["lr"]:  # as after each step of most schedulers
                 rate = options.number("lr", self._value(group, "lr"), ANY_RATE)
                 follows = bridge.change_options(number, {"learning_rate": rate})
-            else:
-                follows = bridge.set_options(number, self._options(group))
+            elif follows := set(changed).isdisjoint(_NEED_NEW_BRIDGE):
+                follows = bridge.set_options(number, self._speaker(group)._options(group))
             if not follows:
                 return False
             self._seen[number].note(group, changed)
@@ -168,6 +226,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _update(self) -> None:
         own = self.__dict__
+        for ruled in self._group_rules:
+            if ruled.speaker._derived:
+                self._settle()
+                break
         scaling = (own.get("grad_scale"), own["found_inf"]) if "found_inf" in own else None
         bridge, self._bridge = self._bridge, None  # an error or interrupt leaves none half changed
         if bridge is not None and not (
@@ -180,7 +242,7 @@ class Optimizer(torch.optim.Optimizer):
             self._bridge = bridge
             self._captured = [*self._captured, check_capture(bridge, self.param_groups, self._seen)]
         if bridge is None or not bridge.step(self.state, scaling):
-            self._seen = list(map(self._watched, self.param_groups))
+            self._seen = [self._speaker(group)._watched(group) for group in self.param_groups]
             bridge = self._new_bridge(self.param_groups)
             bridge.step(self.state, scaling)
         self._bridge = bridge
@@ -234,6 +296,14 @@ class Optimizer(torch.optim.Optimizer):
         counts = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is Optimizer.step
         return type(self).step is Optimizer.step and (own is None or counts)
 
+    def reported(self) -> dict[str, dict[str | int, torch.Tensor]]:
+        """Return what the rules gave to `report` in each parameter's last update.
+
+        The result is `{name: {parameter: number}}`, with each parameter's name if it was given one,
+        and else its position. The numbers are float64 tensors on the parameter's device.
+        """
+        return {} if self._bridge is None else self._bridge.reported()
+
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
         parts = self._new_bridge(self.param_groups).parts
@@ -250,12 +320,31 @@ class Optimizer(torch.optim.Optimizer):
 
         def pack(_: Any, packed: dict[str, Any]) -> None:
             bridge = cache(lambda: self._new_bridge(self.param_groups))
-            state_dicts.pack_state(packed, self.param_groups, self._dialect, bridge)
+            speakers = list(map(self._speaker, self.param_groups))
+            dialects = [speaker._dialect for speaker in speakers]
+            state_dicts.pack_state(packed, self.param_groups, dialects, bridge)
             groups = packed["param_groups"]
-            groups[:] = [options.saved_group(group, self._derived) for group in groups]
+            for at, speaker in enumerate(speakers):
+                rule = {} if speaker is self else {"rule": type(speaker).__name__}
+                groups[at] = options.saved_group(
+                    groups[at] | rule, speaker._ours(), speaker._derived
+                )
 
+        self._settle()
         with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
+
+    def _merged(
+        self, own: Mapping[str, Any], saved: Mapping[str, Any], *, moved: bool
+    ) -> dict[str, Any]:
+        speaker = self._speaker(own)
+        declared: Mapping[Any, Any] = speaker._rule.hyperparameters
+        numbers = [k for k, v in speaker._renamed.items() if type(declared.get(v)) is not Choice]
+        needed = [name for name in numbers if name not in speaker._added]
+        kept = [*speaker._ours(), *speaker._fixed]
+        if group_rules.check_saved(self, speaker, saved):
+            saved = {name: value for name, value in saved.items() if name != "rule"}
+        return state_dicts.merged_group(own, saved, needed, kept, moved=moved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load ours, torch's or bitsandbytes'. All is checked before anything changes."""
@@ -264,14 +353,15 @@ class Optimizer(torch.optim.Optimizer):
         def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             live = self.param_groups
             state_dicts.check_sizes(live, given)
-            declared: Mapping[Any, Any] = self._rule.hyperparameters
-            numbers = [k for k, v in self._renamed.items() if type(declared.get(v)) is not Choice]
-            groups = state_dicts.merged_groups(live, given, numbers, (*OURS, *self._fixed))
+            moved = any(map(from_bitsandbytes.is_theirs, given["state"].values()))
+            pairs = zip(live, given["param_groups"], strict=True)
+            groups = [self._merged(own, saved, moved=moved) for own, saved in pairs]
             filled = [
                 new | {"params": own["params"]} for own, new in zip(live, groups, strict=True)
             ]
             bridge, name = self._new_bridge(filled), type(self).__name__
-            others, own = state_dicts.unpack_state(given, live, self._dialect, bridge, name)
+            dialects = [self._speaker(group)._dialect for group in live]
+            others, own = state_dicts.unpack_state(given, live, dialects, bridge, name)
             loaded.update(own)
             return {"state": others, "param_groups": groups}
 
@@ -285,3 +375,8 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        rules = {"_group_rules": self._group_rules} if self._group_rules else {}
+        return {**super().__getstate__(), **rules}

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.state.layout import STEP
+from dualopt.optimizer.state.layout import SHARED_STEP, STEP
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import Choice, Number
-from dualopt.torch.link import Link
+from dualopt.torch.link import Key, Link
+from dualopt.torch.memory import memory_order
 from dualopt.torch.norms import SharedNorms
 from dualopt.torch.part import Part, Scaling
 from dualopt.torch.translation import Dialect
@@ -47,12 +48,24 @@ class Setup(NamedTuple):
     """What a bridge is built from, beside the groups."""
 
     new_engine: Callable[[Placement], Engine]
-    dialect: Dialect
     clips: bool
     sharded_over: bool | str
     scaled: bool
     may_wait: bool
     """Whether a step that would make state may first read the overflow flag, and do nothing."""
+
+
+class Group(NamedTuple):
+    """One of torch's groups, in our terms."""
+
+    parameters: list[torch.Tensor]
+    names: Sequence[str]
+    options: dict[str, Any]
+    rule: Mapping[str, Any]
+    """If it has its own, "rule" and that rule's defaults."""
+    dialect: Dialect
+    transposed: bool
+    """Whether its weights are `[in, out]`, unlike a `Linear`'s."""
 
 
 class _Selection(NamedTuple):
@@ -70,22 +83,29 @@ class _Selection(NamedTuple):
 class Bridge:
     """Steps torch's parameters, with an engine for each device."""
 
-    def __init__(
-        self, setup: Setup, groups: Sequence[tuple[list[torch.Tensor], dict[str, Any]]]
-    ) -> None:
+    def __init__(self, setup: Setup, groups: Sequence[Group]) -> None:
         self.scaled, self._may_wait = setup.scaled, setup.may_wait
-        self._listed = [p for parameters, _ in groups for p in parameters]
-        self._sizes = [len(parameters) for parameters, _ in groups]
-        self._options = [options for _, options in groups]
+        self._listed = [p for group in groups for p in group.parameters]
+        self._sizes = [len(group.parameters) for group in groups]
+        self._options = [group.options for group in groups]
         self._parameters = list({id(p): p for p in self._listed}.values())
+        named = (own for own in groups if len(own.names) == len(own.parameters))
+        names = {id(p): n for own in named for p, n in zip(own.parameters, own.names, strict=True)}
+        self._names = {
+            id(p): Key.of(p, at, names.get(id(p))) for at, p in enumerate(self._parameters)
+        }
         self._links = {id(link.theirs): link for link in self._linked()}
         self._linked_parameters = [link.theirs for link in self._links.values()]
         self._distributed = any(link.box is not None for link in self._links.values())
         places = list(dict.fromkeys(link.place for link in self._links.values()))
-        shared = setup.clips and (setup.sharded_over or len(places) > 1)
+        self._is_spread = bool(setup.sharded_over) or len(places) > 1
+        shared = setup.clips and self._is_spread
         links = self._links.values()
         self._norms = SharedNorms(len(groups), setup.sharded_over, links) if shared else None
         self.parts = {place: self._new_part(setup, place, groups) for place in places}
+        if reordered := self._reordered():
+            self._links |= reordered
+            self.parts = {place: self._new_part(setup, place, groups) for place in places}
         self._keys: dict[int, list[str]] = {}
         self._selection: _Selection | None = None
         self._gradient_forms: Forms | None = None
@@ -93,28 +113,44 @@ class Bridge:
 
     def _linked(self) -> Iterator[Link]:
         """Link each parameter. One that no kernel can update is an error once it has a gradient."""
-        for position, parameter in enumerate(self._parameters):
+        for parameter in self._parameters:
             try:
-                yield Link(parameter, position)
+                yield Link(parameter, self._names[id(parameter)])
             except RuntimeError:
                 if parameter.grad is not None:
                     raise
 
-    def _new_part(
-        self, setup: Setup, place: torch.device, groups: Sequence[tuple[list[torch.Tensor], Any]]
-    ) -> Part:
+    def _reordered(self) -> dict[int, Link]:
+        """Return links in the order of memory, where that differs and the rule cannot tell."""
+        return {
+            at: Link(link.theirs, link.key, reordered=True)
+            for at, link in self._links.items()
+            if link.box is None
+            and memory_order(link.theirs) is not None
+            and not self.parts[link.place].sees_shape(link)
+        }
+
+    def _new_part(self, setup: Setup, place: torch.device, groups: Sequence[Group]) -> Part:
         links = {at: link for at, link in self._links.items() if link.place == place}
         described: dict[Tensor, Any] = {link.ours: link.shard for link in links.values()}
-        placement = Placement(described=described, norms=self._norms, scaled_outside=setup.scaled)
+        turned = (id(p) for group in groups if group.transposed for p in group.parameters)
+        placement = Placement(
+            described=described,
+            norms=self._norms,
+            scaled_outside=setup.scaled,
+            output_axis=-2,
+            output_axes={links[at].ours: -1 for at in turned if at in links},
+        )
         engine = setup.new_engine(placement)
-        for parameters, options in groups:
-            own = [links[id(p)] for p in parameters if id(p) in links]
-            engine.groups.add({"params": [(link.key, link.ours) for link in own], **options})
-        return Part(place, engine, setup.dialect)
+        for group in groups:
+            own = (links[id(p)] for p in group.parameters if id(p) in links)
+            named = [(link.key, link.ours) for link in own]
+            engine.groups.add({"params": named, **group.rule, **group.options})
+        return Part(place, engine, [group.dialect for group in groups])
 
     def part_for(self, parameter: torch.Tensor) -> tuple[Part, Link]:
         """Return a parameter's link and its device's part, or raise with the reason for none."""
-        link = self._links.get(id(parameter)) or Link(parameter, 0)
+        link = self._links.get(id(parameter)) or Link(parameter, self._names[id(parameter)])
         return self.parts[link.place], link
 
     def _watched(self, state: TorchState) -> list[Any]:
@@ -164,7 +200,7 @@ class Bridge:
         for part in self.parts.values():
             groups = part.engine.groups
             for name, value in changed.items():
-                kind = groups.declared.get(name)
+                kind = groups.groups[number].declared.get(name)
                 optional = isinstance(kind, Number) and kind.optional
                 if isinstance(kind, Choice) or (optional and _is_off(value) != _is_off(old[name])):
                     return False
@@ -201,14 +237,20 @@ class Bridge:
         """Take in these parameters' state.
 
         Among ranks, the first call takes in all other state too. So a rank that has built a new
-        bridge exchanges the same sums as one that has not.
+        bridge exchanges the same sums as one that has not. State that a rule's parameters share is
+        always taken in, since the newest copy may be that of a parameter without a gradient.
         """
         wanted = {id(link.theirs) for link in given}
-        if not self._keys and (self._distributed or self._norms is not None):
-            wanted |= {
-                id(p) for p, entry in state.items() if isinstance(entry, dict) and STEP in entry
-            }
+        if not self._keys:
+            mark = STEP if self._distributed or self._norms is not None else SHARED_STEP
+            wanted |= _having(mark, state)
         if new := [k for at, k in self._links.items() if at in wanted and at not in self._keys]:
+            for link in new:
+                if self.parts[link.place].has_overall_sums(link) and self._is_spread:
+                    raise ValueError(
+                        f"the rule of parameter {link.key!r} adds up over all its parameters, so "
+                        "they must be on one device, and without sharded_over"
+                    )
             for link in new:
                 entry = state.setdefault(link.theirs, {})
                 self._keys[id(link.theirs)] = self.parts[link.place].admit(link, entry)
@@ -228,6 +270,23 @@ class Bridge:
     def make_state(self, state: TorchState) -> None:
         """Give every parameter its state, without waiting for a gradient."""
         self._admit(list(self._links.values()), state)
+
+    def take_state(self, state: TorchState) -> None:
+        """Take in all the state that there is, and make none for the other parameters."""
+        having = _having(STEP, state)
+        self._admit([link for at, link in self._links.items() if at in having], state)
+
+    def reported(self) -> dict[str, dict[str | int, torch.Tensor]]:
+        """Return the rules' reports, by their names and the parameters' names or positions."""
+        found: dict[str, dict[str, torch.Tensor]] = {}
+        for part in self.parts.values():
+            for name, own in part.reported().items():
+                found.setdefault(name, {}).update(own)
+        keys = self._names.values()
+        return {
+            name: {key.name or int(key): own[key] for key in keys if key in own}
+            for name, own in found.items()
+        }
 
     def is_ready(self) -> bool:
         """Return whether a step on the present gradients would neither plan nor make state."""
@@ -297,6 +356,10 @@ class Bridge:
                 [partial(p.step, ours, addresses[at], scaling) for p, ours, at in steps]
             )
         return True
+
+
+def _having(key: str, state: TorchState) -> set[int]:
+    return {id(p) for p, entry in state.items() if isinstance(entry, dict) and key in entry}
 
 
 def _is_off(value: Any) -> bool:

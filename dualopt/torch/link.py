@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -50,20 +50,42 @@ def _geometry(box: Box) -> tuple[int, Rows | None, bool]:
     return first, None, True
 
 
-class Link:
-    """A torch parameter, and ours on its memory, with the axes in the order of that memory."""
+class Key(str):
+    """A parameter's position, which keys its rounding noise. Errors show its name, or its shape."""
 
-    def __init__(self, parameter: torch.Tensor, position: int) -> None:
-        self.theirs, self.key = parameter, str(position)
+    name: str | None
+    _shown: str
+
+    @classmethod
+    def of(cls, parameter: torch.Tensor, position: int, name: str | None) -> Self:
+        """Return the key of a parameter, which has a name if its group has "param_names"."""
+        key = cls(position)
+        key.name = name
+        key._shown = repr(name) if name else f"'{position}' (shape {list(parameter.shape)})"
+        return key
+
+    def __repr__(self) -> str:
+        return self._shown
+
+
+class Link:
+    """A torch parameter, and ours on its memory.
+
+    Args:
+        reordered: Whether ours has the axes in the order of that memory, so that no step copies it.
+    """
+
+    def __init__(self, parameter: torch.Tensor, key: Key, *, reordered: bool = False) -> None:
+        self.theirs, self.key, what = parameter, key, f"parameter {key!r}"
         self.box = Box.of(parameter) if is_distributed(parameter) else None
-        check_supported(local := local_of(parameter), "a parameter")
+        check_supported(local := local_of(parameter), what)
         axes = zip(local.shape, local.stride(), strict=True)
         if local.numel() and any(stride == 0 and size > 1 for size, stride in axes):
-            raise RuntimeError("a parameter is an expanded tensor, whose elements share memory")
+            raise RuntimeError(f"{what} is an expanded tensor, whose elements share memory")
         if local.is_neg():
-            raise RuntimeError("a parameter is a lazily negated view: call resolve_neg() on it")
+            raise RuntimeError(f"{what} is a lazily negated view: call resolve_neg() on it")
         self.place, self.shape = local.device, local.shape
-        self.order: Order = memory_order(local) if self.box is None else None
+        self.order: Order = memory_order(local) if reordered and self.box is None else None
         self.ours = Parameter(from_torch(permuted(local.detach(), self.order)))
         self.gradient_dtype = self.wanted_gradient_dtype()
         if self.box is None:
@@ -97,11 +119,11 @@ class Link:
             local: Any = local_of(spread)
             gradient = local.wait() if hasattr(local, "wait") else local
         gradient = gradient.clone() if gradient._is_zerotensor() else gradient  # it has no memory
-        check_supported(gradient, "a gradient")
+        check_supported(gradient, f"the gradient of {self.key!r}")
         found = gradient.dtype, gradient.shape, gradient.device
         if found != (wanted := (self.gradient_dtype, self.shape, self.place)):
             raise RuntimeError(
-                f"a gradient has the dtype, shape and device {found}, but its "
+                f"the gradient of {self.key!r} has the dtype, shape and device {found}, but its "
                 f"parameter has {wanted}"
             )
         if not gradient.is_neg() and permuted(gradient, self.order).is_contiguous():

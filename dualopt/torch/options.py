@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.optimizer.declarations import SHARED_OPTIONS, YIELDING_OPTIONS
 from dualopt.options import Choice, Number
 from dualopt.regularizer import Regularizer
 from dualopt.torch.memory import from_torch
 
 OURS: dict[str, Any] = {
-    name: kind.default for name, kind in SHARED_OPTIONS.items() if name != "maximize"
+    name: kind.default
+    for name, kind in {**SHARED_OPTIONS, **YIELDING_OPTIONS}.items()
+    if name != "maximize"
 } | {"max_grad_norm": None, "rounding_seed": 0, "sharded_over": False}
 """Our keyword options, with their defaults. A loaded state dict leaves them as they are."""
+
+FOR_ALL_GROUPS = ("rounding_seed", "sharded_over")
 
 ANY_RATE = Number(1.0)
 """A group's rate. As in torch, a scheduler may leave it just below zero."""
@@ -96,7 +100,9 @@ def is_loadable(value: Any) -> bool:
     return True
 
 
-def saved_group(group: Mapping[str, Any], derived: Sequence[str]) -> dict[str, Any]:
+def saved_group(
+    group: Mapping[str, Any], ours: Mapping[str, Any], derived: Sequence[str]
+) -> dict[str, Any]:
     """Return a group for a state dict, with `{}` for what a load never reads.
 
     `torch.distributed.checkpoint` demands each saved value of the checkpoint that it loads, but an
@@ -105,7 +111,7 @@ def saved_group(group: Mapping[str, Any], derived: Sequence[str]) -> dict[str, A
     """
     saved = {name: plain(value) for name, value in group.items()}
     for name, value in saved.items():
-        at_default = name in OURS and type(value) is type(OURS[name]) and value == OURS[name]
+        at_default = name in ours and type(value) is type(ours[name]) and value == ours[name]
         if at_default or name in derived or isinstance(value, Regularizer):
             saved[name] = {}
         elif not is_loadable(value):

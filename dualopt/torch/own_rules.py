@@ -1,5 +1,6 @@
 """A user's own rule as a torch optimizer."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from dualopt import optimizer
 from dualopt.optimizer.base import custody_of
-from dualopt.optimizer.declarations import SHARED_OPTIONS
+from dualopt.optimizer.declarations import SHARED_OPTIONS, YIELDING_OPTIONS
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.options import refuse
@@ -32,6 +33,11 @@ def from_rule(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
     return _CLASSES[rule]
 
 
+def is_adapted(kind: type) -> bool:
+    """Return whether `from_rule` made a class."""
+    return kind in _CLASSES.values()
+
+
 def _blank(rule: type[optimizer.Optimizer]) -> Optimizer:
     """Return an instance for pickle to fill, which cannot find the class by its name."""
     return object.__new__(from_rule(rule))
@@ -50,9 +56,21 @@ class _UnderTorch(optimizer.Optimizer):
         assert self._adapter is not None
         Optimizer._update(self._adapter())
 
+    def reported(self) -> Any:
+        assert self._adapter is not None
+        return Optimizer.reported(self._adapter())
+
 
 _BASES_OWN = {*vars(optimizer.Optimizer(1.0)), "_adapter"}
 _TORCHS_OWN = {"defaults", "state", "grad_scale", "found_inf", *dir(Optimizer)}
+
+
+def _forwarded(name: str) -> property:
+    """Return what stands for a method of ours, whose name a rule may have taken for its own."""
+    return property(
+        lambda self: getattr(self._methods, name),
+        lambda self, value: setattr(self._methods, name, value),
+    )
 
 
 def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
@@ -61,11 +79,16 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
     betas = betas if "beta1" in betas and "betas" not in names else []
     bases = (_UnderTorch,) if rule is optimizer.Optimizer else (rule, _UnderTorch)
     beneath: Any = type(rule.__name__, bases, {})
+    listed = inspect.signature(rule.__init__).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in listed.values())
+    # The constructor gets these first, since it may mean something else by them.
+    offered = [name for name in YIELDING_OPTIONS if takes_any or name in listed]
 
     class Adapted(Optimizer):
         _rule = rule
         _renamed = {name: name for name in names}
         _derived = ("betas",) if betas else ()
+        reported: Any = _forwarded("reported")
 
         def __init__(self, params: Any, lr: Any = 1e-3, **options: Any) -> None:
             refuse("grad_clip", options.get("grad_clip"), "use max_grad_norm")
@@ -74,13 +97,14 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 "accumulate_steps" in options,
                 "torch adds gradients up in p.grad",
             )
-            own = (k for k in (*OURS, "maximize") if k in options and k not in rule.hyperparameters)
-            ours = {k: options.pop(k) for k in list(own)}
+            own = (k for k in (*OURS, "maximize") if k not in (*rule.hyperparameters, *offered))
+            ours = {k: options.pop(k) for k in own if k in options}
             self._arguments = options
             self._make_methods({})
             found = custody_of(self._methods).engine.groups.defaults
             defaults = {name: found[name] for name in names}
-            ours = {k: found[k] for k in SHARED_OPTIONS if k not in rule.hyperparameters} | ours
+            shared = *SHARED_OPTIONS, *YIELDING_OPTIONS
+            ours = {k: found[k] for k in shared if k not in rule.hyperparameters} | ours
             defaults |= {"lr": lr, "maximize": ours.pop("maximize", False)}
             if "weight_decay" not in rule.hyperparameters:  # a number keeps state dicts plain
                 defaults["weight_decay"] = options.get(
@@ -90,9 +114,13 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 defaults["betas"] = tuple(defaults[name] for name in betas)
             super().__init__(params, defaults, ours)
 
+        @classmethod
+        def _argument_names(cls) -> set[str]:
+            return {*listed, *(names if takes_any else ())} - {"grad_clip"}
+
         def _make_methods(self, attributes: Mapping[str, Any]) -> None:
             # Only the user's constructor knows what the rule's methods read from their instance.
-            self._methods = beneath(1.0, **self._arguments)
+            self._methods = beneath._without_parameters(**self._arguments)
             vars(self._methods).update(attributes, _adapter=weakref.ref(self))
             self._last_betas: dict[int, list[Any]] = {}
 
@@ -101,19 +129,17 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             definition = replace(own.definition, methods=self._methods)
             return definition, dict(own.groups.defaults), own.rate
 
-        def add_param_group(self, param_group: dict[str, Any]) -> None:
-            if betas and isinstance(param_group, dict):
-                if "betas" in param_group:
-                    param_group.update(
-                        zip(betas, items("betas", param_group["betas"], len(betas)), strict=True)
+        def _fill(self, group: dict[str, Any]) -> None:
+            if betas:
+                if "betas" in group:
+                    group.update(
+                        zip(betas, items("betas", group["betas"], len(betas)), strict=True)
                     )
-                param_group["betas"] = tuple(self._value(param_group, name) for name in betas)
-            super().add_param_group(param_group)
-            self._match_betas()
+                group["betas"] = tuple(self._value(group, name) for name in betas)
 
-        def _match_betas(self) -> None:
-            """Make each group's "betas" and its `beta1` and `beta2` agree on the later change."""
-            for number, group in enumerate(self.param_groups if betas else ()):
+        def _match(self, number: int, group: dict[str, Any]) -> None:
+            """Make a group's "betas" and its `beta1` and `beta2` agree on the later change."""
+            if betas:
                 single = [self._value(group, name) for name in betas]
                 pair = items("betas", group.get("betas", single), len(betas))
                 last = self._last_betas.get(number, pair)
@@ -122,12 +148,9 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 self._last_betas[number] = now
 
         def _update(self) -> None:
-            self._match_betas()
+            if betas:
+                self._settle()
             self._methods.step()
-
-        def state_dict(self) -> dict[str, Any]:
-            self._match_betas()
-            return super().state_dict()
 
         def _is_step_plain(self) -> bool:
             return beneath.step is _UnderTorch.step and super()._is_step_plain()
@@ -148,7 +171,6 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
                 setattr(self._methods, name, value)
 
         def __getstate__(self) -> dict[str, Any]:
-            self._match_betas()
             own = {k: v for k, v in vars(self._methods).items() if k not in _BASES_OWN}
             return {**super().__getstate__(), "_arguments": self._arguments, "_attributes": own}
 
@@ -157,7 +179,7 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
             if "_arguments" in state:  # `load_state_dict` calls this too, without them
                 self._make_methods(vars(self).pop("_attributes", {}))
             self._last_betas = {}
-            self._match_betas()
+            self._settle()
 
         def __reduce__(self) -> str | tuple[Any, ...]:
             if type(self) is Adapted:

@@ -8,13 +8,14 @@ import torch
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state.layout import NOISE, STEP, Layout
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gradients import Located
 from dualopt.options import Number
 from dualopt.torch import low_bit
 from dualopt.torch.link import Link
-from dualopt.torch.memory import Place, StateMemory
+from dualopt.torch.memory import Place, StateMemory, to_torch
 from dualopt.torch.shards import is_distributed, local_of
 from dualopt.torch.translation import Dialect, Tensors, as_state, fitted, given_in, publish
 
@@ -26,31 +27,48 @@ Scaling = tuple[Any, Any]
 class Part:
     """An engine whose parameters and state are views of torch's, on one device."""
 
-    def __init__(self, place: torch.device, engine: Engine, dialect: Dialect) -> None:
-        self.place, self.engine, self._dialect = Place(place), engine, dialect
+    def __init__(self, place: torch.device, engine: Engine, dialects: Sequence[Dialect]) -> None:
+        self.place, self.engine, self._dialects = Place(place), engine, dialects
+
+    def _member(self, link: Link) -> Member:
+        return self.engine.groups.members[link.ours]
+
+    def _dialect(self, link: Link) -> Dialect:
+        return self._dialects[self._member(link).group]
+
+    def sees_shape(self, link: Link) -> bool:
+        """Return whether a parameter's rule asks for its shape."""
+        try:
+            return self.engine.target(self._member(link)).signature.form is not None
+        except ValueError:  # it refuses the shape, which is an error only once there is a gradient
+            return True
+
+    def has_overall_sums(self, link: Link) -> bool:
+        """Return whether a parameter's rule adds up over all parameters. Raise if it is unfit."""
+        return bool(self.engine.traced(self.engine.target(self._member(link)).signature).terms)
 
     def _layout(self, link: Link, **changes: Any) -> Layout:
         """Return a parameter's layout, or what it would be under another signature."""
-        signature = self.engine.target(self.engine.groups.members[link.ours]).signature
+        signature = self.engine.target(self._member(link)).signature
         return self.engine.traced(replace(signature, **changes) if changes else signature).layout
 
     def _without_late(self, link: Link, layout: Layout, given: Mapping[str, Any]) -> Layout:
         """Leave out what is missing only since an optional number, such as a momentum, was 0."""
-        declared = self.engine.definition.hyperparameters
+        declared = self.engine.rule_of(self._member(link)).hyperparameters
         optional = [n for n, kind in declared.items() if isinstance(kind, Number) and kind.optional]
         present = {key.removesuffix(low_bit.CODES) for key in given}
         if not optional or present >= set(layout.quantities):
             return layout
-        choices = self.engine.target(self.engine.groups.members[link.ours]).signature.choices
+        choices = self.engine.target(self._member(link)).signature.choices
         unused = tuple((dict(choices) | dict.fromkeys(optional)).items())
-        always = self._dialect.renamed(self._layout(link, choices=unused)).quantities
+        always = self._dialect(link).renamed(self._layout(link, choices=unused)).quantities
         return Layout({k: q for k, q in layout.quantities.items() if k in present or k in always})
 
     def _fitted(self, link: Link, entry: Any, layout: Layout, *, copy: bool) -> Tensors:
-        if not (given := given_in(entry, self._dialect)):
+        if not (given := given_in(entry, self._dialect(link))):
             return {}
         needed = self._without_late(link, layout, given)
-        if not self._dialect.counts:
+        if not self._dialect(link).counts:
             if len(needed.quantities) < len(layout.quantities):
                 return {}  # as in torch, the first step with a momentum is not dampened
             given.setdefault(STEP, 1)
@@ -59,13 +77,13 @@ class Part:
     def admit(self, link: Link, entry: Entry) -> list[str]:
         """Give the engine a parameter's state, fitted or made in `entry`, and return its keys."""
         ours = self._layout(link)
-        theirs = self._dialect.renamed(ours)
+        theirs = self._dialect(link).renamed(ours)
         memory = StateMemory(link.place)
         with self.place.on_stream(), self.place.allocating():
             tensors = self._fitted(link, entry, theirs, copy=False)
             self.engine.store.put(link.ours, as_state(tensors, ours, theirs))
             with memory.in_use():
-                state = self.engine.first_state(self.engine.groups.members[link.ours])
+                state = self.engine.first_state(self._member(link))
         for name, key in zip(ours.arrays, theirs.arrays, strict=True):
             tensors[key] = tensors[key] if key in tensors else memory.owner(state[name])
         publish(link, entry, tensors, theirs)  # type: ignore[arg-type]
@@ -73,18 +91,18 @@ class Part:
 
     def loaded(self, link: Link, saved: Any) -> dict[str, Any]:
         """Return a copy of our keys of a saved entry, in this optimizer's formats."""
-        given = given_in(saved, self._dialect)
+        given = given_in(saved, self._dialect(link))
         ranges = [v for k, v in given.items() if k.endswith(RANGE) and isinstance(v, torch.Tensor)]
-        layout = self._dialect.renamed(self._layout(link))
+        layout = self._dialect(link).renamed(self._layout(link))
         pages = max(len(quantity.pages) for quantity in layout.quantities.values())
         if not link.is_sharded and any(own.dim() <= pages + 2 for own in ranges):
             # Flat blocks load to the bit. The next step cuts them anew, as it rounds them anyway.
-            layout = self._dialect.renamed(self._layout(link, by_rows=False))
+            layout = self._dialect(link).renamed(self._layout(link, by_rows=False))
         idle = {
             key: value.clone() if isinstance(value, torch.Tensor) else value
             for key, value in given.items()
             if any(
-                key.removesuffix(end) in self._dialect.names.values()
+                key.removesuffix(end) in self._dialect(link).names.values()
                 and key.removesuffix(end) not in layout.quantities
                 for end in low_bit.SUFFIXES
             )
@@ -100,14 +118,20 @@ class Part:
         """Return what a whole tensor's optimizer needs, to load state that a shard keeps wide."""
         codes: dict[str, Any] = {}
         with self.place.on_stream(), self.place.allocating():
-            for name, quantity in self._dialect.renamed(self._layout(link)).quantities.items():
+            for name, quantity in (
+                self._dialect(link).renamed(self._layout(link)).quantities.items()
+            ):
                 if is_distributed(values := entry.get(name)) and name + RANGE not in entry:
                     codes |= low_bit.saved_beside(link, values, name, quantity)
         if codes and NOISE not in entry:
-            codes[NOISE] = torch.tensor(
-                self.engine.first_noise(self.engine.groups.members[link.ours])
-            )
+            codes[NOISE] = torch.tensor(self.engine.first_noise(self._member(link)))
         return codes
+
+    def reported(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Return the rules' reports, by their names and the parameters' keys."""
+        with self.place.on_stream(), self.place.allocating():
+            found = self.engine.reported().items()
+            return {name: {k: to_torch(x._data) for k, x in own.items()} for name, own in found}
 
     def plan(self, parameters: Sequence[Tensor]) -> object:
         """Return the plan of a step on these parameters, with its scratch from torch."""

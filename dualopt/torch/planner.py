@@ -11,12 +11,12 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from dualopt.kernels.codecs.low_bit import RANGE
-from dualopt.optimizer.state.layout import MASTER, NOISE, STEP
+from dualopt.optimizer.state.layout import AVERAGE, MASTER, NOISE, STEP
 from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES
 from dualopt.torch.options import OURS, is_blank
 from dualopt.torch.shards import is_distributed
 
-_MAY_LACK = {*OURS, MASTER, NOISE, STEP}
+_MAY_LACK = {*OURS, AVERAGE, MASTER, NOISE, STEP}
 
 
 def _whole(stored: Any) -> torch.Tensor:

@@ -20,15 +20,17 @@ _TORCHS_STATE = {"exp_avg", "exp_avg_sq", "exp_inf", "sum", "square_avg", "acc_d
 _TORCHS_STATE |= {"momentum_buffer", "ax", "prev"}
 
 
-def _parameters(live: Groups, saved: Groups) -> Iterator[tuple[Mapping[str, Any], Any, Any]]:
-    """Yield each parameter after its saved group, and before its number in the state dict."""
-    for own, group in zip(live, saved, strict=True):
+def _parameters(
+    live: Groups, saved: Groups, dialects: Sequence[Dialect]
+) -> Iterator[tuple[Mapping[str, Any], Dialect, Any, Any]]:
+    """Yield each parameter after its saved group and dialect, and before its saved number."""
+    for own, group, dialect in zip(live, saved, dialects, strict=True):
         for parameter, index in zip(own["params"], group["params"], strict=True):
-            yield group, parameter, index
+            yield group, dialect, parameter, index
 
 
 def pack_state(
-    packed: dict[str, Any], live: Groups, dialect: Dialect, bridge: Callable[[], Bridge]
+    packed: dict[str, Any], live: Groups, dialects: Sequence[Dialect], bridge: Callable[[], Bridge]
 ) -> None:
     """Replace the live entries in what torch has packed with saved ones."""
     state = packed["state"]
@@ -41,7 +43,7 @@ def pack_state(
                     "weights_only=True only after torch.serialization.add_safe_globals",
                     stacklevel=2,
                 )
-    for group, parameter, index in _parameters(live, packed["param_groups"]):
+    for group, dialect, parameter, index in _parameters(live, packed["param_groups"], dialects):
         if not isinstance(entry := state.get(index), dict):
             continue
         if isinstance(step := entry.get(STEP), torch.Tensor) and not step.is_floating_point():
@@ -66,43 +68,45 @@ def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:
         raise ValueError(f"the state dict has state for {strays}, which no group lists")
 
 
-def merged_groups(
-    live: Groups, given: Mapping[str, Any], needed: Sequence[str], kept: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Return the saved groups, filled up from the live ones.
+def merged_group(
+    own: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    needed: Sequence[str],
+    kept: Sequence[str],
+    *,
+    moved: bool,
+) -> dict[str, Any]:
+    """Return a saved group, filled up from the live one.
 
     Args:
         needed: The options without which a state dict is another optimizer's.
         kept: The options that stay as they are.
+        moved: Whether bitsandbytes saved it.
     """
-    moved = any(map(from_bitsandbytes.is_theirs, given["state"].values()))
-    groups = []
-    for own, saved in zip(live, given["param_groups"], strict=True):
-        if not moved and (lacking := [name for name in needed if name not in saved]):
-            raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
-        group = {**own, **saved}
-        group |= {name: own[name] for name in own if name in kept or is_blank(group[name])}
-        if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
-            group["decoupled_weight_decay"] = True
-        groups.append(group)
-    return groups
+    if not moved and (lacking := [name for name in needed if name not in saved]):
+        raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
+    group = {**own, **saved}
+    group |= {name: own[name] for name in own if name in kept or is_blank(group[name])}
+    if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
+        group["decoupled_weight_decay"] = True
+    return group
 
 
 def unpack_state(
-    given: Mapping[str, Any], live: Groups, dialect: Dialect, bridge: Bridge, ours: str
+    given: Mapping[str, Any], live: Groups, dialects: Sequence[Dialect], bridge: Bridge, ours: str
 ) -> tuple[dict[Any, Any], dict[torch.Tensor, dict[str, Any]]]:
     """Return a state dict's entries in two parts: others' keys by index, and copies of ours.
 
     Torch would cast masters and codes to the parameters' dtype, so it gets only the first part.
     """
     others, own = dict(given["state"]), {}
-    names = [name for name in dialect.names.values() if not name.startswith("max_")]
-    for group, parameter, index in _parameters(live, given["param_groups"]):
+    for group, dialect, parameter, index in _parameters(live, given["param_groups"], dialects):
         if (entry := given["state"].get(index)) is None:
             continue
         if not isinstance(entry, Mapping):
             raise ValueError(f"a parameter's state must be a dict, got {type(entry).__name__}")
         if from_bitsandbytes.is_theirs(entry):
+            names = [name for name in dialect.names.values() if not name.startswith("max_")]
             entry = from_bitsandbytes.translated(entry, group, tuple(names), ours)
         others[index] = {k: value for k, value in entry.items() if not dialect.owns(k, value)}
         if foreign := sorted(

@@ -10,9 +10,11 @@ from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.optimizer.state.layout import (
     ACCUMULATED,
+    AVERAGE,
     NOISE,
     RESERVED,
     SEEN,
+    SHARED_STEP,
     STEP,
     Layout,
     Quantity,
@@ -30,6 +32,7 @@ Tensors = dict[str, torch.Tensor]
 """Local tensors in the order of the parameter's memory, by torch's names."""
 
 _RESERVED = [name for name in RESERVED if name not in (ACCUMULATED, SEEN)]  # torch accumulates
+_RESERVED += [AVERAGE, SHARED_STEP]
 
 
 def _is_others_noise(key: Any, value: Any) -> bool:
@@ -171,7 +174,7 @@ def _read(link: Link, given: Mapping[str, Any], layout: Layout, *, loading: bool
     for name, quantity in layout.quantities.items():
         if quantity.arrays[""].per == "tensor" and name in given:
             value = _whole(_tensor(name, given[name]))
-            found[name] = value.to(torch.int64) if name == STEP else value
+            found[name] = value.to(torch.int64) if name in (STEP, SHARED_STEP) else value
             if not quantity.arrays[""].leading and value.numel() == 1:
                 found[name] = found[name].reshape(()) if value.dim() else found[name]
         elif name in given or name + CODES in given:

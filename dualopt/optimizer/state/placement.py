@@ -99,6 +99,7 @@ class Placement:
         norms: Adds up the global clips' sums of squares, where others have parameters under them.
         scaled_outside: Whether each step comes with another library's loss scale and overflow flag.
         output_axis: The axis of a `Linear` weight along which its outputs lie.
+        output_axes: That axis of the weights which lie the other way.
     """
 
     stand_ins: Mapping[Tensor, Tensor] = field(default_factory=dict)
@@ -108,6 +109,7 @@ class Placement:
     norms: Exchange | None = None
     scaled_outside: bool = False
     output_axis: int = -1
+    output_axes: Mapping[Tensor, int] = field(default_factory=dict)
 
     @property
     def is_in_place(self) -> bool:

@@ -39,7 +39,8 @@ class Traces:
         name = (target.signature.rule or self._definition).name
         if self._placement.ranks is not None or target.shard.peers is not None:
             raise ValueError(f"{name} needs whole tensors, but {key!r} is sharded")
-        form = Form(tensor._shape, self._placement.output_axis, not tensor._device.is_host)
+        axis = self._placement.output_axes.get(target.member.parameter, self._placement.output_axis)
+        form = Form(tensor._shape, axis, not tensor._device.is_host)
         target = target._replace(signature=replace(target.signature, form=form))
         try:
             traced = self.of(target.signature)
