@@ -189,10 +189,8 @@ class KVStore:
         by_replica = [
             [own[k] if k < len(own) else None for own in terms.values()] for k in replicas
         ]
-        forms, reducer = (
-            [form_of(name, self._values[name]) for name in terms],
-            self._reducer_for(None),
-        )
+        forms = [server.forms[k] if server else form_of(k, self._values[k]) for k in terms]
+        reducer = self._reducer_for(None)
         sums = reducer.combine(forms, by_replica, [1] * len(replicas), "sum", shards=bool(server))
         if server is not None:
             server.step(sums)

@@ -20,6 +20,8 @@ def _whole_state(engine: Engine, member: Member) -> State:
     own = engine.store.of(member.parameter)
     if engine.placement.ranks is None or not own:
         return {name: tensor.detach() for name, tensor in own.items()}
+    if (owner := engine.owner(member)) is not None:
+        return {name: Tensor(x, CPU) for name, x in engine.placement.from_owner(owner, own).items()}
     return {
         name: Tensor(engine.placement.joined(member, own[name], spec), CPU)
         for name, spec in engine.layout(member).arrays.items()
@@ -28,11 +30,12 @@ def _whole_state(engine: Engine, member: Member) -> State:
 
 
 def _own_state(engine: Engine, member: Member, whole: Mapping[str, Any]) -> State:
-    shard = engine.placement.shard(member).tensor
+    shard = engine.placement.shard(member, owner := engine.owner(member)).tensor
     if not whole:
         return {}
-    layout = engine.layout(member)
-    return loaded(engine.placement.cut(member, whole, layout.as_saved(whole).arrays), shard, layout)
+    layout = engine.traced(engine.target(member).signature).layout
+    own = engine.placement.cut(member, owner, whole, layout.as_saved(whole).arrays)
+    return loaded(own, shard, layout)
 
 
 def _fill(engine: Engine, source: Engine) -> Engine:

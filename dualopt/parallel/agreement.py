@@ -34,7 +34,7 @@ def _describe(engine: Engine) -> list[str]:
     definition = engine.definition
     about = [f"{definition.kind} with accumulate_steps={definition.accumulate_steps}"]
     for member in engine.groups.members.values():
-        target = engine.target(member)
+        target = engine.unfitted(member)
         pairs = zip(engine.rule_of(member).numbers, target.multipliers, strict=True)
         scales = "".join(
             f", {_named(name)} times {by}"

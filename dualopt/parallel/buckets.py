@@ -25,6 +25,8 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
     size: int
     dtype: DType
+    owner: int | None = None
+    """The rank whose shard is all of it. Without one, each rank has a run of its blocks."""
 
     def __str__(self) -> str:
         return f"{self.key!r}: {self.dtype.name}{list(self.shape)}"
@@ -50,7 +52,7 @@ def _slots(
     """Lay a rank's shards into slots of `room` bytes: each slot's parts, and its bytes in use."""
     slots, parts, used = [], list[_Part](), 0
     for at, form in enumerate(forms):
-        span = span_of(form.key, form.size, rank, ranks)
+        span = span_of(form.key, form.size, form.owner, rank, ranks)
         first = span.start
         while first < span.stop:
             if used == room:
@@ -85,7 +87,7 @@ class Exchange:
 
     def shard(self, form: Form) -> slice:
         """Return this rank's elements of a tensor."""
-        return span_of(form.key, form.size, self._world.rank, self._world.size)
+        return span_of(form.key, form.size, form.owner, self._world.rank, self._world.size)
 
     def _buffer(self, which: int, bucket: _Bucket) -> Array:
         nbytes = max(bucket.counts) * self._world.size

@@ -88,7 +88,8 @@ class Reducer:
     ) -> dict[str, Array]:
         """Return the sum of each key for which some replica with samples has a term.
 
-        The arrays hold until the next call. With `shards`, they are this rank's flat shard alone.
+        The arrays hold until the next call. With `shards`, they are this rank's shard alone, which
+        is flat unless the rank owns the whole tensor.
         """
         for own in terms:
             for form, term in zip(forms, own, strict=True):
@@ -126,9 +127,11 @@ class Reducer:
                 summed = self._local(chosen, arrays, _quotient(held, held.sum(0)))
                 weights = _quotient(by_rank, whole)
                 sums = self._across(self.exchange, chosen, summed, weights, shards=shards)
-            if not (shards and self.exchange):
-                sums = [total.reshape(form.shape) for form, total in zip(chosen, sums, strict=True)]
-        return {form.key: total for form, total in zip(chosen, sums, strict=True)}
+        rank = self.world.rank if shards and self.world is not None else None
+        return {
+            form.key: total.reshape(form.shape) if rank in (None, form.owner) else total
+            for form, total in zip(chosen, sums, strict=True)
+        }
 
     def _across(
         self,

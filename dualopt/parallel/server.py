@@ -27,15 +27,21 @@ class Server:
     ) -> None:
         self.members, self.values = members, values
         self._custody, self._claim, self._reducer = custody, claim, reducer
-        self._forms = {key: form_of(key, value) for key, value in values.items()}
         for key, parameter in members.items():
-            if (own := form_of(key, parameter)) != self._forms[key]:
-                raise ValueError(f"the store holds {self._forms[key]}, but the optimizer has {own}")
+            if (own := form_of(key, parameter)) != (stored := form_of(key, values[key])):
+                raise ValueError(f"the store holds {stored}, but the optimizer has {own}")
         world = reducer.world
         stand_ins = {parameter: values[key] for key, parameter in members.items()}
         keys = {parameter: key for key, parameter in members.items()}
         seed = agreed_seed(custody.engine, world)
         engine = moved(custody.engine, Placement(stand_ins, world, keys), seed)
+        self.forms = {
+            key: form_of(key, parameter)._replace(
+                owner=engine.owner(engine.groups.members[parameter])
+            )
+            for key, parameter in members.items()
+        }
+        """The values, with the ranks that must get their gradients."""
         self._same_step = None if world is None else SameStep(engine, world)
         custody.hand_over(engine, claim)
 
@@ -55,5 +61,5 @@ class Server:
             engine.step(device, parameters, [sums[key] for key in given], scaling)
             if exchange is not None:
                 wholes = [self.values[key]._data.reshape(-1) for key in changed]
-                exchange.gather(tuple(self._forms[key] for key in changed), wholes)
+                exchange.gather(tuple(self.forms[key] for key in changed), wholes)
         return changed

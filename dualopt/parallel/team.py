@@ -121,12 +121,14 @@ class Team:
             self.world.meet("the start of training", [str(form_of(*item)) for item in own.items()])
             if named:
                 self._same_weights = SameWeights(named, next(iter(found))._device, self.world)
+        server = None if self._serve is None else self._serve(named)
         self._updater = (
             _OnReplicas(self._custody, self._claim, named, self._replicas, self._reducer)
-            if self._serve is None
-            else _OnServer(self._serve(named), self._replicas)
+            if server is None
+            else _OnServer(server, self._replicas)
         )
-        self._members, self._forms = named, [form_of(*item) for item in named.items()]
+        self._members = named
+        self._forms = [server.forms[key] if server else form_of(key, named[key]) for key in named]
 
     def broadcast(self) -> None:
         """Give all replicas the tensors of rank 0's first."""

@@ -120,7 +120,7 @@ class World:
         return list(self._comm.allgather(item))
 
     def merge(self, own: HostArray, doing: str) -> HostArray:
-        """Return an array with all ranks' items, from arrays that are zero outside their own."""
+        """Return an array with all ranks' items. Each rank gives an item's value, or zero."""
         self.meet(doing, [f"{own.nbytes} bytes"])
         whole = np.empty_like(own)
         word = np.uint8 if own.nbytes % 8 else np.uint64

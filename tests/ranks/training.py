@@ -25,6 +25,7 @@ from tests.dualopt.parallel.setups import (
     network,
     train,
 )
+from tests.shaped import Everything, matrices_worked_on
 
 SIZES = [12, 7, 2, 1, 12, 9]  # uneven, and twice with fewer rows than three replicas
 RANK, RANKS = get_rank(), get_world_size()
@@ -37,8 +38,16 @@ def own(batch):
     return DataBatch([batch.data[0][span]], [batch.label[0][span]])
 
 
+def _shaped(parameters):
+    """The last bias is cut into blocks, under the same clip as the tensors that lie whole."""
+    *first, last = parameters
+    groups = [{"params": first}, {"params": [last], "rule": optimizer.Lamb}]
+    options = {"optim_bits": 8, "min_8bit_size": 300, "percentile_clipping": 50}
+    return Everything(0.1, groups, 0.1, nn.ClipGradByGlobalNorm(0.1), accumulate_steps=2, **options)
+
+
 def started(name, replicas, sharded, *, noisy=True, **options):
-    dtype, make = OPTIMIZERS[name]
+    dtype, make = (OPTIMIZERS | {"shaped": ("float32", _shaped)})[name]
     module = bound(net := network(dtype, noisy=noisy, seed=RANK), replicas)
     opt = make(net.parameters())
     module.init_optimizer("dist_sync", opt, update_on_kvstore=sharded, **options)
@@ -50,23 +59,23 @@ def with_module(name, replicas, sharded):
     return train(*started(name, replicas, sharded))
 
 
-def with_overflow(replicas, sharded):
+def with_overflow(name, replicas, sharded):
     module, given = started(
-        "masters", replicas, sharded, noisy=False, scaler=(scaler := amp.GradScaler())
+        name, replicas, sharded, noisy=False, scaler=(scaler := amp.GradScaler())
     )
     if RANK == RANKS - 1:
         given[1].data[0][-1] = np.nan
     return train(module, given), scaler.get_scale()
 
 
-def saving(folder, replicas, sharded):
-    module, given = started("8-bit", replicas, sharded)
+def saving(name, folder, replicas, sharded):
+    module, given = started(name, replicas, sharded)
     train(module, given[:3])
-    module.save_checkpoint(folder / f"run {sharded}", 1, True)
+    module.save_checkpoint(folder / f"{name} {sharded}", 1, True)
 
 
-def resuming(source, replicas, sharded):
-    module, given = started("8-bit", replicas, sharded)
+def resuming(name, source, replicas, sharded):
+    module, given = started(name, replicas, sharded)
     module.load_params(f"{source}-0001.params")
     module.load_optimizer_states(f"{source}-0001.states")
     return train(module, given[3:])
@@ -145,6 +154,26 @@ def with_the_store(replicas, sharded):
     return outs
 
 
+def with_owners(replicas):
+    """A store's optimizer gets a second group late, and some steps leave out some keys."""
+    store, shapes = kvstore.create("dist_sync"), [(3, 5)] * 6 + [(30,), (23, 70), (70, 5)]
+    named = [(str(k), dualopt.Parameter(dualopt.ones(shape))) for k, shape in enumerate(shapes)]
+    store.init([key for key, _ in named], [p for _, p in named])
+    store.set_optimizer(opt := Everything(0.1, named[:7]))
+    with matrices_worked_on() as worked:
+        for step, chosen in enumerate([named[:7], named[7:8], named, named[2:]]):
+            if step == 1:
+                opt.add_param_group({"params": named[7:]})
+                opt.set_state_dict(opt.state_dict())
+            numbers = range(RANK * replicas, (RANK + 1) * replicas)
+            draws = [np.random.default_rng([step, k]) for k in numbers]
+            terms = [[rng.random(p.shape, "float32") for rng in draws] for _, p in chosen]
+            store.pushpull([key for key, _ in chosen], terms, [p for _, p in chosen])
+    states = (opt._custody.engine.store.of(p) for _, p in named[:6])
+    work = worked.count((3, 5)), sum("left" in state for state in states)
+    return [[p for _, p in named], opt.state_dict(), opt.reported()], work
+
+
 def state_bytes(sharded):
     net = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 7)).to(dtype="bfloat16")
     opt = optimizer.AdamW(parameters=net.parameters(), multi_precision=True)
@@ -155,9 +184,10 @@ def state_bytes(sharded):
 
 
 RUNS = {
-    **{name: partial(with_module, name) for name in OPTIMIZERS},
+    **{name: partial(with_module, name) for name in [*OPTIMIZERS, "shaped"]},
     **{how: partial(with_own_loop, how) for how in ("eager", "to_static", "program")},
-    "overflow": with_overflow,
+    "overflow": partial(with_overflow, "masters"),
+    "shaped overflow": partial(with_overflow, "shaped"),
     "fit": fitting,
     "missing gradients": with_missing_gradients,
     "store": with_the_store,
@@ -175,10 +205,15 @@ def main(folder, replicas, emulated=None):
             for name in ("adamw with a clip", "8-bit") if emulated else RUNS:
                 results[f"{name} {sharded}"] = RUNS[name](replicas, sharded)
             if not emulated:
-                saving(folder, replicas, sharded)
                 results[f"bytes {sharded}"] = state_bytes(sharded)
-                if (source := folder.parent / "2 ranks").is_dir():
-                    results[f"resumed {sharded}"] = resuming(source / "run True", replicas, sharded)
+                for name in ("8-bit", "shaped"):
+                    saving(name, folder, replicas, sharded)
+                    source = folder.parent / "2 ranks" / f"{name} True"
+                    if source.parent.is_dir():
+                        resumed = resuming(name, source, replicas, sharded)
+                        results[f"resumed {name} {sharded}"] = resumed
+        if not emulated:
+            results["owners"], results["work"] = with_owners(replicas)
         dualopt.save(results, folder / f"rank {RANK}")
 
 

@@ -24,14 +24,20 @@ class Ranks(Protocol):
     size: int
 
     def merge(self, own: HostArray, doing: str) -> HostArray:
-        """Return an array with all ranks' items, from arrays that are zero outside their own."""
+        """Return an array with all ranks' items. Each rank gives an item's value, or zero."""
+
+    def poll(self, doing: str, item: Any) -> list[Any]:
+        """Return a small Python value from each rank."""
 
 
-def span_of(key: str, size: int, rank: int, ranks: int) -> slice:
-    """Return the elements of a tensor that a rank owns: a run of whole blocks.
+def span_of(key: str, size: int, owner: int | None, rank: int, ranks: int) -> slice:
+    """Return the elements of a tensor that a rank updates: all or none, if it has one owner.
 
-    The key decides which rank's run comes first, so that small tensors spread over all ranks.
+    Otherwise they are a run of whole blocks. The key decides which rank's run comes first, so that
+    small tensors spread over all ranks.
     """
+    if owner is not None:
+        return slice(0, size if rank == owner else 0)
     turn, blocks = (rank + zlib.crc32(key.encode())) % ranks, count_blocks(size)
     first, end = (min(blocks * k // ranks * BLOCK, size) for k in (turn, turn + 1))
     return slice(first, end)
@@ -120,12 +126,12 @@ class Placement:
         """Return the tensor that holds a parameter's values."""
         return self.stand_ins.get(parameter, parameter)
 
-    def _span(self, member: Member, ranks: Ranks) -> slice:
+    def _span(self, member: Member, ranks: Ranks, owner: int | None = None) -> slice:
         key = self.keys.get(member.parameter, member.key)
-        return span_of(key, member.parameter._data.size, ranks.rank, ranks.size)
+        return span_of(key, member.parameter._data.size, owner, ranks.rank, ranks.size)
 
-    def shard(self, member: Member) -> Shard:
-        """Return what this process updates of a parameter."""
+    def shard(self, member: Member, owner: int | None = None) -> Shard:
+        """Return what this process updates of a parameter, which one rank may have whole."""
         if (described := self.described.get(member.parameter)) is not None:
             return described
         parameter, holder = member.parameter, self.whole(member.parameter)
@@ -138,19 +144,25 @@ class Placement:
                     f"parameter {member.key!r} is now {parameter.dtype}, but its replicas are "
                     f"{whole.dtype}. Convert a model before it is replicated."
                 )
-        if self.ranks is None:
+        if self.ranks is None or self.ranks.rank == owner:
             return Shard(whole, 0, whole._data.size, sources)
         if not whole._data.flags.c_contiguous:
             raise ValueError(f"parameter {member.key!r} must be C-contiguous to be sharded")
-        span = self._span(member, self.ranks)
+        span = self._span(member, self.ranks, owner)
         own = Tensor(whole._data.reshape(-1)[span], whole._device)
         return Shard(own, span.start, whole._data.size, sources)
 
-    def cut(self, member: Member, saved: Mapping[str, Any], specs: Mapping[str, ArraySpec]) -> Any:
+    def cut(
+        self,
+        member: Member,
+        owner: int | None,
+        saved: Mapping[str, Any],
+        specs: Mapping[str, ArraySpec],
+    ) -> Mapping[str, Any]:
         """Return this process's shard of a parameter's whole state."""
-        if self.ranks is None:
+        if self.ranks is None or self.ranks.rank == owner:
             return saved
-        span = self._span(member, self.ranks)
+        span = self._span(member, self.ranks, owner)
         return {
             name: saved[name]
             if kept.per == "tensor"
@@ -167,6 +179,17 @@ class Placement:
         whole = np.zeros(kept.shape(member.parameter._shape), own.dtype)
         _part(whole, kept, self._span(member, self.ranks))[...] = own.numpy()
         return self.ranks.merge(whole, "state_dict()")
+
+    def from_owner(self, owner: int, own: Mapping[str, Tensor]) -> dict[str, HostArray]:
+        """Return the state that one rank has of a parameter. All ranks must call this."""
+        assert self.ranks is not None
+        forms = {name: (tensor._shape, tensor._dtype) for name, tensor in own.items()}
+        return {
+            name: self.ranks.merge(
+                own[name].numpy() if self.ranks.rank == owner else np.zeros(*form), "state_dict()"
+            )
+            for name, form in self.ranks.poll("state_dict()", forms)[owner].items()
+        }
 
 
 IN_PLACE = Placement()

@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -64,7 +65,7 @@ class Engine:
         """Counts how often state was replaced."""
         self._multipliers = multipliers or {}
         self._gate_state = gate_state
-        self._traces = Traces(definition, placement)
+        self._traces = Traces(definition, groups, placement)
         self._entries: Entries | None = None
         self._plan: UpdatePlan | None = None
         self._loss_scale: LossScale | None = None
@@ -241,21 +242,28 @@ class Engine:
         rule = self.definition if member is None else self.rule_of(member)
         return rule.methods.multipliers(parameter)
 
-    def target(self, member: Member) -> Target:
-        """Return a parameter as a step would see it now."""
+    def unfitted(self, member: Member) -> Target:
+        """Return a parameter as its options describe it, before the rule has seen its shape."""
         shard, group = self.placement.shard(member), self.groups.groups[member.group]
         scales = self.multipliers(member.parameter)
         scaling = {"scaled": self.scaled, "scaled_outside": self.placement.scaled_outside}
-        target = target_of(self.rule_of(member), member, shard, group, scales, **scaling)
-        return self._traces.fitted(target)
+        return target_of(self.rule_of(member), member, shard, group, scales, **scaling)
+
+    def target(self, member: Member) -> Target:
+        """Return a parameter as a step would see it now."""
+        return self._traces.fitted(self.unfitted(member))
+
+    def owner(self, member: Member) -> int | None:
+        """Return the one rank that updates a parameter, if sharding leaves it whole."""
+        return None if self.placement.ranks is None else self._traces.owner(self.unfitted(member))
 
     def traced(self, signature: Signature) -> Traced:
         """Return the kernels of a signature, tracing the rule on first use."""
         return self._traces.of(signature)
 
     def layout(self, member: Member) -> Layout:
-        """Return the layout of a parameter's state."""
-        return self.traced(self.target(member).signature).layout
+        """Return the layout of a parameter's whole state."""
+        return self.traced(replace(self.target(member).signature, elsewhere=False)).layout
 
     def grad_norm(self) -> Tensor:
         """Return a copy of the last update's global norm."""

@@ -13,6 +13,7 @@ from dualopt.optimizer.state.placement import Exchange
 from dualopt.optimizer.step import slots
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gate import GLOBAL_NORM, TOTALS, keeping_norm
+from dualopt.optimizer.step.owners import PerMember
 from dualopt.optimizer.step.signature import NO_CLIP, OPTIMIZERS_CLIP
 
 Steps = list[Launch | Call]
@@ -42,6 +43,7 @@ class Norms:
         self._own[positions[order]] = np.arange(count)
         self._first[positions[order]] = np.repeat(firsts, sizes)
         self._array = self._device.zeros((4, count), FLOAT64)
+        self.squares = PerMember(self._array[:2], positions[order])
         self._starts = [self._device.address(self._array) + 8 * count * k for k in range(4)]
         self._of_clip = firsts[kinds == OPTIMIZERS_CLIP].tolist()
         self.are_known = bool(self._of_clip) or all(own.needs_norm for own in entries.batches)

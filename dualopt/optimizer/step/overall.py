@@ -17,6 +17,7 @@ from dualopt.kernels.ir.trace import TraceError, Value, store
 from dualopt.kernels.launch import Column, Launch, Words, some_entries
 from dualopt.optimizer.state.layout import SHARED_STEP
 from dualopt.optimizer.state.store import State
+from dualopt.optimizer.step.owners import PerMember
 from dualopt.optimizer.step.slots import GROUP, MULTIPLIERS, RATE, cell, state_slot
 
 _NUMBERS = (RATE, GROUP, MULTIPLIERS)
@@ -116,8 +117,9 @@ class Shared:
                 "since the k-th calls make one sum. Give it 0 where a parameter has no term."
             )
         self._device, self._positions = device, np.sort(np.concatenate(positions))
-        self._sums = sum(map(len, self.rounds))
-        self._array = device.zeros((self._sums, 1 + len(self._positions)), FLOAT64)
+        self._sums = device.zeros((sum(map(len, self.rounds)),), FLOAT64)
+        terms = device.zeros((len(self._sums), len(self._positions)), FLOAT64)
+        self.terms = PerMember(terms, self._positions)
         self._newest = {}
         if accumulators:
             having = (state for state in states if SHARED_STEP in state)
@@ -128,9 +130,9 @@ class Shared:
         """Return the addresses for the parameters at these positions."""
         device, own = self._device, self._positions.searchsorted(positions)
         found: dict[Slot, Column] = {slot: device.address(x) for slot, x in self._newest.items()}
-        for number in range(self._sums):
-            start = device.address(self._array[number])
-            found |= {sum_slot(number): start, term_slot(number): start + 8 * (1 + own)}
+        for number, terms in enumerate(self.terms.array):
+            found[sum_slot(number)] = device.address(self._sums) + 8 * number
+            found[term_slot(number)] = device.address(terms) + 8 * own
         return {slot.name: column for slot, column in found.items()}
 
     def adding(self, round_: int) -> Launch:

@@ -27,6 +27,7 @@ from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.norms import Norms, Steps, by_name
 from dualopt.optimizer.step.numbers import Numbers
+from dualopt.optimizer.step.owners import FromOwners
 from dualopt.optimizer.step.reports import Reports
 from dualopt.optimizer.step.signature import Signature
 from dualopt.optimizer.step.stacks import Stacks
@@ -61,6 +62,8 @@ class UpdatePlan:
         self._entries, self._members, self._ranks = entries, len(groups.members), placement.ranks
         self._numbers = Numbers(device, definition, groups)
         self._norms = Norms(entries, groups, placement.norms)
+        positions = {key: batch.columns.position for key, batch in entries.batches.items()}
+        self._owners = FromOwners(device, placement.ranks, positions, self._members)
         self._gate_tensors = gate_tensors
         self._gate = {slot: tensor._data for slot, tensor in gate_tensors.items()}
         if gate_tensors:
@@ -80,14 +83,13 @@ class UpdatePlan:
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
                 measures += self._bound(pipeline, alike)
+        if any(alike.signature.needs_norm for alike in batches):
+            measures += self._owners.calls("a norm", [self._norms.squares])
         for kind in dict.fromkeys(alike.rule.kind for alike in batches):
             ruled = (g for g in groups.groups if g.definition(definition).kind == kind)
             states = (store.of(parameter) for group in ruled for parameter in group["params"])
             updates += self._updates([a for a in batches if a.rule.kind == kind], states)
-        if placement.norms is not None and any(a.batch.traced.terms for a in batches):
-            raise ValueError(
-                "overall() needs all the parameters of its rule in one process and on one device"
-            )
+        updates += self._owners.calls("a rule's reports", self.reports.tables)
         if gate_tensors:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
@@ -122,7 +124,8 @@ class UpdatePlan:
     def _bound(self, pipeline: Pipeline, alike: _Alike) -> Steps:
         """Return a pipeline's launches for one signature, stack by stack."""
         own, peers, found = alike.batch.columns, alike.signature.peers, Steps()
-        merged: Any = "blocks" if self._ranks else "sums" if peers else None
+        in_runs = self._ranks is not None and alike.signature.form is None
+        merged: Any = "blocks" if in_runs else "sums" if peers else None
         exchange = peers or self._over_ranks
         for span in self._stacks.spans(pipeline, len(own.size)):
             columns = {name: some_entries(column, span) for name, column in alike.columns.items()}
@@ -147,7 +150,7 @@ class UpdatePlan:
         for at in range(len(shared.rounds)):
             for alike, traced in zip(batches, traces, strict=True):
                 steps += self._bound(traced.terms[at], alike)
-            steps.append(shared.adding(at))
+            steps += [*self._owners.calls("overall()", [shared.terms]), shared.adding(at)]
         for alike, traced in zip(batches, traces, strict=True):
             steps += self._bound(traced.update, alike)
         columns = [alike.columns for alike in batches]

@@ -7,6 +7,7 @@ import numpy as np
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.launch import Array, Column, Words
 from dualopt.optimizer.step.entries import Entries
+from dualopt.optimizer.step.owners import PerMember
 from dualopt.optimizer.step.slots import report_slot
 
 
@@ -25,6 +26,11 @@ class Reports:
         self._arrays.append((names, positions, array))
         own = 8 * np.arange(len(positions))
         return {report_slot(k).name: self._device.address(row) + own for k, row in enumerate(array)}
+
+    @property
+    def tables(self) -> list[PerMember]:
+        """The numbers, where they lie."""
+        return [PerMember(array, positions) for _, positions, array in self._arrays]
 
     def taken(self) -> dict[str, dict[int, Tensor]]:
         """Return a copy of each number, by the report's name and the member's position."""

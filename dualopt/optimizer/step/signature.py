@@ -42,6 +42,8 @@ class Signature:
     """The group's rule, where that is not the optimizer's."""
     form: Form | None = None
     """The parameter's shape, where the rule asks for it."""
+    elsewhere: bool = False
+    """Whether another rank owns the parameter, so that this one only counts its steps."""
 
     @property
     def needs_norm(self) -> bool:
@@ -59,6 +61,7 @@ class Signature:
             f"{self.gradient_dtype.name} gradients": self.gradient_dtype != self.dtype,
             "blocks by rows": self.by_rows,
             "sharded": self.peers is not None,
+            "on another rank": self.elsewhere,
             "averaged": self.averaged,
             "cautious": self.cautious,
             "cautious decay": self.cautious_decay,

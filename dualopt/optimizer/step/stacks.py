@@ -76,7 +76,7 @@ class Stacks:
             arrays = {step.asked: asked, **dict(zip(step.inputs, feeds, strict=True))}
             arrays |= {slot: results[at] for at, slot in step.outputs.items()}
             self._held.append(asked)
-            call = InTurn(_calls(plan.pieces))
+            call = InTurn(_calls(plan))
             if not step.function.always:
                 call = InTurn([partial(self._if_asked, asked, call)])
             return {slot.name: self._starts(array) for slot, array in arrays.items()}, call
@@ -97,7 +97,7 @@ class Stacks:
         return all(plan.is_current() for plan in self._plans.values())
 
 
-def _calls(pieces: Sequence[Piece]) -> Iterator[Call]:
-    for call, step in pieces:
+def _calls(plan: Plan) -> Iterator[Call]:
+    for call, step in plan.pieces:
         for part in parts(call):
             yield part if isinstance(part, Joinable) else as_call([Piece(part, step)])

@@ -2,22 +2,30 @@
 
 from dataclasses import replace
 
+from dualopt.eager.tensor import Tensor
 from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.optimizer.definition import Definition
+from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.language.context import Form, NeedsForm, UnfitShapeError
 from dualopt.optimizer.state.placement import SHORTEST_ROW, Placement, Rows
+from dualopt.optimizer.step.owners import dealt
 from dualopt.optimizer.step.signature import Signature, Target
-from dualopt.optimizer.step.tracing import Traced, trace
+from dualopt.optimizer.step.tracing import Traced, trace, trace_elsewhere
 
 
 class Traces:
     """Traces a rule on first use."""
 
-    def __init__(self, definition: Definition, placement: Placement) -> None:
-        self._definition, self._placement = definition, placement
+    def __init__(self, definition: Definition, groups: Groups, placement: Placement) -> None:
+        self._definition, self._groups, self._placement = definition, groups, placement
+        self._dealt: dict[Tensor, int] = {}
+        self._owners: dict[Tensor, int | None] = {}
         self._traced: dict[Signature, Traced | None] = {}
 
     def _traced_or_shaped(self, signature: Signature) -> Traced | None:
+        if signature not in self._traced and signature.elsewhere:
+            owners = self.of(replace(signature, elsewhere=False))
+            self._traced[signature] = trace_elsewhere(self._definition, signature, owners)
         if signature not in self._traced:
             try:
                 self._traced[signature] = trace(self._definition, signature)
@@ -31,16 +39,39 @@ class Traces:
         assert found is not None
         return found
 
+    def owner(self, target: Target) -> int | None:
+        """Return the rank that has a parameter whole, if its rule needs that. It never changes."""
+        ranks, parameter = self._placement.ranks, target.member.parameter
+        if ranks is not None and parameter not in self._owners:
+            if parameter not in self._dealt:
+                self._dealt = dealt(self._definition, self._groups, ranks.size)
+            is_shaped = self._traced_or_shaped(target.signature) is None
+            self._owners[parameter] = self._dealt[parameter] if is_shaped else None
+        return self._owners.get(parameter)
+
     def fitted(self, target: Target) -> Target:
         """Return a target with all in its signature that the rule turns out to need."""
-        if self._traced_or_shaped(target.signature) is not None:
+        name, key = (target.signature.rule or self._definition).name, target.member.key
+        ranks, owner = self._placement.ranks, self.owner(target)
+        if owner is not None or self._traced_or_shaped(target.signature) is None:
+            if ranks is not None and owner is None:
+                raise ValueError(
+                    f"{name} now needs whole tensors, but {key!r} was sharded by blocks under its "
+                    "earlier options. Load its state_dict() into a new optimizer."
+                )
+            shard = self._placement.shard(target.member, owner)
+            target = self._shaped(name, target._replace(shard=shard))
+        if ranks is None or owner in (None, ranks.rank):
             return target
-        tensor, key = target.shard.tensor, target.member.key
-        name = (target.signature.rule or self._definition).name
-        if self._placement.ranks is not None or target.shard.peers is not None:
+        return target._replace(signature=replace(target.signature, elsewhere=True))
+
+    def _shaped(self, name: str, target: Target) -> Target:
+        shard, key = target.shard, target.member.key
+        if shard.peers is not None:
             raise ValueError(f"{name} needs whole tensors, but {key!r} is sharded")
+        shape = target.member.parameter._shape
         axis = self._placement.output_axes.get(target.member.parameter, self._placement.output_axis)
-        form = Form(tensor._shape, axis, not tensor._device.is_host)
+        form = Form(shape, axis, not shard.tensor._device.is_host)
         target = target._replace(signature=replace(target.signature, form=form))
         try:
             traced = self.of(target.signature)

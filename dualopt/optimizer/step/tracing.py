@@ -264,14 +264,18 @@ class _Step:
         returned, changed = self.checked(self.definition.methods.rule(p, g, *self.fields()))
         self.check_shape("the parameter", returned, p)
         new_p = self.cautious(p, g, typed(returned, self.dtype))
-        stores = [store(self.count, self.count + self.updating), *parameter.write(new_p)]
+        stores = [*self.counting(), *parameter.write(new_p)]
         for name, value in changed.items():
             stores += [] if declared[name].per == "optimizer" else self.write(name, value)
         if self.signature.averaged:
             stores += self.average(new_p)
+        return stores, self.shared_stores(changed)
+
+    def counting(self) -> list[Store]:
+        stores = [store(self.count, self.count + self.updating)]
         if self.calls > 1:
             stores.append(store(self.present, self.present & ~(gate.CLOSED & gate.SOUND)))
-        return stores, self.shared_stores(changed)
+        return stores
 
     def evaluation(self) -> list[Store] | None:
         """Return the stores of the weights to evaluate with, if there are any."""
@@ -366,3 +370,15 @@ def trace_evaluation(definition: Definition, signature: Signature, kept: Layout)
     shared = [name for name, own in step.definition.accumulators.items() if own.per == "optimizer"]
     update = step.staged("evaluation", sums.known_in(stores))
     return Traced([], None, terms, update, kept, Sharing(sums.rounds, (), tuple(shared)), ())
+
+
+def trace_elsewhere(definition: Definition, signature: Signature, owners: Traced) -> Traced:
+    """Return the step of another rank's parameter. Only its count and shared state are kept."""
+    step, shared = _Step(definition, signature), owners.sharing.accumulators
+    return owners._replace(
+        before_gate=[step.accumulate()] if definition.accumulate_steps > 1 else [],
+        ranking=None,
+        terms=[Pipeline((), {})] * len(owners.terms),
+        update=stage("count", step.counting()),
+        layout=Layout(step.quantities | {name: owners.layout.quantities[name] for name in shared}),
+    )
