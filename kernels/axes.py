@@ -12,7 +12,7 @@ from dualopt.kernels.dtypes import INT64
 from dualopt.kernels.ir.nodes import BAND, ROW_SIZE, Kernel, Level, Node, Slot, Store, node
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.shaped import Extent, Shape, Shaped, size_of
-from dualopt.kernels.ir.trace import Value, block, load, row, store, where, word
+from dualopt.kernels.ir.trace import FIRST, Value, block, load, row, store, where, word
 from dualopt.kernels.launch import count_blocks
 from dualopt.kernels.pipeline import Pass
 
@@ -50,25 +50,56 @@ def _along(slot: Slot, own_row: Value) -> Value:
     return load(slot, Level.ELEMENT, (own_row - row()) * word(ROW_SIZE))
 
 
-def _add_to_band(slot: Slot, term: Value) -> Store:
+def _add_to_band(slot: Slot, term: Value, earlier_bands: Value | None = None) -> Store:
     band = _quotient(row(), word(BAND))
-    total = _along(slot, band)
+    total = _along(slot, band if earlier_bands is None else band + earlier_bands)
     return store(total, where(row() == band * word(BAND), term, total + term))
 
 
-def _as_walked(extent: Shape, within: Shape) -> Shape:
-    """Return an extent as a pass over `within` sees it. It walks a single column as one row."""
-    return (*extent[:-2], extent[-1], extent[-2]) if within[-1] == 1 else extent
+@dataclass(frozen=True)
+class Walk:
+    """How a pass goes over an extent.
+
+    Attributes:
+        on_shard: Whether it visits only a run of the first axis. The arrays in `Shaped` slots are
+            whole all the same, so it reads and writes its own part of them.
+    """
+
+    extent: Shape
+    on_shard: bool = False
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether it walks a single column as one row."""
+        return self.extent[-1] == 1 and not self.on_shard
+
+    def seen(self, extent: Shape) -> Shape:
+        """Return an extent as the pass sees it."""
+        return (*extent[:-2], extent[-1], extent[-2]) if self.is_turned else extent
+
+    @property
+    def shape(self) -> Shape:
+        """Its own extent, as it sees it."""
+        return self.seen(self.extent)
+
+    def is_along_rows(self, axis: int) -> bool:
+        """Return whether the terms of a sum along an axis lie in one row."""
+        return (axis == -1) != self.is_turned
+
+    @property
+    def row(self) -> Value:
+        """The number of a block's row in the whole tensor."""
+        return row() + _first_row() if self.on_shard else row()
 
 
-def _is_along_rows(axis: int, within: Shape) -> bool:
-    return (axis == -1) != (within[-1] == 1)
+def _first_row() -> Value:
+    return _quotient(word(FIRST), word(ROW_SIZE))
 
 
-def partial_sums(extent: Shape, axis: int) -> tuple[int, int, int]:
+def partial_sums(walk: Walk, axis: int) -> tuple[int, int, int]:
     """Return the shape of the partial sums along an axis, whose middle axis is still to add up."""
-    shape = _as_walked(extent, extent)
-    if _is_along_rows(axis, extent):
+    shape = walk.shape
+    if walk.is_along_rows(axis):
         return 1, count_blocks(shape[-1]), math.prod(shape[:-1])
     return math.prod(shape[:-2]), -(-shape[-2] // _band(shape)), shape[-1]
 
@@ -80,18 +111,18 @@ def adding_up(partials: Slot, shape: tuple[int, int, int], result: Slot) -> Pass
     return Pass(kernel, math.prod(shape), words)
 
 
-def _read(n: Node, within: Shape) -> Value:
+def _read(n: Node, walk: Walk) -> Value:
     slot = Slot(n.attr.name, n.dtype)
-    if n.attr.extent == within:
-        return load(slot, Level.ELEMENT)
-    extent, shape = _as_walked(n.attr.extent, within), _as_walked(within, within)
-    matrix = _quotient(row(), word(_MATRIX_ROWS))
+    if n.attr.extent == walk.extent:
+        return load(slot, Level.ELEMENT, word(FIRST) if walk.on_shard else 0)
+    extent, shape = walk.seen(n.attr.extent), walk.shape
+    matrix = _quotient(walk.row, word(_MATRIX_ROWS))
     if extent[-1] == shape[-1] > 1:
         return _along(slot, matrix)
-    return _at(slot, row() if extent[-2] == shape[-2] else matrix)
+    return _at(slot, walk.row if extent[-2] == shape[-2] else matrix)
 
 
-def _written(given: Store) -> Store:
+def _written(given: Store, walk: Walk) -> Store:
     slot, value = given.target.attr, Value(given.value)
     if not isinstance(slot, Shaped):
         return given
@@ -100,26 +131,27 @@ def _written(given: Store) -> Store:
         return store(load(plain, Level.ELEMENT), value)
     if slot.axis is None:
         return store(load(plain, Level.BLOCK), fold("sum", value))
-    assert slot.extent is not None
-    if not _is_along_rows(slot.axis, slot.extent):
-        return _add_to_band(plain, value)
+    if not walk.is_along_rows(slot.axis):
+        # A shard of a stack has whole matrices. That of one matrix counts its own bands.
+        in_stack = walk.on_shard and len(walk.extent) > 2
+        return _add_to_band(plain, value, _quotient(_first_row(), word(BAND)) if in_stack else None)
     within_row = block() - row() * word(_ROW_BLOCKS)
-    return store(_at(plain, within_row * word(_ROWS) + row()), fold("sum", value))
+    return store(_at(plain, within_row * word(_ROWS) + walk.row), fold("sum", value))
 
 
-def lowered(kernel: Kernel, extent: Extent, whole: Extent) -> Pass:
+def lowered(kernel: Kernel, extent: Extent, whole: Extent, *, split: bool) -> Pass:
     """Return the pass for a kernel whose stores have one extent, on tensors of shape `whole`."""
     shape = whole if extent is None else extent
+    walk = Walk(shape or (), split and extent is None)
     loads = [n for n in kernel.nodes if isinstance(n.attr, Shaped)]
     broadcasts = any(n.attr.extent != shape for n in loads)
     along_axis = any(getattr(s.target.attr, "axis", None) for s in kernel.stores)
     if loads:
-        assert shape is not None
-        kernel = kernel.substituted({n: _read(n, shape).node for n in loads})
-    kernel = replace(kernel, stores=tuple(map(_written, kernel.stores)))
+        kernel = kernel.substituted({n: _read(n, walk).node for n in loads})
+    kernel = replace(kernel, stores=tuple(_written(s, walk) for s in kernel.stores))
     if shape is None or not (broadcasts or along_axis):
         return Pass(kernel, size_of(extent))
-    shape = _as_walked(shape, shape)
+    shape = walk.shape
     words = {
         ROW_SIZE: shape[-1],
         _ROW_BLOCKS: count_blocks(shape[-1]),

@@ -12,6 +12,7 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
 from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Slot
 from dualopt.kernels.ir.reductions import fold
+from dualopt.kernels.ir.shaped import Extent
 from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, load, store
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
 
@@ -45,6 +46,14 @@ class Sum:
 
 
 @dataclass(frozen=True)
+class Join:
+    """Fill the scratch slot named `whole` with the sum of all processes' `own`."""
+
+    own: str
+    whole: str
+
+
+@dataclass(frozen=True)
 class Apply:
     """Run a function from the arrays in some slots to those in others, if any tensor asks."""
 
@@ -54,6 +63,8 @@ class Apply:
     """The slots of the results that are used, by their positions."""
     asked: Slot
     """A flag for each tensor."""
+    extents: Mapping[Slot, Extent]
+    """That of each input and output."""
 
 
 Applier: TypeAlias = Callable[[Apply], tuple[Mapping[str, Column], Call]]
@@ -81,14 +92,14 @@ class Merge(NamedTuple):
 class Pipeline:
     """Passes, sums and functions in the order in which they run."""
 
-    steps: tuple[Pass | Sum | Apply, ...]
+    steps: tuple[Pass | Sum | Join | Apply, ...]
     handover: Mapping[Slot, int]
     """The scratch slots, and how many items each tensor needs in them."""
 
     @property
     def passes(self) -> list[Pass]:
         """Every pass that the pipeline may launch."""
-        steps = (step for step in self.steps if not isinstance(step, Apply))
+        steps = (step for step in self.steps if isinstance(step, Pass | Sum))
         return [Pass(FOLD, 0) if isinstance(step, Sum) else step for step in steps]
 
     @property
@@ -123,12 +134,17 @@ class Pipeline:
 
         first, whole, merged = shards or Shards(np.zeros_like(sizes), sizes)
         bound = {**columns, FIRST.name: first, WHOLE_SIZE.name: whole}
+        arrays = {}
         for slot, count in self.handover.items():
             bound[slot.name] = allot(slot, np.full_like(sizes, count))
+            arrays[slot.name] = scratch[-1]
         launches: list[Launch | Merge | Call] = []
         for step in self.steps:
             if isinstance(step, Pass):
                 launches.append(step.launch(sizes, bound, scratch))
+                continue
+            if isinstance(step, Join):
+                launches.append(Merge(arrays[step.own], arrays[step.whole]))
                 continue
             if isinstance(step, Apply):
                 assert applier is not None
@@ -147,7 +163,7 @@ class Pipeline:
                 sums = allot(step.blocks, count_blocks(counts))
                 launches.append(Launch(FOLD, counts, {"terms": terms, "sums": sums}, scratch))
                 terms, counts = sums, count_blocks(counts)
-            if merged == "sums":
+            if merged == "sums" and step.source.size is None:
                 terms = allot(step.blocks, counts)
                 launches.append(Merge(*scratch[-2:]))
             bound[step.result.name] = terms

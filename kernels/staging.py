@@ -18,7 +18,7 @@ from dualopt.kernels.dtypes import BOOL, FLOAT64
 from dualopt.kernels.ir.nodes import Kernel, Level, Node, Slot, Store, depths, ordered
 from dualopt.kernels.ir.shaped import Extent, Shaped, array, extents
 from dualopt.kernels.ir.trace import Value, load
-from dualopt.kernels.pipeline import Apply, Pass, Pipeline, Sum
+from dualopt.kernels.pipeline import Apply, Join, Pass, Pipeline, Sum
 
 _SLOW_OPS = frozenset({"div", "rem", "sqrt", "powi", "serial_sum"})
 _CUTS = frozenset({"tensor_sum", "axis_sum", "apply"})
@@ -30,10 +30,12 @@ _Guarded = tuple[Store, Node | None]
 class _Stager:
     """The cutting of one set of stores."""
 
-    def __init__(self, roots: list[Node], guard: Node | None, whole: Extent, by_rows: bool) -> None:
-        self.guard, self.whole, self.by_rows = guard, whole, by_rows
+    def __init__(
+        self, roots: list[Node], guard: Node | None, whole: Extent, by_rows: bool, split: bool
+    ) -> None:
+        self.guard, self.whole, self.by_rows, self.split = guard, whole, by_rows, split
         self.extents = extents(roots, whole)
-        self.steps: list[Pass | Sum | Apply] = []
+        self.steps: list[Pass | Sum | Join | Apply] = []
         self.handover: Counter[Slot] = Counter()
         self.known: dict[Node, Node] = {}
         """The loads that stand for what earlier steps have worked out."""
@@ -93,7 +95,7 @@ class _Stager:
         passes: dict[Slot, Pass] = {}
         for (extent, _), kernel in zip(order, kernels, strict=True):
             walked = replace(kernel.substituted(handed), by_rows=self.by_rows and extent is None)
-            self.steps.append(made := axes.lowered(walked, extent, self.whole))
+            self.steps.append(made := axes.lowered(walked, extent, self.whole, split=self.split))
             passes |= {s.target.attr: made for s in kernel.stores}
         return passes
 
@@ -119,13 +121,18 @@ class _Stager:
         return [(Store(load(slot, Level.ELEMENT).node, n.args[0]), self.guard)]
 
     def end_axis_sum(self, n: Node, slot: Any) -> None:
-        partials, shape = Slot(slot.name, FLOAT64), axes.partial_sums(slot.extent, slot.axis)
+        walk = axes.Walk(slot.extent, self.split and slot.extent == self.whole)
+        partials, shape = Slot(slot.name, FLOAT64), axes.partial_sums(walk, slot.axis)
         self.handover[partials] = shape[0] * max(shape[1], 1) * shape[2]
         self.known[n] = array(slot.name, FLOAT64, n.attr[1]).node
         if shape[1] > 1:
             self.known[n] = self.scratch("axis sum", n, n.attr[1], shape[0] * shape[2])
             result = Slot(self.known[n].attr.name, FLOAT64)
             self.steps.append(axes.adding_up(partials, shape, result))
+        if walk.on_shard:
+            own = self.known[n].attr.name
+            self.known[n] = self.scratch("joined sum", n, n.attr[1], shape[0] * shape[2])
+            self.steps.append(Join(own, self.known[n].attr.name))
 
     def begin_apply(self, n: Node) -> list[_Guarded]:
         when, *values = n.args
@@ -136,12 +143,13 @@ class _Stager:
         return [(s, guard) for s in (asked, *stores)]
 
     def end_apply(self, n: Node, slots: list[Slot]) -> None:
-        outputs = {}
+        outputs, shapes = {}, dict(zip(slots[1:], map(self.extents.get, n.args[1:]), strict=True))
         for result in self.extents:
             if result.op == "result" and result.args[0] is n:
                 place = array(self.name("result"), result.dtype, self.extents[result]).node
                 self.known[result], outputs[result.attr[0]] = place, place.attr
-        self.steps.append(Apply(n.attr, tuple(slots[1:]), outputs, slots[0]))
+                shapes[place.attr] = self.extents[result]
+        self.steps.append(Apply(n.attr, tuple(slots[1:]), outputs, slots[0], shapes))
 
     def finish(self, name: str, stores: list[_Guarded], sums: list[Node], after: Kernel) -> None:
         """Do the stores, with some last sums in their pass, and then the scalar stores `after`."""
@@ -165,12 +173,15 @@ def stage(
     *,
     by_rows: bool = False,
     shape: Extent = None,
+    split: bool = False,
     reports: Sequence[Store] = (),
 ) -> Pipeline:
     """Split stores into kernels. `when` skips a tensor's passes, but not its scalar stores.
 
     Args:
         shape: That of all the tensors, if any value has another.
+        split: Whether each process has a run of that shape's first axis. Values of any other shape
+            are then whole, and the same in all processes.
         reports: Scalar stores that are done last, so that their own sums need no pass.
     """
     guard = None if when is None else when.node
@@ -181,7 +192,7 @@ def stage(
     cuts = [n for n in nodes if n.op in _CUTS]
     first = {*needed, *ordered(arg for n in cuts for arg in n.args)}
     last = [n for n in cuts if n.op == "tensor_sum" and n not in first]
-    stager = _Stager(list(nodes), guard, shape, by_rows)
+    stager = _Stager(list(nodes), guard, shape, by_rows, split)
     for level in range(1, max(depth.values()) + 1):
         if own := [n for n in cuts if depth[n] == level and n not in last]:
             stager.cut(f"{name}_sums{level}", own)

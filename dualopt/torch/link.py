@@ -96,6 +96,8 @@ class Link:
         peers = None if self.box is None else self.box.peers
         described = rows, exact, our_dtype(self.gradient_dtype), peers
         self.shard = Shard(self.ours.detach(), first, parameter.numel(), (), *described)
+        if (box := self.box) is not None:
+            self.shard = self.shard._replace(whole_shape=box.whole, other_layout=box.other_layout)
 
     def wanted_gradient_dtype(self) -> torch.dtype:
         """Return the dtype that the parameter's gradients have, by its `grad_dtype`."""

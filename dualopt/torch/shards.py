@@ -41,12 +41,36 @@ def _add_up(own: torch.Tensor, whole: torch.Tensor, groups: Sequence[Any]) -> No
 
 @dataclass(frozen=True)
 class Peers:
-    """The ranks that hold a tensor's other shards, as an engine's `Exchange`."""
+    """The ranks that hold a tensor's other shards, as an engine sees them."""
 
     groups: tuple[Any, ...]
 
     def __call__(self, own: Array, whole: Array) -> Call:
         return partial(_add_up, to_torch(own), to_torch(whole), self.groups)
+
+    @property
+    def _group(self) -> Any:
+        (only,) = self.groups
+        return only
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the one group."""
+        return int(self._group.rank())
+
+    @property
+    def size(self) -> int:
+        """The size of the one group."""
+        return int(self._group.size())
+
+    def trade(
+        self, sent: Array, sent_counts: Sequence[int], got: Array, got_counts: Sequence[int]
+    ) -> Call:
+        """Return an all-to-all in the one group. It moves bytes, which every backend takes."""
+        into, out_of = (to_torch(array.reshape(-1).view("uint8")) for array in (got, sent))
+        coming, going = ([n * sent.dtype.itemsize for n in x] for x in (got_counts, sent_counts))
+        all_to_all = torch.distributed.all_to_all_single
+        return partial(all_to_all, into, out_of, coming, going, group=self._group)
 
 
 def _axis(placement: Any) -> int | None:
@@ -91,6 +115,18 @@ class Box(NamedTuple):
         """The ranks that hold the other shards."""
         along = [at for at, own in enumerate(self.placements) if _axis(own) is not None]
         return Peers(tuple(map(self.mesh.get_group, along))) if along else None
+
+    @property
+    def other_layout(self) -> str | None:
+        """The placements, if they shard a tensor, and not as `fully_shard` alone does."""
+        if not self.axes:
+            return None
+        cuts = [own for own in self.placements if _axis(own) is not None]
+        if cuts != [sys.modules["torch.distributed.tensor"].Shard(0)]:
+            return f"the placements {self.placements}"
+        if (self.mesh.mesh.diff(dim=self.placements.index(cuts[0])) < 0).any():
+            return f"a mesh whose ranks are not in rising order, {self.mesh}"
+        return None
 
     def shifted(self, leading: int) -> tuple[Any, ...]:
         """Return the placements of a tensor that has some more axes in front."""

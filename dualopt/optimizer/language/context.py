@@ -15,6 +15,8 @@ class Form(NamedTuple):
     shape: Shape
     output_axis: int
     on_gpu: bool
+    split: bool = False
+    """Whether each rank has only a run of the first axis. That is no concern of the rule's."""
 
 
 class NeedsForm(BaseException):

@@ -1,7 +1,7 @@
 """Placement: which memory an optimizer updates for each parameter, and which blocks of it."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -48,6 +48,26 @@ Exchange: TypeAlias = Callable[[Array, Array], Call]
 of the `own` of all that take part."""
 
 
+class Peers(Protocol):
+    """The processes that hold a tensor's shards, where another library has laid those out."""
+
+    @property
+    def rank(self) -> int:
+        """This process's number among them."""
+
+    @property
+    def size(self) -> int:
+        """How many they are."""
+
+    def __call__(self, own: Array, whole: Array) -> Call:
+        """Be their `Exchange`."""
+
+    def trade(
+        self, sent: Array, sent_counts: Sequence[int], got: Array, got_counts: Sequence[int]
+    ) -> Call:
+        """Return an all-to-all. Each array has a run of so many items for each rank, in order."""
+
+
 SHORTEST_ROW = 64
 """With shorter rows, low-bit blocks that are cut by rows would be mostly ranges and padding."""
 
@@ -73,6 +93,9 @@ class Shard(NamedTuple):
         exact: Whether its state must stay wide, since blocks would cross the shards' edges.
         gradient_dtype: Its gradients' dtype, if that is not its own.
         peers: Adds up sums with the other shards, where these are no runs of whole blocks.
+        whole_shape: With peers, the whole parameter's shape.
+        other_layout: With peers, what the layout is called, unless they have the first axis in
+            equal runs, as far as it reaches, and in their order.
     """
 
     tensor: Tensor
@@ -82,7 +105,9 @@ class Shard(NamedTuple):
     rows: Rows | None = None
     exact: bool = False
     gradient_dtype: DType | None = None
-    peers: Exchange | None = None
+    peers: Peers | None = None
+    whole_shape: tuple[int, ...] | None = None
+    other_layout: str | None = None
 
 
 def _part(whole: HostArray, kept: ArraySpec, span: slice) -> HostArray:

@@ -23,6 +23,7 @@ from dualopt.optimizer.state.store import State, StateStore
 from dualopt.optimizer.step import overall, percentile, slots
 from dualopt.optimizer.step.entries import Batch, Entries
 from dualopt.optimizer.step.gate import gate
+from dualopt.optimizer.step.gathering import Split
 from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.norms import Norms, Steps, by_name
@@ -40,6 +41,13 @@ class _Alike(NamedTuple):
     rule: Definition
     batch: Batch
     columns: dict[str, Column]
+
+    @property
+    def pipelines(self) -> list[tuple[Pipeline, int, Split | None]]:
+        """Those that may have matrix functions, as `Stacks` takes them."""
+        traced, peers, form = self.batch.traced, self.signature.peers, self.signature.form
+        split = None if peers is None or form is None else Split(peers, form.shape)
+        return [(own, len(self.batch.words), split) for own in (*traced.terms, traced.update)]
 
 
 class UpdatePlan:
@@ -77,8 +85,7 @@ class UpdatePlan:
             _Alike(signature, signature.rule or definition, batch, self._columns(batch))
             for signature, batch in entries.batches.items()
         ]
-        pipelines = ((a.batch.traced, len(a.batch.words)) for a in batches)
-        self._stacks = Stacks(device, [(p, n) for t, n in pipelines for p in (*t.terms, t.update)])
+        self._stacks = Stacks(device, [own for alike in batches for own in alike.pipelines])
         measures, updates = Steps(), Steps()
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
@@ -130,7 +137,7 @@ class UpdatePlan:
         for span in self._stacks.spans(pipeline, len(own.size)):
             columns = {name: some_entries(column, span) for name, column in alike.columns.items()}
             shards = Shards(own.first[span], own.whole_size[span], merged)
-            applier = self._stacks.applier(pipeline, span.stop - span.start)
+            applier = self._stacks.applier(pipeline, span)
             steps = pipeline.bind(self.device, own.size[span], columns, shards, applier)
             found += [exchange(*step) if isinstance(step, Merge) else step for step in steps]
         return found

@@ -10,7 +10,7 @@ from dualopt.nn.clip import GradientClip
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
 from dualopt.optimizer.language.context import Form
-from dualopt.optimizer.state.placement import Exchange, Rows, Shard
+from dualopt.optimizer.state.placement import Peers, Rows, Shard
 from dualopt.options import RATE, Choice
 from dualopt.regularizer import Regularizer
 
@@ -34,7 +34,7 @@ class Signature:
     gradient_dtype: DType
     scaled_outside: bool
     by_rows: bool
-    peers: Exchange | None
+    peers: Peers | None
     averaged: bool = False
     cautious: bool = False
     cautious_decay: bool = False

@@ -67,11 +67,15 @@ class Traces:
 
     def _shaped(self, name: str, target: Target) -> Target:
         shard, key = target.shard, target.member.key
-        if shard.peers is not None:
-            raise ValueError(f"{name} needs whole tensors, but {key!r} is sharded")
-        shape = target.member.parameter._shape
+        if shard.other_layout is not None:
+            raise ValueError(
+                f"{name} works on rows, columns or matrices, so a parameter may be sharded only "
+                f"along axis 0 and over one mesh axis, but {key!r} has {shard.other_layout}. "
+                'Give it another rule, in a group such as {"params": [...], "rule": AdamW}.'
+            )
+        shape = shard.whole_shape or target.member.parameter._shape
         axis = self._placement.output_axes.get(target.member.parameter, self._placement.output_axis)
-        form = Form(shape, axis, not shard.tensor._device.is_host)
+        form = Form(shape, axis, not shard.tensor._device.is_host, shard.peers is not None)
         target = target._replace(signature=replace(target.signature, form=form))
         try:
             traced = self.of(target.signature)

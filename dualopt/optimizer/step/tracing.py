@@ -80,6 +80,7 @@ class _Step:
         self.dtype = compute_dtype(signature.dtype)
         self.quantities: dict[str, Quantity] = {}
         self.shared: list[str] = []
+        self.split = signature.form is not None and signature.form.split
         self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
         given = Plain(slots.GRADIENT, signature.gradient_dtype)
         self.given = (word(given.slot) != 0) & gate.SOUND
@@ -147,7 +148,9 @@ class _Step:
         if declared.initial == FROM_PARAMETER and FROM_PARAMETER not in self.definition.numbers:
             return self.keep(name, Plain("", self.dtype), initial=Initial.PARAMETER)
         if declared.per != "element" or declared.shape is not None:
-            own = OfShape("", self.dtype, state_shape(name, declared))
+            shape = state_shape(name, declared)
+            is_sharded = self.split and shape == self.context.shape  # as every value of that shape
+            own = Plain("", self.dtype) if is_sharded else OfShape("", self.dtype, shape)
             return self.keep(name, own, initial=declared.initial)
         codecs: list[StateCodec] = [Plain("", self.dtype)]
         exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
@@ -307,7 +310,15 @@ class _Step:
 
     def staged(self, name: str, stores: Sequence[Store], reports: Sequence[Store] = ()) -> Pipeline:
         by_rows, shape = self.signature.by_rows, self.context.shape
-        return stage(name, stores, self.updating, by_rows=by_rows, shape=shape, reports=reports)
+        return stage(
+            name,
+            stores,
+            self.updating,
+            by_rows=by_rows,
+            shape=shape,
+            split=self.split,
+            reports=reports,
+        )
 
     def reports(self) -> list[Store]:
         places = (cell(slots.report_slot(k)) for k in range(len(self.context.reports)))

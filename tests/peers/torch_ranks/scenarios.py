@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import product
 
-from tests.peers.torch_ranks import checkpoints, replicas, shards
+from tests.peers.torch_ranks import checkpoints, matrices, replicas, shards
 from tests.peers.torch_ranks.runs import FORMATS, SHARDED
 
 _RESHARDED = ["fsdp", "columns-aligned", "fsdp+columns"]
@@ -22,6 +22,10 @@ _SCENARIOS = [
     (shards.one_rank_may_move_its_state,),
     (shards.partial_gradients_are_summed,),
     (shards.sharded_over_the_mesh_itself_is_refused,),
+    (matrices.a_shaped_rule_sees_whole_tensors, ["fsdp", "hsdp"]),
+    (matrices.each_matrix_is_worked_on_by_one_rank,),
+    (matrices.shipped_rules_step_and_resume_shards, matrices.KINDS),
+    (matrices.other_placements_are_refused,),
     (checkpoints.a_run_resumes_to_the_bit, _RESHARDED, ["8bit"], checkpoints.ROUTES),
     (checkpoints.a_run_resumes_to_the_bit, ["hsdp"], FORMATS, ["folder"]),
     (checkpoints.a_folder_loads_on_fewer_ranks_and_whole, _RESHARDED, ["8bit", "masters"]),
