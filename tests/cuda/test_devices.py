@@ -121,3 +121,13 @@ def test_a_startup_program_puts_parameters_on_the_executors_gpu():
 def test_a_variable_cannot_be_moved():
     with static.program_guard(static.Program()), pytest.raises(RuntimeError, match="Executor's"):
         static.data("x", [None]).to("gpu")
+
+
+def test_a_matrix_function_makes_its_constants_on_the_parameters_device():
+    class Shifted(do.optimizer.Optimizer):
+        def rule(self, p, g, state, hyper):
+            return p - do.optimizer.rules.matrix(lambda g: g + do.eye(2), g), {}
+
+    w = do.Parameter(do.zeros([2, 2]).to("gpu:1"))
+    Shifted(1.0, [w]).minimize(w.sum())
+    assert w.tolist() == [[-2, -1], [-1, -2]]

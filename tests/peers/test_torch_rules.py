@@ -13,8 +13,7 @@ from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 import dualopt
 import dualopt.torch as ours
 from dualopt import optimizer
-from dualopt.optimizer import rules
-from dualopt.optimizer import Accumulator, Choice, Number
+from dualopt.optimizer import Accumulator, Choice, Number, rules
 from tests.peers.test_torch_adapters import assert_same_bits, parameters_of, through_a_file
 
 

@@ -18,6 +18,7 @@ from dualopt.kernels.dtypes import BOOL, UINT8
 from dualopt.kernels.ir.nodes import Slot
 from dualopt.kernels.launch import Array, Column, Words
 from dualopt.kernels.pipeline import Applier, Apply, Pipeline
+from dualopt.kernels.places import making_on
 from dualopt.optimizer.language.matrices import MatrixFunction
 from dualopt.optimizer.state.placement import Peers
 from dualopt.optimizer.step.gathering import Gathering, Split
@@ -64,7 +65,8 @@ class Stacks:
 
     def _plan(self, at: int, function: MatrixFunction, height: int) -> Plan:
         if (key := (at, function, height)) not in self._plans:
-            program, results, _ = function.record(height)
+            with making_on(self._device):  # for the function's constants, such as `eye`
+                program, results, _ = function.record(height)
             shapes = {name: feed._shape for name, feed in program._feeds.items()}
             self._plans[key] = Plan(program, self._workspaces[at], shapes, results)
         return self._plans[key]
