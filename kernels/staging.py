@@ -149,7 +149,7 @@ class _Stager:
                 place = array(self.name("result"), result.dtype, self.extents[result]).node
                 self.known[result], outputs[result.attr[0]] = place, place.attr
                 shapes[place.attr] = self.extents[result]
-        self.steps.append(Apply(n.attr, tuple(slots[1:]), outputs, slots[0], shapes))
+        self.steps.append(Apply(n.attr(), tuple(slots[1:]), outputs, slots[0], shapes))
 
     def finish(self, name: str, stores: list[_Guarded], sums: list[Node], after: Kernel) -> None:
         """Do the stores, with some last sums in their pass, and then the scalar stores `after`."""

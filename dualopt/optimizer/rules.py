@@ -21,6 +21,7 @@ from dualopt.kernels.ir.trace import (
     where,
 )
 from dualopt.kernels.ir.trace import whole_size as size
+from dualopt.optimizer.language.debugging import interpreted, parameter_name
 from dualopt.optimizer.language.matrices import matrix
 from dualopt.optimizer.language.shapes import (
     fan_in,
@@ -44,6 +45,7 @@ __all__ = [
     "exp",
     "fan_in",
     "fan_out",
+    "interpreted",
     "isfinite",
     "lerp",
     "log",
@@ -56,6 +58,7 @@ __all__ = [
     "on_gpu",
     "output_axis",
     "overall",
+    "parameter_name",
     "report",
     "require",
     "rsqrt",

@@ -7,11 +7,12 @@ loads and stores at offsets.
 | op | arguments | meaning |
 |---|---|---|
 | `axis_sum` | value | the sum along one of the last two axes; `attr` is the axis and the extent |
-| `apply` | condition, values | if the condition holds, the function `attr` runs on the values |
+| `apply` | condition, values | if the condition holds, the function `attr()` runs on the values |
 | `result` | an `apply` | one of its results; `attr` is which, and its extent |
 """
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -111,9 +112,12 @@ def axis_sum(x: Operand, axis: int, whole: Shape) -> Value:
 def applied(
     function: object, when: Value, values: Sequence[Value], results: Sequence[tuple[DType, Extent]]
 ) -> list[Value]:
-    """Return the results of a function that runs between kernels. They hold only `when`."""
+    """Return the results of a function that runs between kernels. They hold only `when`.
+
+    The caller keeps the function alive. The table of all nodes would otherwise keep its owner.
+    """
     arguments = (value.node for value in (when, *values))
-    call = node("apply", BOOL, *arguments, attr=function, level=Level.TENSOR)
+    call = node("apply", BOOL, *arguments, attr=weakref.ref(function), level=Level.TENSOR)
     return [
         Value(node("result", dtype, call, attr=(k, extent), level=level))
         for k, (dtype, extent) in enumerate(results)

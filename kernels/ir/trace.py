@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, NoReturn, TypeAlias
+import operator
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from dualopt.kernels.ir.nodes import Level, Node, Slot, Store, constant, node
+from dualopt.kernels.settings import Setting
 
 Operand: TypeAlias = "Value | float"
 
@@ -16,6 +19,8 @@ _USE_OURS = (
     "Use arithmetic and the functions of dualopt.optimizer.rules, such as sqrt, exp, maximum, "
     "where and norm."
 )
+_NO_NUMBER = f"a traced value is not a Python number, as `math` needs. {_USE_OURS}"
+_NO_ARRAY = f"NumPy cannot work on a traced value. {_USE_OURS}"
 _IN_MATRIX = (
     "needs a whole matrix, and a traced value is one element. Write that part as a function in "
     "tensor ops, and call it with dualopt.optimizer.rules.matrix(function, value)."
@@ -48,6 +53,19 @@ class TraceError(TypeError):
     """A traced value was used in a way that needs its number, which only the kernel will know."""
 
 
+class Reader(Protocol):
+    """What finds the numbers of traced values, for one who debugs."""
+
+    is_real: bool
+    """If not, its numbers only stand in for real ones, and are never printed."""
+
+    def numbers(self, value: Value) -> NDArray[Any]:
+        """Return a value's numbers, in its own shape."""
+
+
+reader = Setting[Reader | None]("the reader of traced values", None)
+
+
 class Value:
     """A number that a kernel will compute.
 
@@ -56,11 +74,11 @@ class Value:
     and rounded once where they meet the elements.
     """
 
-    __slots__ = ("node",)
+    __slots__ = ("_reader", "node")
     __hash__ = None  # type: ignore[assignment]  # `==` builds a node, so it cannot back a set
 
     def __init__(self, traced: Node) -> None:
-        self.node = traced
+        self.node, self._reader = traced, reader.get()
 
     @property
     def dtype(self) -> DType:
@@ -77,8 +95,41 @@ class Value:
             raise TraceError(f"the bits of a {self.dtype.name} cannot be read as a {dtype.name}")
         return Value(node("bitcast", dtype, self.node))
 
+    def numpy(self) -> NDArray[Any]:
+        """Return its numbers, in its own shape. It has any only under `interpreted()`."""
+        return self._numbers("a traced value has numbers only inside rules.interpreted()")
+
+    def _numbers(self, refusal: str) -> NDArray[Any]:
+        if self._reader is None:
+            raise TraceError(refusal)
+        if self._reader is not reader.get():
+            raise TraceError(
+                "a traced value has numbers only during the run of the rule that made it. To keep "
+                "them, keep its numpy()."
+            )
+        return self._reader.numbers(self)
+
+    def _number(self, refusal: str) -> Any:
+        if (found := self._numbers(refusal)).size != 1:
+            raise TraceError(
+                f"a value of shape {list(found.shape)} is not one number. Reduce it with total, "
+                "mean or norm, or take its numpy()."
+            )
+        return found.item()
+
+    @property
+    def _is_real(self) -> bool:
+        return self._reader is not None and self._reader is reader.get() and self._reader.is_real
+
     def __repr__(self) -> str:
+        if self._is_real:
+            return str(self.numpy())
         return f"<traced {self.dtype.name}, one for {_EXTENTS[self.node.level]}>"
+
+    def __format__(self, spec: str) -> str:
+        if not (spec and self._is_real):
+            return repr(self)
+        return np.array2string(self.numpy(), formatter={"all": lambda x: format(x, spec)})
 
     def __add__(self, other: Operand) -> Value:
         return _arithmetic("add", self, other)
@@ -175,28 +226,43 @@ class Value:
         """Raises: only a whole matrix has a transpose."""
         raise TraceError(f"`.T` {_IN_MATRIX}")
 
-    def __bool__(self) -> NoReturn:
-        raise TraceError(
+    def __bool__(self) -> bool:
+        refusal = (
             "a traced value has no truth value: this code runs once, to build a kernel, so `if`, "
             "`and`, `or`, `min` and `max` cannot see its numbers. Use where(condition, a, b), "
             "`&`, `|`, minimum and maximum from dualopt.optimizer.rules."
         )
+        return bool(self._number(refusal))
 
-    def __float__(self) -> NoReturn:
-        raise TraceError(f"a traced value is not a Python number, as `math` needs. {_USE_OURS}")
+    def __float__(self) -> float:
+        return float(self._number(_NO_NUMBER))
 
-    __int__ = __index__ = __float__
+    def __int__(self) -> int:
+        return int(self._number(_NO_NUMBER))
 
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TraceError(f"NumPy cannot work on a traced value. {_USE_OURS}")
+    def __index__(self) -> int:
+        return operator.index(self._number(_NO_NUMBER))
 
-    __array_function__ = __array__
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._numbers(_NO_ARRAY), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        named = {name: _for_numpy(x, _NO_ARRAY) for name, x in kwargs.items()}
+        return function(*_for_numpy(args, _NO_ARRAY), **named)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # `np.float32(2) * value` arrives here, and is plain arithmetic.
         if ufunc.__name__ in _REFLECTED and inputs[0] is not self and np.ndim(inputs[0]) == 0:
-            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0].item())
-        raise TraceError(f"numpy.{ufunc.__name__} cannot work on a traced value. {_USE_OURS}")
+            return getattr(self, _REFLECTED[ufunc.__name__])(np.asarray(inputs[0]).item())
+        refusal = f"numpy.{ufunc.__name__} cannot work on a traced value. {_USE_OURS}"
+        return getattr(ufunc, method)(*_for_numpy(inputs, refusal), **kwargs)
+
+
+def _for_numpy(x: Any, refusal: str) -> Any:
+    """Return an argument with its traced values' numbers in their places."""
+    if type(x) in (list, tuple):
+        return type(x)(_for_numpy(item, refusal) for item in x)
+    return x._numbers(refusal) if isinstance(x, Value) else x
 
 
 def _own_dtype(x: object) -> DType:

@@ -1,7 +1,8 @@
 """What the functions of the rule language know of the rule that is being traced, and tell it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.ir.shaped import Shape
@@ -27,6 +28,15 @@ class UnfitShapeError(Exception):
     """A rule cannot take a shape. The message says what it needs."""
 
 
+class Probe(Protocol):
+    """The interpreter, as a rule that runs on one parameter's real values sees it."""
+
+    name: str
+
+    def call(self, function: Any, when: Value, values: Sequence[Value]) -> Any:
+        """Run a `MatrixFunction`, and return the kernel's `MatrixCall` that it stands for."""
+
+
 @dataclass
 class Context:
     """One trace of a rule."""
@@ -40,6 +50,9 @@ class Context:
     """Whether most calls only add up gradients."""
     overalls: list[Value] = field(default_factory=list)
     reports: dict[str, Value] = field(default_factory=dict)
+    calls: list[Any] = field(default_factory=list)
+    """Each `MatrixCall` so far."""
+    probe: Probe | None = None
 
     @property
     def shape(self) -> Shape | None:

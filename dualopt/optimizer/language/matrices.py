@@ -12,9 +12,10 @@ from dualopt.graph.program import Program
 from dualopt.graph.recording import data, program_guard
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.dtypes import FLOATS, HALVES, UINT16, DType
-from dualopt.kernels.ir.nodes import Level
+from dualopt.kernels.ir.nodes import Level, Node
 from dualopt.kernels.ir.shaped import Extent, applied, extent_of
 from dualopt.kernels.ir.trace import TraceError, Value, where
+from dualopt.kernels.locks import cached_property
 from dualopt.kernels.settings import Scope
 from dualopt.optimizer.language.context import Context, context, tracing
 from dualopt.optimizer.language.shapes import ndim, shape, sides
@@ -47,21 +48,33 @@ class MatrixFunction:
     def record(self, count: int) -> Recorded:
         """Return the program for `count` parameters. Its feeds are the traced arguments."""
         program, dtype = Program(), self.context.dtype
-        with program_guard(program, Program()), no_grad(), casting(None):
-            given = [
-                data(f"argument{at}", [count, *x.sides], dtype) if isinstance(x, _Stack) else x
-                for at, x in enumerate(self.arguments)
-            ]
-            with Scope((tracing, self.context)):
-                returned = self.function(*given)
-            several = isinstance(returned, tuple | list)
-            results = [self._checked(x, count) for x in (returned if several else [returned])]
+        with program_guard(program, Program()):
+            named = enumerate(self.shapes(count))
+            several, results = self.applied([data(f"argument{at}", x, dtype) for at, x in named])
         if step := next((s for s in program._instructions if s.op.random or not s.results), None):
             raise TraceError(
                 f"{self.name} uses {step.op.name}, but the function of matrix() must be pure: "
                 "it draws no random numbers and changes no tensor in place"
             )
         return Recorded(program, results, several)
+
+    @cached_property
+    def for_one(self) -> Recorded:
+        """The program for one parameter."""
+        return self.record(1)
+
+    def shapes(self, count: int) -> list[list[int]]:
+        """Return the shapes of the traced arguments, for `count` parameters."""
+        return [[count, *x.sides] for x in self.arguments if isinstance(x, _Stack)]
+
+    def applied(self, stacks: Sequence[Tensor]) -> tuple[bool, list[Tensor]]:
+        """Call it in the present mode. Return whether it gave a tuple, and the results."""
+        traced, count = iter(stacks), stacks[0]._shape[0]
+        given = [next(traced) if isinstance(x, _Stack) else x for x in self.arguments]
+        with no_grad(), casting(None), Scope((tracing, self.context)):
+            returned = self.function(*given)
+            several = isinstance(returned, tuple | list)
+            return several, [self._checked(x, count) for x in (returned if several else [returned])]
 
     @property
     def name(self) -> str:
@@ -77,6 +90,25 @@ class MatrixFunction:
                 f"count={count} it returned {result!r}"
             )
         return contiguous(result)
+
+
+class MatrixCall(NamedTuple):
+    """One call of `matrix` in a trace."""
+
+    function: MatrixFunction
+    arguments: tuple[Node, ...]
+    """The condition under which it runs, and the traced values."""
+    items: list[Value]
+    """The results, as they lie in memory."""
+    dtypes: list[DType]
+    several: bool
+
+
+def _traced_call(function: MatrixFunction, when: Value, values: Sequence[Value]) -> MatrixCall:
+    _, stacks, several = function.record(2)
+    kinds = [(UINT16 if x.dtype in HALVES else x.dtype, extent_for(x.shape[1:])) for x in stacks]
+    items, arguments = applied(function, when, values, kinds), (x.node for x in (when, *values))
+    return MatrixCall(function, tuple(arguments), items, [x.dtype for x in stacks], several)
 
 
 def extent_for(matrix_sides: Sequence[Any]) -> Extent:
@@ -143,10 +175,11 @@ def matrix(
         raise TraceError("matrix() needs a traced value, such as the gradient")
     arguments = [_as_stack(x) if isinstance(x, Value) else x for x in values]
     bound = MatrixFunction(function, arguments, trace, condition is None and not trace.accumulates)
-    _, stacks, several = bound.record(2)
-    kinds = [(UINT16 if x.dtype in HALVES else x.dtype, extent_for(x.shape[1:])) for x in stacks]
-    items = applied(bound, trace.updating if condition is None else condition, traced, kinds)
-    results = [_read(item, stack.dtype) for item, stack in zip(items, stacks, strict=True)]
+    make = _traced_call if trace.probe is None else trace.probe.call
+    trace.calls.append(
+        call := make(bound, trace.updating if condition is None else condition, traced)
+    )
+    results = list(map(_read, call.items, call.dtypes))
     if condition is not None:
         results = _chosen(condition, results, otherwise)
-    return tuple(results) if several else results[0]
+    return tuple(results) if call.several else results[0]

@@ -21,6 +21,7 @@ from dualopt.kernels.ir.nodes import Slot
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups, Member
+from dualopt.optimizer.language.debugging import interpreting
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.optimizer.state.layout import SEEN, Initial, Layout
 from dualopt.optimizer.state.placement import IN_PLACE, Placement
@@ -28,6 +29,7 @@ from dualopt.optimizer.state.store import State, StateStore
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gate import UNSCALED, GateState, LossScale, Scaling
 from dualopt.optimizer.step.gradients import Gradients
+from dualopt.optimizer.step.interpreter import interpret, stand_ins
 from dualopt.optimizer.step.numbers import group_numbers
 from dualopt.optimizer.step.plan import UpdatePlan
 from dualopt.optimizer.step.signature import Signature, Target, target_of
@@ -66,6 +68,8 @@ class Engine:
         self._multipliers = multipliers or {}
         self._gate_state = gate_state
         self._traces = Traces(definition, groups, placement)
+        self._peeked: list[Target] = []
+        """The targets whose traces read values, which only the interpreter can vouch for."""
         self._entries: Entries | None = None
         self._plan: UpdatePlan | None = None
         self._loss_scale: LossScale | None = None
@@ -86,6 +90,8 @@ class Engine:
         with self.lock:
             plan = self._current_plan(parameters, loss_scale) or self._replan(parameters)
             launches = plan.prepare(device, gradients, self.rate.current(), still_scaled)
+            if interpreting.get():
+                interpret(self.definition, self.placement, plan.preview(gradients))
             launches()
 
     def prepare_ahead(
@@ -96,7 +102,7 @@ class Engine:
         Return None if there is no plan yet. Making one reads tensors, which may still change.
         """
         plan = self._current_plan(parameters, scaling.loss_scale)
-        if plan is None:
+        if plan is None or interpreting.get():
             return None
         return plan.prepare(device, gradients, self.rate.current(), scaling.still_scaled)
 
@@ -109,6 +115,8 @@ class Engine:
     def _current_plan(
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None
     ) -> UpdatePlan | None:
+        if self._peeked and not interpreting.get():
+            self._trace_anew()
         now = Revision.number, self.groups.layout_changes
         if now != self._checked_at or loss_scale is not self._loss_scale:
             self._drop_what_is_stale(loss_scale)
@@ -122,6 +130,13 @@ class Engine:
         if plan is None or not (plan.selected is parameters or plan.select(parameters)):
             return None
         return plan
+
+    def _trace_anew(self) -> None:
+        """Replace the traces that read values, or raise the error of a rule that still does."""
+        traces = Traces(self.definition, self.groups, self.placement)
+        for target in self._peeked:
+            traces.fitted(target)
+        self._traces, self._entries, self._plan, self._peeked = traces, None, None, []
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""
@@ -251,7 +266,11 @@ class Engine:
 
     def target(self, member: Member) -> Target:
         """Return a parameter as a step would see it now."""
-        return self._traces.fitted(self.unfitted(member))
+        target = self.unfitted(member)
+        if not interpreting.get():
+            return self._traces.fitted(target)
+        with stand_ins(target.shard.tensor._shape, on_use=partial(self._peeked.append, target)):
+            return self._traces.fitted(target)
 
     def owner(self, member: Member) -> int | None:
         """Return the one rank that updates a parameter, if sharding leaves it whole."""

@@ -42,9 +42,9 @@ class Norms:
         self._own, self._first = np.zeros((2, len(groups.members)), np.int64)
         self._own[positions[order]] = np.arange(count)
         self._first[positions[order]] = np.repeat(firsts, sizes)
-        self._array = self._device.zeros((4, count), FLOAT64)
-        self.squares = PerMember(self._array[:2], positions[order])
-        self._starts = [self._device.address(self._array) + 8 * count * k for k in range(4)]
+        self.measures = self._device.zeros((4, count), FLOAT64)
+        self.squares = PerMember(self.measures[:2], positions[order])
+        self._starts = [self._device.address(self.measures) + 8 * count * k for k in range(4)]
         self._of_clip = firsts[kinds == OPTIMIZERS_CLIP].tolist()
         self.are_known = bool(self._of_clip) or all(own.needs_norm for own in entries.batches)
         """Whether there is one norm that stands for the whole step."""

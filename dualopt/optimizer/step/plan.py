@@ -50,6 +50,22 @@ class _Alike(NamedTuple):
         return [(own, len(self.batch.words), split) for own in (*traced.terms, traced.update)]
 
 
+class Preview(NamedTuple):
+    """What the interpreter needs of a prepared step."""
+
+    entries: Entries
+    batches: list[tuple[Batch, dict[str, Column]]]
+    steps: Steps
+    """All that comes before the updates."""
+    copies: list[tuple[Array, Array]]
+    """The targets and sources of the copies that come before those."""
+    written: list[Array]
+    """What those write beside the state."""
+    live: list[int] | Words
+    gradients: list[Array]
+    """The dense copies of gradients that `live` points to."""
+
+
 class UpdatePlan:
     """One step's launches. It keeps parameters and state alive, and never a gradient.
 
@@ -86,7 +102,7 @@ class UpdatePlan:
             for signature, batch in entries.batches.items()
         ]
         self._stacks = Stacks(device, [own for alike in batches for own in alike.pipelines])
-        measures, updates = Steps(), Steps()
+        measures, updates, self._early = Steps(), Steps(), Steps()
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
                 measures += self._bound(pipeline, alike)
@@ -105,6 +121,7 @@ class UpdatePlan:
         if self._accumulates and self._norms.are_known:  # the next call measures anew
             updates.append(self._norms.keeping(self._shared(np.zeros(1, int)), accumulates=True))
         self._runner = runner_of(device, [*measures, *self._norms.steps, *updates])
+        self._early[:0], self._batches = [*measures, *self._norms.steps], batches
         self._copies = self._numbers.copies
         self._launches = self._launches_with(self._copies)
 
@@ -158,6 +175,7 @@ class UpdatePlan:
             for alike, traced in zip(batches, traces, strict=True):
                 steps += self._bound(traced.terms[at], alike)
             steps += [*self._owners.calls("overall()", [shared.terms]), shared.adding(at)]
+        self._early += steps
         for alike, traced in zip(batches, traces, strict=True):
             steps += self._bound(traced.update, alike)
         columns = [alike.columns for alike in batches]
@@ -220,6 +238,16 @@ class UpdatePlan:
                 self._numbers.copies,
             )
         return holding(partial(self._launches), copies) if copies else self._launches
+
+    def preview(self, gradients: Gradients) -> Preview:
+        """Return what the interpreter needs of the step that has just been prepared."""
+        assert self._selection is not None
+        held: list[Array] = []
+        live = self._selection.addresses(gradients, held)
+        batches = [(alike.batch, alike.columns) for alike in self._batches]
+        written = [*self._gate.values(), self._norms.measures]
+        copies = [*self._copies, *((dense, shard) for shard, dense in self._entries.strided)]
+        return Preview(self._entries, batches, self._early, copies, written, live, held)
 
     def _launches_with(self, numbers: Sequence[tuple[Array, Array]]) -> Call:
         strided, launch = self._entries.strided, self._runner.launch

@@ -36,7 +36,7 @@ from dualopt.kernels.settings import Scope
 from dualopt.kernels.staging import stage
 from dualopt.optimizer.declarations import FROM_PARAMETER
 from dualopt.optimizer.definition import Builtin, Definition
-from dualopt.optimizer.language.context import Context, NeedsForm, tracing
+from dualopt.optimizer.language.context import Context, Form, NeedsForm, Probe, tracing
 from dualopt.optimizer.language.shapes import state_shape
 from dualopt.optimizer.language.sums import over_parameters
 from dualopt.optimizer.rules import Fields, Updated
@@ -48,6 +48,14 @@ from dualopt.optimizer.step.gate import SQUARES
 from dualopt.optimizer.step.overall import Sharing
 from dualopt.optimizer.step.signature import Signature
 from dualopt.optimizer.step.slots import cell, state_slot
+
+
+class Outcome(NamedTuple):
+    """What one run of a rule gave, before it is cut into kernels."""
+
+    stores: tuple[Store, ...]
+    changed: Mapping[str, Value]
+    context: Context
 
 
 class Traced(NamedTuple):
@@ -63,6 +71,7 @@ class Traced(NamedTuple):
     layout: Layout
     sharing: Sharing
     reports: tuple[str, ...]
+    outcome: Outcome
 
     @property
     def uses_axes(self) -> bool:
@@ -80,6 +89,7 @@ class _Step:
         self.dtype = compute_dtype(signature.dtype)
         self.quantities: dict[str, Quantity] = {}
         self.shared: list[str] = []
+        self.changed: Mapping[str, Value] = {}
         self.split = signature.form is not None and signature.form.split
         self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
         given = Plain(slots.GRADIENT, signature.gradient_dtype)
@@ -265,6 +275,7 @@ class _Step:
         p = parameter.read()
         g = self.prepared_gradient(p)
         returned, changed = self.checked(self.definition.methods.rule(p, g, *self.fields()))
+        self.changed = changed
         self.check_shape("the parameter", returned, p)
         new_p = self.cautious(p, g, typed(returned, self.dtype))
         stores = [*self.counting(), *parameter.write(new_p)]
@@ -325,6 +336,9 @@ class _Step:
         pairs = zip(places, self.context.reports.values(), strict=True)
         return [store(old, where(self.updating, new, old)) for old, new in pairs]
 
+    def outcome(self, stores: Sequence[Store]) -> Outcome:
+        return Outcome((*stores, *self.reports()), self.changed, self.context)
+
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -359,7 +373,17 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     update = step.staged("update", sums.known_in(own), reports=sums.known_in(step.reports()))
     sharing = Sharing(sums.rounds, sums.known_in(shared), tuple(step.shared))
     kept = Layout(step.quantities)
-    return Traced(before, ranking, terms, update, kept, sharing, tuple(step.context.reports))
+    outcome = step.outcome([*own, *shared])
+    return Traced(before, ranking, terms, update, kept, sharing, (*step.context.reports,), outcome)
+
+
+def outcome_of(definition: Definition, signature: Signature, form: Form, probe: Probe) -> Outcome:
+    """Run a rule again, for the interpreter."""
+    step = _Step(definition, signature)
+    step.context.form, step.context.probe = form, probe
+    with Scope((tracing, step.context)):
+        own, shared = step.update()
+    return step.outcome([*own, *shared])
 
 
 def trace_evaluation(definition: Definition, signature: Signature, kept: Layout) -> Traced | None:
@@ -380,7 +404,8 @@ def trace_evaluation(definition: Definition, signature: Signature, kept: Layout)
     terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
     shared = [name for name, own in step.definition.accumulators.items() if own.per == "optimizer"]
     update = step.staged("evaluation", sums.known_in(stores))
-    return Traced([], None, terms, update, kept, Sharing(sums.rounds, (), tuple(shared)), ())
+    sharing = Sharing(sums.rounds, (), tuple(shared))
+    return Traced([], None, terms, update, kept, sharing, (), step.outcome(stores))
 
 
 def trace_elsewhere(definition: Definition, signature: Signature, owners: Traced) -> Traced:
