@@ -55,6 +55,20 @@ def test_a_torch_model_is_sorted_like_one_of_ours():
     assert roles() == roles(head=model.out) == usual
 
 
+def test_the_benchmark_gives_torch_the_transposed_matrices():
+    start, gradients = (benchmark.draw(SHAPES[:2], seed) for seed in range(2))
+    steps = (
+        benchmark.ours(start, gradients, {"plain": {}})["plain"],
+        benchmark.torchs(start, gradients, "cpu"),
+    )
+    for step in steps:
+        step()
+    ours, theirs = (step.__self__.param_groups[0]["params"] for step in steps)
+    for first, a, b in zip(start, ours, theirs, strict=True):
+        expected = b.detach().numpy().T
+        assert np.linalg.norm(a.numpy() - expected) < 0.03 * np.linalg.norm(expected - first)
+
+
 def test_the_benchmark_has_gpt2s_hidden_matrices_and_a_row_for_each_form():
     hidden = benchmark.hidden(["tiny", "gpt2"])
     assert (len(hidden), sum(map(np.prod, hidden))) == (48, 84_934_656)

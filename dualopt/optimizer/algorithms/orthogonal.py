@@ -60,7 +60,7 @@ def _iterated(x: Tensor, floor: Tensor, cut: Matrices, how: Iteration) -> Tensor
     matrices = cut.split(x)
     if (each := cut.stack * cut.heads) > 1:
         norms = reshape(sqrt(sum(matrices * matrices, [-2, -1])), [-1, each, 1])
-        norms = maximum(norms, maximum(cast(floor, x.dtype), _LEAST_NORM))
+        norms = maximum(norms, maximum(floor, _LEAST_NORM))
         matrices = matrices / reshape(norms, [-1, 1, 1])
     return newton_schulz(cast(matrices, how.dtype_for(x.dtype)), how.table, gram=how.gram)
 
@@ -79,7 +79,7 @@ def normuon(
     """Return NorMuon's updates, and the new `moment`: each output's running mean square."""
     u = cast(_iterated(x, floor, cut, how), x.dtype)
     squares = mean(u * u, -3 - cut.output_axis, keepdim=True)
-    moment = cast(beta * moment + (1 - beta) * reshape(squares, moment.shape), x.dtype)
+    moment = beta * moment + (1 - beta) * reshape(squares, moment.shape)
     gains = 1 / (sqrt(reshape(moment, squares.shape)) + _NEURON_EPSILON)
     before, after = (sum(s, [-2, -1], keepdim=True) for s in (squares, squares * gains * gains))
     return cut.join(u * (gains * sqrt(before / maximum(after, _LEAST_NORM))), x), moment

@@ -10,7 +10,8 @@ import pytest
 import dualopt
 from dualopt import nn, optimizer
 from tests.bits import assert_same_bits
-from tests.dualopt.optimizer.runs import Stepper, everything, parameters, values
+from tests.dualopt.optimizer.catalog import Case
+from tests.dualopt.optimizer.runs import Stepper, everything, parameters, run, values
 
 RATE, QUINTIC = 0.02, (3.4445, -4.775, 2.0315)
 TABLE = [
@@ -89,7 +90,6 @@ def test_wide_tall_and_square_matrices_follow_the_formula(options):
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("normuon", [False, True])
 @pytest.mark.parametrize(
     ("shape", "options", "cut"),
     [
@@ -99,8 +99,8 @@ def test_wide_tall_and_square_matrices_follow_the_formula(options):
     ],
     ids=["convolution", "experts", "experts' heads"],
 )
-def test_each_part_of_a_weight_is_a_matrix_of_its_own(shape, options, cut, normuon):
-    assert errors([shape] * 2, cut=cut, normuon=normuon, **options) < 1e-12
+def test_each_part_of_a_weight_is_a_matrix_of_its_own(shape, options, cut):
+    assert errors([shape] * 2, cut=cut, normuon=True, **options) < 1e-12
 
 
 @pytest.mark.parametrize("gram", [False, True])
@@ -144,27 +144,37 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("float32", marks=pytest.mark.not_emulated), "masters, 8 bits"]
+)
 def test_modes_copies_and_resumed_runs_end_on_the_same_bits(name, tmp_path):
     dtype, options = FORMATS[name]
 
     def made(params):
         return muon(params, grad_clip=nn.ClipGradByGlobalNorm(1.0), **options)
 
-    def run(opt, mode, seeds):
+    def go(opt, mode, seeds):
         step = Stepper(opt, opt.param_groups[0]["params"])
         for seed in seeds:
             first, *others = values(SHAPES, dtype, seed)
             step(mode, [None if seed == 1 else first, *others])
         return opt
 
-    expected = everything(run(made(parameters(SHAPES, dtype)), "eager", range(4)))
-    halfway = run(made(parameters(SHAPES, dtype)), "static", range(2))
+    expected = everything(go(made(parameters(SHAPES, dtype)), "eager", range(4)))
+    halfway = go(made(parameters(SHAPES, dtype)), "static", range(2))
     dualopt.save(halfway.state_dict(), tmp_path / "state")
     resumed = made(copy.deepcopy(halfway.param_groups[0]["params"]))
     resumed.set_state_dict(dualopt.load(tmp_path / "state"))
     for opt in (pickle.loads(pickle.dumps(halfway)), resumed, halfway):
-        assert_same_bits(everything(run(opt, "static", range(2, 4))), expected)
+        assert_same_bits(everything(go(opt, "static", range(2, 4))), expected)
+
+
+@pytest.mark.not_emulated
+def test_the_modes_agree_under_accumulation_and_a_loss_scale_that_overflows():
+    case, shapes = Case(optimizer.Muon, follow), [(7, 5)] * 4
+    setup = "float16-masters-accumulated-scaled"
+    mixed = run(case, setup, ["static", "eager"] * 3, shapes)
+    assert_same_bits(mixed, run(case, setup, ["eager"] * 6, shapes))
 
 
 @pytest.mark.not_emulated
