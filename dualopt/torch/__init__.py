@@ -11,6 +11,8 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from dualopt.torch.adapter import Optimizer
+from dualopt.torch.adaptive import SOAP, Adafactor, AdEMAMix, Prodigy
+from dualopt.torch.muon import Muon
 from dualopt.torch.own_rules import from_rule
 from dualopt.torch.presets import (
     Adagrad8bit,
@@ -21,6 +23,7 @@ from dualopt.torch.presets import (
     AdamW32bit,
     Lion8bit,
 )
+from dualopt.torch.schedule_free import ScheduleFreeAdamW
 from dualopt.torch.standard import (
     ASGD,
     SGD,
@@ -43,7 +46,10 @@ if TYPE_CHECKING:
 __all__ = [
     "ASGD",
     "SGD",
+    "SOAP",
+    "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adagrad8bit",
     "Adagrad32bit",
@@ -58,11 +64,14 @@ __all__ = [
     "Lion",
     "Lion8bit",
     "LoadPlanner",
+    "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",
+    "ScheduleFreeAdamW",
     "from_rule",
 ]
 

@@ -1,8 +1,10 @@
 """The base of our `torch.optim.Optimizer` subclasses."""
 
 import inspect
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, ClassVar
 
@@ -20,6 +22,7 @@ from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import RATE, Choice, Number, refuse
 from dualopt.torch import from_bitsandbytes, group_rules, options, state_dicts
+from dualopt.torch.averaging import swapped
 from dualopt.torch.bridge import Bridge, Group, Setup
 from dualopt.torch.capture import check_capture
 from dualopt.torch.options import ANY_RATE, FOR_ALL_GROUPS, OURS
@@ -33,7 +36,9 @@ _NEED_NEW_BRIDGE = ("rule", "transposed")
 def _clip(max_grad_norm: Any) -> ClipGradByGlobalNorm | None:
     if max_grad_norm is None:
         return None
-    limit = options.number("max_grad_norm", max_grad_norm, Number(above=0), live=False)
+    limit = options.number(
+        "max_grad_norm", max_grad_norm, Number(above=0, at_most=math.inf), live=False
+    )
     return ClipGradByGlobalNorm(limit)
 
 
@@ -69,12 +74,15 @@ class Optimizer(torch.optim.Optimizer):
     """The keys of a group that follow from others, and are not saved."""
     _added: ClassVar[Sequence[str]] = ()
     """The options that torch's class lacks, and so its state dicts."""
+    _refused: ClassVar[Mapping[str, tuple[Any, str]]] = {}
+    """Torch's options of which we take only one value, with that value and the reason."""
     _may_be_none: ClassVar[Sequence[str]] = ()
     """Our names of the numbers for which torch's None is our 0."""
 
     # Class-level, since torch pickles only the defaults, the groups and the state.
     _bridge: Bridge | None = None
     _group_rules: Sequence[group_rules.Ruled] = ()
+    _is_swapped = False
     _seen: Sequence[GroupValues] = ()
     _captured: Sequence[object] = ()
     """What the launches in CUDA graphs work in."""
@@ -117,6 +125,9 @@ class Optimizer(torch.optim.Optimizer):
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return a group's options under our names. Errors use torch's."""
         refuse("differentiable", group.get("differentiable"), "autograd cannot see into a kernel")
+        for name, (only, reason) in self._refused.items():
+            if (value := self._value(group, name)) != only:
+                raise ValueError(f"{name}={value!r} is not supported: {reason}")
         own = self._rule.hyperparameters
         shared = {k: v for k, v in {**SHARED_OPTIONS, **YIELDING_OPTIONS}.items() if k not in own}
         declared = {**own, "learning_rate": ANY_RATE}
@@ -199,14 +210,14 @@ class Optimizer(torch.optim.Optimizer):
     def _translated(self, group: Mapping[str, Any]) -> Group:
         speaker, names = self._speaker(group), group.get("param_names", ())
         rule = {} if speaker is self else group_rules.for_engine(speaker)
-        own, transposed = speaker._options(group), group.get("transposed") is True
+        own, transposed = speaker._options(group), bool(group.get("transposed"))
         return Group(group["params"], names, own, rule, speaker._dialect, transposed)
 
     def _watched(self, group: Mapping[str, Any]) -> GroupValues:
         is_coupled = self._renamed.get("weight_decay") not in self._rule.hyperparameters
         for_kernels = {"lr", "ema_decay", *self._renamed}
         for_kernels -= {"weight_decay"} if is_coupled else set()
-        names = "lr", *self._renamed, *OURS, *_FLAGS, *_NEED_NEW_BRIDGE
+        names = "lr", *self._renamed, *self._refused, *OURS, *_FLAGS, *_NEED_NEW_BRIDGE
         return GroupValues(group, names, for_kernels)
 
     def _follow_options(self, bridge: Bridge) -> bool:
@@ -225,6 +236,8 @@ class Optimizer(torch.optim.Optimizer):
         return True
 
     def _update(self) -> None:
+        if self._is_swapped:
+            self._refuse_if_swapped()
         own = self.__dict__
         for ruled in self._group_rules:
             if ruled.speaker._derived:
@@ -296,6 +309,44 @@ class Optimizer(torch.optim.Optimizer):
         counts = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is Optimizer.step
         return type(self).step is Optimizer.step and (own is None or counts)
 
+    def _refuse_if_swapped(self) -> None:
+        if self._is_swapped:
+            raise RuntimeError("the weights are swapped: leave `with opt.averaged()` first")
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return the block in which the parameters hold the weights to evaluate with.
+
+        Those are the average that `ema_decay` keeps, or else the rule's `evaluation_weights`. The
+        block keeps a copy of the parameters, and restores every bit. A step inside it is an error.
+        """
+        return self._averaged()
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        self._refuse_if_swapped()
+        self._settle()
+        (bridge := self._new_bridge(self.param_groups)).take_state(self.state)
+        self._is_swapped = True
+        try:
+            with swapped(bridge):
+                yield
+        finally:
+            self._is_swapped = False
+
+    def grad_norm(self) -> torch.Tensor:
+        """Return the global norm that the last step's `max_grad_norm` saw, without waiting.
+
+        It is a float64 tensor on the device, unscaled and before the clip, and infinite after an
+        overflow under `GradScaler`. `max_grad_norm=math.inf` only measures.
+        """
+        if self._default("max_grad_norm") is None:
+            raise RuntimeError(
+                "grad_norm() needs the optimizer's max_grad_norm. With math.inf, it only measures."
+            )
+        if self._bridge is None:
+            raise RuntimeError("there is no norm yet: call grad_norm() after a step")
+        return self._bridge.grad_norm()
+
     def reported(self) -> dict[str, dict[str | int, torch.Tensor]]:
         """Return what the rules gave to `report` in each parameter's last update.
 
@@ -348,6 +399,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load ours, torch's or bitsandbytes'. All is checked before anything changes."""
+        self._refuse_if_swapped()
         loaded: dict[torch.Tensor, dict[str, Any]] = {}
 
         def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:

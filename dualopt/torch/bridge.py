@@ -109,6 +109,7 @@ class Bridge:
         self._keys: dict[int, list[str]] = {}
         self._selection: _Selection | None = None
         self._gradient_forms: Forms | None = None
+        self._scaling: Scaling | None = None
         self._watch({})
 
     def _linked(self) -> Iterator[Link]:
@@ -152,6 +153,11 @@ class Bridge:
         """Return a parameter's link and its device's part, or raise with the reason for none."""
         link = self._links.get(id(parameter)) or Link(parameter, self._names[id(parameter)])
         return self.parts[link.place], link
+
+    def parameters_of(self, ours: Sequence[Tensor]) -> list[torch.Tensor]:
+        """Return torch's parameters for some of the engines'."""
+        theirs: dict[Tensor, torch.Tensor] = {k.ours: k.theirs for k in self._links.values()}
+        return [theirs[parameter] for parameter in ours]
 
     def _watched(self, state: TorchState) -> list[Any]:
         found = chain.from_iterable(map(call, self._getters, state.values()))
@@ -288,6 +294,20 @@ class Bridge:
             for name, own in found.items()
         }
 
+    def grad_norm(self) -> torch.Tensor:
+        """Return the last step's norm under the optimizer's clip."""
+        steps = self._selection.steps if self._selection else []
+        clipping = (part for part, ours, _ in steps if part.shares_clip(ours))
+        if (part := next(clipping, None)) is not None:
+            norm = part.grad_norm()
+        elif self._scaling is not None and self._scaling[1]:  # a first step, which was left out
+            norm = torch.zeros((), dtype=torch.float64, device=self._scaling[1].device)
+        else:
+            raise RuntimeError("the last step had no gradient under the optimizer's max_grad_norm")
+        if self._scaling is None:
+            return norm
+        return norm.masked_fill(self._scaling[1].to(norm.device).reshape(()) != 0, torch.inf)
+
     def is_ready(self) -> bool:
         """Return whether a step on the present gradients would neither plan nor make state."""
         present = [parameter.grad is not None for parameter in self._parameters]
@@ -328,6 +348,7 @@ class Bridge:
 
     def step(self, state: TorchState, scaling: Scaling | None) -> bool:
         """Update each parameter that has a gradient. Return False if that needs a new bridge."""
+        self._scaling = scaling
         found = list(map(_gradient_of, self._parameters))
         present, selection = list(map(is_not, found, repeat(None))), self._selection
         if selection is None or present != selection.present:

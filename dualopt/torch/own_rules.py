@@ -56,6 +56,14 @@ class _UnderTorch(optimizer.Optimizer):
         assert self._adapter is not None
         Optimizer._update(self._adapter())
 
+    def averaged(self) -> Any:
+        assert self._adapter is not None
+        return Optimizer.averaged(self._adapter())
+
+    def grad_norm(self) -> Any:
+        assert self._adapter is not None
+        return Optimizer.grad_norm(self._adapter())
+
     def reported(self) -> Any:
         assert self._adapter is not None
         return Optimizer.reported(self._adapter())
@@ -88,6 +96,8 @@ def _adapted(rule: type[optimizer.Optimizer]) -> type[Optimizer]:
         _rule = rule
         _renamed = {name: name for name in names}
         _derived = ("betas",) if betas else ()
+        averaged: Any = _forwarded("averaged")
+        grad_norm: Any = _forwarded("grad_norm")
         reported: Any = _forwarded("reported")
 
         def __init__(self, params: Any, lr: Any = 1e-3, **options: Any) -> None:

@@ -133,6 +133,16 @@ class Part:
             found = self.engine.reported().items()
             return {name: {k: to_torch(x._data) for k, x in own.items()} for name, own in found}
 
+    def shares_clip(self, parameters: Sequence[Tensor]) -> bool:
+        """Return whether one of these parameters is under the optimizer's clip, not a group's."""
+        groups = self.engine.groups
+        return any(not groups.groups[groups.members[p].group].has_own_clip for p in parameters)
+
+    def grad_norm(self) -> torch.Tensor:
+        """Return a copy of the last step's global norm."""
+        with self.place.on_stream(), self.place.allocating():
+            return to_torch(self.engine.grad_norm()._data)
+
     def plan(self, parameters: Sequence[Tensor]) -> object:
         """Return the plan of a step on these parameters, with its scratch from torch."""
         with self.place.on_stream(), self.place.allocating(), self.engine.lock:

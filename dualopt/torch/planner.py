@@ -14,9 +14,10 @@ from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.state.layout import AVERAGE, MASTER, NOISE, STEP
 from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES
 from dualopt.torch.options import OURS, is_blank
+from dualopt.torch.schedule_free import TRAINING_WEIGHTS
 from dualopt.torch.shards import is_distributed
 
-_MAY_LACK = {*OURS, AVERAGE, MASTER, NOISE, STEP}
+_MAY_LACK = {*OURS, AVERAGE, MASTER, NOISE, STEP, TRAINING_WEIGHTS}
 
 
 def _whole(stored: Any) -> torch.Tensor:

@@ -16,17 +16,18 @@ from dualopt.torch.options import choice
 Betas = tuple[Any, Any]
 
 _FLAG = Choice(False)
-_MOMENTS = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
+MOMENTS = {"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"}
 
 
-def _names(*same: str, **renamed: str) -> dict[str, str | tuple[str, ...]]:
+def option_names(*same: str, **renamed: str) -> dict[str, str | tuple[str, ...]]:
+    """Return our name for each of torch's options, of which `weight_decay` is always one."""
     names = (*same, *renamed) if "weight_decay" in renamed else ("weight_decay", *same, *renamed)
     return {
         name: ("beta1", "beta2") if name == "betas" else renamed.get(name, name) for name in names
     }
 
 
-def _arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+def as_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return a constructor's `locals()` as torch's defaults."""
     return {k: v for k, v in given.items() if k not in ("self", "params", "options", "__class__")}
 
@@ -34,7 +35,7 @@ def _arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 class _EitherDecay(Optimizer):
     """An optimizer whose groups choose, by `decoupled_weight_decay`, how the decay acts."""
 
-    _state_names = _MOMENTS
+    _state_names = MOMENTS
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         options = super()._options(group)
@@ -47,7 +48,7 @@ class SGD(Optimizer):
     """`torch.optim.SGD`, fused."""
 
     _rule = TorchSGD
-    _renamed = _names("momentum", "dampening", "nesterov")
+    _renamed = option_names("momentum", "dampening", "nesterov")
     _state_names = {"velocity": "momentum_buffer"}
     _counts = False
 
@@ -68,14 +69,14 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Adam(_EitherDecay):
     """`torch.optim.Adam`, fused."""
 
     _rule = with_decoupled_decay(optimizer.Adam)
-    _renamed = _names("betas", "amsgrad", eps="epsilon")
+    _renamed = option_names("betas", "amsgrad", eps="epsilon")
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class Adam(_EitherDecay):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class AdamW(Adam):
@@ -118,14 +119,14 @@ class AdamW(Adam):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, decoupled_weight_decay=True, **_arguments(locals()), **options)
+        super().__init__(params, decoupled_weight_decay=True, **as_defaults(locals()), **options)
 
 
 class Adagrad(Optimizer):
     """`torch.optim.Adagrad`, fused."""
 
     _rule = optimizer.Adagrad
-    _renamed = _names("lr_decay", "initial_accumulator_value", eps="epsilon")
+    _renamed = option_names("lr_decay", "initial_accumulator_value", eps="epsilon")
 
     def __init__(
         self,
@@ -142,7 +143,7 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
     def share_memory(self) -> None:
         """Make all state and move it to shared memory, for processes that train together."""
@@ -158,7 +159,7 @@ class RMSprop(Optimizer):
     """`torch.optim.RMSprop`, fused."""
 
     _rule = TorchRMSProp
-    _renamed = _names("momentum", "centered", alpha="rho", eps="epsilon")
+    _renamed = option_names("momentum", "centered", alpha="rho", eps="epsilon")
     _state_names = {"mean_square": "square_avg", "mean": "grad_avg", "velocity": "momentum_buffer"}
 
     def __init__(
@@ -176,14 +177,14 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Adadelta(Optimizer):
     """`torch.optim.Adadelta`, fused."""
 
     _rule = optimizer.Adadelta
-    _renamed = _names("rho", eps="epsilon")
+    _renamed = option_names("rho", eps="epsilon")
     _state_names = {"mean_square": "square_avg", "mean_square_step": "acc_delta"}
 
     def __init__(
@@ -200,14 +201,14 @@ class Adadelta(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Adamax(Optimizer):
     """`torch.optim.Adamax`, fused."""
 
     _rule = TorchAdamax
-    _renamed = _names("betas", eps="epsilon")
+    _renamed = option_names("betas", eps="epsilon")
     _state_names = {"moment": "exp_avg", "inf_norm": "exp_inf"}
 
     def __init__(
@@ -224,14 +225,14 @@ class Adamax(Optimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class NAdam(_EitherDecay):
     """`torch.optim.NAdam`, fused."""
 
     _rule = with_decoupled_decay(optimizer.NAdam)
-    _renamed = _names("betas", "momentum_decay", eps="epsilon")
+    _renamed = option_names("betas", "momentum_decay", eps="epsilon")
 
     def __init__(
         self,
@@ -249,14 +250,14 @@ class NAdam(_EitherDecay):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class RAdam(_EitherDecay):
     """`torch.optim.RAdam`, fused."""
 
     _rule = with_decoupled_decay(optimizer.RAdam)
-    _renamed = _names("betas", eps="epsilon")
+    _renamed = option_names("betas", eps="epsilon")
 
     def __init__(
         self,
@@ -273,14 +274,14 @@ class RAdam(_EitherDecay):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class ASGD(Optimizer):
     """`torch.optim.ASGD`, fused."""
 
     _rule = TorchASGD
-    _renamed = _names("lambd", "alpha", "t0")
+    _renamed = option_names("lambd", "alpha", "t0")
 
     def __init__(
         self,
@@ -296,7 +297,7 @@ class ASGD(Optimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Rprop(Optimizer):
@@ -319,14 +320,14 @@ class Rprop(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Lion(Optimizer):
     """`dualopt.optimizer.Lion` as a torch optimizer."""
 
     _rule = optimizer.Lion
-    _renamed = _names("betas")
+    _renamed = option_names("betas")
     _state_names = {"moment": "exp_avg"}
 
     def __init__(
@@ -339,15 +340,17 @@ class Lion(Optimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)
 
 
 class Lamb(Optimizer):
     """`dualopt.optimizer.Lamb` as a torch optimizer."""
 
     _rule = optimizer.Lamb
-    _renamed = _names("betas", "always_adapt", eps="epsilon", weight_decay="lamb_weight_decay")
-    _state_names = _MOMENTS
+    _renamed = option_names(
+        "betas", "always_adapt", eps="epsilon", weight_decay="lamb_weight_decay"
+    )
+    _state_names = MOMENTS
 
     def __init__(
         self,
@@ -361,4 +364,4 @@ class Lamb(Optimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _arguments(locals()), options)
+        super().__init__(params, as_defaults(locals()), options)

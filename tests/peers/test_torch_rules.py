@@ -1,6 +1,7 @@
 """Shaped rules, a group's own rule and the newer shared options, through `dualopt.torch`."""
 
 import copy
+import math
 import pickle
 import warnings
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import dualopt
 import dualopt.torch as ours
@@ -88,7 +90,7 @@ def test_a_rule_sees_torchs_axes():
 
 
 def test_a_shaped_rule_leaves_the_bits_of_our_own_optimizer_in_any_memory_format():
-    theirs = weights((4, 3, 2, 5), (4, 3))
+    theirs = weights((4, 9, 2, 5), (4, 3))
     own = [dualopt.Parameter(p.detach().numpy().copy()) for p in theirs]
     theirs[0].data = theirs[0].data.contiguous(memory_format=torch.channels_last)
     theirs[1].data = theirs[1].data.T.contiguous().T
@@ -105,7 +107,7 @@ def test_a_shaped_rule_leaves_the_bits_of_our_own_optimizer_in_any_memory_format
         wanted.step()
     assert [p.tolist() for p in theirs] == [p.tolist() for p in own]
     assert [p.stride() for p in theirs] == strides
-    assert opt.state[theirs[0]]["rows"].shape == (4, 3, 2, 1)
+    assert opt.state[theirs[0]]["rows"].shape == (4, 9, 2, 1)
     assert opt.reported()["total"][1].item() == wanted.reported()["total"]["1"].item()
 
 
@@ -295,3 +297,50 @@ def test_from_rule_takes_a_preset():
     own.grad = dualopt.to_tensor(p.grad.numpy())
     optimizer.AdamW8bit([own], 0.1, (0.5, 0.6)).step()
     assert p.tolist() == own.tolist() and opt.state[p]["moment1"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("kind", [ours.AdamW, ours.from_rule(optimizer.AdamW)])
+def test_averaged_swaps_in_torchs_moving_average_and_restores_every_bit(kind):
+    model = torch.nn.ParameterList(weights((4, 3, 2, 5), (5,), (5,)))
+    model.to(memory_format=torch.channels_last)
+    opt = kind([{"params": list(model)[:2]}, {"params": model[2], "ema_decay": 0}], ema_decay=0.75)
+    wanted = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+    for step in range(3):
+        train(opt, [step])
+        wanted.update_parameters(model)
+    opt.load_state_dict(through_a_file(opt.state_dict()))
+    before, twin = copy.deepcopy(list(model)), copy.deepcopy(opt)
+    with pytest.raises(KeyError), opt.averaged():
+        torch.testing.assert_close(list(model), [*list(wanted.module)[:2], before[2]])
+        for refused in (opt.step, opt.averaged().__enter__, lambda: opt.load_state_dict({})):
+            with pytest.raises(RuntimeError, match="the weights are swapped"):
+                refused()
+        raise KeyError
+    assert_same_bits(list(model), before)
+    assert_same_bits(train(opt, [3]), train(twin, [3]))
+
+
+def test_averaged_needs_an_average():
+    opt = ours.AdamW(weights((5,)))
+    with pytest.raises(RuntimeError, match="Pass ema_decay"), opt.averaged():
+        pass
+    train(opt, [0])
+
+
+def test_grad_norm_is_unscaled_and_infinite_after_an_overflow():
+    own, scaler = weights((5,), (7,)), torch.amp.GradScaler("cpu")
+    opt = ours.AdamW(
+        [{"params": own[:1]}, {"params": own[1:], "rule": ours.SGD}], max_grad_norm=math.inf
+    )
+    with pytest.raises(RuntimeError, match="after a step"):
+        opt.grad_norm()
+    for step, factor in enumerate([math.inf, 1, math.inf, 1]):
+        give_gradients(own, step)
+        wanted = factor * torch.cat([p.grad for p in own]).double().norm()
+        for p in own:
+            p.grad = scaler.scale(p.grad) * factor
+        scaler.step(opt)
+        scaler.update()
+        torch.testing.assert_close(opt.grad_norm(), wanted)
+    with pytest.raises(RuntimeError, match="needs the optimizer's max_grad_norm"):
+        ours.AdamW(own).grad_norm()

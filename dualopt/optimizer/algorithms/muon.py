@@ -34,7 +34,8 @@ def _coefficients(name: str, value: Any) -> tuple[Any, ...]:
     return triple(name, rows)
 
 
-def _table(coefficients: tuple[Any, ...], steps: int) -> Table:
+def table_of(coefficients: tuple[Any, ...], steps: int) -> Table:
+    """Return one row of coefficients for each iteration."""
     if not isinstance(coefficients[0], tuple):
         return (coefficients,) * steps
     if len(coefficients) != steps:
@@ -72,6 +73,16 @@ def _matrices(stacked: bool, heads: int) -> Matrices:
         stack, axis, outputs, inputs = [], -2, rules.fan_out(), rules.fan_in()
     require(outputs % heads == 0, f"outputs that num_heads={heads} divides")
     return Matrices(math.prod(stack), heads, outputs // heads, inputs, axis)
+
+
+def role_ratios(
+    adjust_lr_fn: str | None, adamw: float | None, embedding: float | None, head: float | None
+) -> dict[str, float]:
+    """Return the rate of each role that gets AdamW over Muon's, from `for_model`'s arguments."""
+    usual = 1.0 if adjust_lr_fn == "match_rms_adamw" else 0.05
+    usual = usual if adamw is None else rate("adamw_ratio", adamw)
+    given = {"embedding": embedding, "head": head, "other": None}
+    return {role: usual if x is None else rate(f"{role}_ratio", x) for role, x in given.items()}
 
 
 @checked
@@ -154,7 +165,7 @@ class Muon(Optimizer):
         options |= {"ns_dtype": ns_dtype, "adjust_lr_fn": adjust_lr_fn, "normuon": normuon}
         options |= {"beta2": beta2, "stacked": stacked, "num_heads": num_heads}
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, name, **options)
-        _table(ns_coefficients, ns_steps)
+        table_of(ns_coefficients, ns_steps)
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:
         cut = _matrices(hyper.stacked, hyper.num_heads)
@@ -165,7 +176,7 @@ class Muon(Optimizer):
         if hyper.nesterov:
             x = hyper.momentum * x + (1 - hyper.momentum) * g
         size = maximum(norm(x), hyper.epsilon)
-        table = _table(hyper.ns_coefficients, hyper.ns_steps)
+        table = table_of(hyper.ns_coefficients, hyper.ns_steps)
         how = Iteration(table, hyper.gram, hyper.ns_dtype, rules.on_gpu())
         arguments = x * (1 / size), hyper.epsilon / size, cut, how
         if hyper.normuon:
@@ -222,13 +233,12 @@ class Muon(Optimizer):
         """
         if taken := {"params", "rule", "learning_rate"} & set(adamw or ()):
             raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
-        if adamw_ratio is None:
-            adamw_ratio = 1.0 if options.get("adjust_lr_fn") == "match_rms_adamw" else 0.05
-        usual = {"rule": AdamW, "learning_rate": rate("adamw_ratio", adamw_ratio), **(adamw or {})}
-        by_role = {"hidden": {}, "other": usual | {"weight_decay": 0.0}}
-        for role, ratio in (("embedding", embedding_ratio), ("head", head_ratio)):
-            own = {} if ratio is None else {"learning_rate": rate(f"{role}_ratio", ratio)}
-            by_role[role] = usual | own
+        adjustment = options.get("adjust_lr_fn")
+        ratios = role_ratios(adjustment, adamw_ratio, embedding_ratio, head_ratio)
+        by_role = {"hidden": dict[str, Any]()}
+        for role, ratio in ratios.items():
+            by_role[role] = {"rule": AdamW, "learning_rate": ratio, **(adamw or {})}
+        by_role["other"]["weight_decay"] = 0.0
         parts = sort_parameters(model, head, exclude, stacked, num_heads)
         groups = [{"params": part.named, **part.options, **by_role[part.role]} for part in parts]
         return cls(learning_rate, parameters=groups, **options)
