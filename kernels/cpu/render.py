@@ -12,7 +12,7 @@ from llvmlite import ir
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.dtypes import INT64, DType
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, DType
 from dualopt.kernels.ir.nodes import (
     BLOCK,
     FOLDS,
@@ -42,6 +42,13 @@ def without_half_ops(kernel: _Kernel, target: Target) -> _Kernel:
         first = found[0]
         kernel = kernel.substituted({first: _BY_BITS[first.op](Value(first.args[0])).node})
     return kernel
+
+
+def _kept_terms(fold: Node) -> Node:
+    """Return what is kept of a fold's terms. To widen them only when read saves half the stores."""
+    terms = fold.args[0]
+    widened = terms.op == "cast" and (terms.args[0].dtype, terms.dtype) == (FLOAT32, FLOAT64)
+    return terms.args[0] if widened else terms
 
 
 class Function:
@@ -178,9 +185,10 @@ class Function:
         with b.loop(I64(0), self.count, self.lanes, name="at") as at:
             self.emit_vector(sweep, at)
         for n in sweep.folds:  # a full block has no padding, so its sweep needs no masks
+            dtype = _kept_terms(n).dtype
             with b.loop(self.count, I64(BLOCK), name="padding") as at:
-                padding = self.scalar(fold_identity(n), at)
-                b.write(padding, b.advance(self.kept[n], at, n.dtype), n.dtype)
+                padding = scalar_type(dtype)(fold_identity(n).number.item())
+                b.write(padding, b.advance(self.kept[n], at, dtype), dtype)
 
     def emit_vector(self, sweep: Sweep, at: Any) -> None:
         self.at, self.vectors = at, dict[Node, Any]()
@@ -189,7 +197,8 @@ class Function:
             if n in self.kept:
                 self.write_vector(self.vectors[n], self.kept[n], n.dtype)
         for n in sweep.folds:
-            self.write_vector(self.vector(n.args[0]), self.kept[n], n.dtype)
+            terms = _kept_terms(n)
+            self.write_vector(self.vector(terms), self.kept[n], terms.dtype)
         for s in sweep.stores:
             self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
 
@@ -222,9 +231,12 @@ class Function:
         return b.operation(n, [self.vector(arg) for arg in n.args])
 
     def fold(self, n: Node) -> Any:
+        dtype = _kept_terms(n).dtype
+
         def every(stride: int, start: int) -> Any:
             if stride == BLOCK:
-                return self.read_vector(self.kept[n], I64(start), n.dtype)
+                terms = self.read_vector(self.kept[n], I64(start), dtype)
+                return terms if dtype == n.dtype else self.b.convert(terms, dtype, n.dtype)
             return self.b.combine(n, every(2 * stride, start), every(2 * stride, start + stride))
 
         return self.b.fold_lanes(n, every(self.lanes, 0))
