@@ -17,6 +17,7 @@ from dualopt.optimizer.rules import (
     mean,
     minimum,
     ndim,
+    rsqrt,
     shape,
     sqrt,
     where,
@@ -79,14 +80,15 @@ class Adafactor(Optimizer):
         epsilon = where(hyper.epsilon1 > 0, hyper.epsilon1, float(np.finfo(p.dtype).eps))
         share = hyper.step**hyper.beta2_decay
         if ndim() < 2 or 0 in shape():
-            variance = state.variance + share * (g * g - state.variance)
-            new = {"variance": variance}
+            new = {"variance": state.variance + share * (g * g - state.variance)}
+            scale = rsqrt(new["variance"])
         else:
             rows = state.row_variance + share * (mean(g * g, axis=-1) - state.row_variance)
             columns = state.column_variance + share * (mean(g * g, axis=-2) - state.column_variance)
-            variance = rows / maximum(mean(rows, axis=-2), epsilon) * columns
             new = {"row_variance": rows, "column_variance": columns}
-        u = g / maximum(sqrt(variance), epsilon)
-        rate = maximum(hyper.epsilon2, sqrt(mean(p * p))) * minimum(hyper.lr, 1 / sqrt(hyper.step))
+            # A root for each row and column, and none for each element.
+            scale = sqrt(maximum(mean(rows, axis=-2), epsilon)) * rsqrt(rows) * rsqrt(columns)
+        u = g * minimum(1 / epsilon, scale)
+        rate = maximum(hyper.epsilon2, sqrt(mean(p * p))) * minimum(hyper.lr, rsqrt(hyper.step))
         rate = rate / maximum(1, sqrt(mean(u * u)) / hyper.d)
         return p * (1 - hyper.lr * hyper.weight_decay) - rate * u, new
