@@ -33,16 +33,21 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
     return [Workload(size, mixed, device=device) for mixed in (False, True) for size in sizes]
 
 
+def _factored(options: argparse.Namespace) -> Workload:
+    return Workload(options.sizes[-1], optimizer="Adafactor")
+
+
 TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "step": lambda options, rounds: step.alone(_workloads(options), rounds),
     "training": lambda options, rounds: step.in_a_loop(options.sizes, rounds),
     "optimizers": lambda options, rounds: _late("optimizers").table(options.sizes, rounds),
     "bandwidth": lambda options, rounds: _late("bandwidth").table(options.sizes[-1], rounds),
     "muon": lambda options, rounds: muon.cpu_table(rounds, muon.hidden(options.sizes)),
+    "average": lambda options, rounds: _late("averaging").table(options.sizes, rounds),
     "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
     "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
     "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
-    "memory": lambda options, rounds: memory.table(_workloads(options)),
+    "memory": lambda options, rounds: memory.table([*_workloads(options), _factored(options)]),
     "models": lambda options, rounds: models.table(options.models, rounds),
     "growth": lambda options, rounds: models.programs_table(),
     "tensors": lambda options, rounds: step.growth(rounds),

@@ -23,6 +23,7 @@ HEADER = (
 )
 TARGET = 4  # the least speed on gpt2, relative to a form that is not fused
 OWN_TARGETS = {"RMSProp": 5, "Adafactor": 6}
+AGAINST_THE_FASTEST = {"Adafactor"}  # whose target holds for the loop too
 
 FUSED, FOREACH, OPS, LOOP = "fused", "foreach", "_foreach ops", "loop"
 ONLY_LOOP = "a loop, its only form"
@@ -103,7 +104,8 @@ def row(size: str, name: str, times: Mapping[str, float]) -> list[object]:
     loop = [f"{times[LOOP]:.4g}", f"{ratio[LOOP]:.2f}×"] if LOOP in times else ["", ""]
     target = OWN_TARGETS.get(name, TARGET) if size == "gpt2" and form != FUSED else None
     measured = [f"{times['dualopt']:.4g}", f"{times[form]:.4g}", form, f"{ratio[form]:.2f}×"]
-    return [size, name, *measured, *loop, verdict(ratio[form], target)]
+    judged = min(ratio[form], ratio[LOOP]) if name in AGAINST_THE_FASTEST else ratio[form]
+    return [size, name, *measured, *loop, verdict(judged, target)]
 
 
 def _measure(pair: Pair, rounds: int) -> dict[str, float]:

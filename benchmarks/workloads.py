@@ -49,7 +49,8 @@ class Workload:
     device: str = "cpu"
 
     def __str__(self) -> str:
-        return f"{self.size}, {'bfloat16 + masters + clip' if self.mixed else 'float32'}"
+        job = f"{self.size}, {'bfloat16 + masters + clip' if self.mixed else 'float32'}"
+        return job if self.optimizer == "AdamW" else f"{job}, {self.optimizer}"
 
     @property
     def count(self) -> int:

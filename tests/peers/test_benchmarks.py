@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import drop_in, optimizers, sharded, whole_steps, with_dualopt
+from benchmarks import averaging, drop_in, optimizers, sharded, whole_steps, with_dualopt
 from benchmarks.workloads import SIZES, Workload
 from dualopt import optimizer
 
@@ -71,6 +71,21 @@ def test_each_of_torchs_forms_does_the_job_of_our_optimizer(name):
 def test_the_target_applies_to_foreach_on_gpt2(size, times, verdict):
     row = optimizers.row(size, "NAdam", {"dualopt": 1.0, **times})
     assert (len(row), row[-1]) == (optimizers.HEADER.count("|") + 1, verdict)
+
+
+def test_adafactors_target_holds_against_torchs_fastest_form():
+    row = optimizers.row("gpt2", "Adafactor", {"dualopt": 1.0, "foreach": 9.0, "loop": 5.0})
+    assert row[-1] == "6×: MISSED"
+
+
+def test_both_libraries_end_on_the_same_average():
+    pair = averaging.Pair(TINY)
+    for _ in range(10):
+        pair.opt.step()
+        pair.torch_step()
+    with pair.opt.averaged():
+        for ours, theirs in zip(pair.ours, pair.averaged.module, strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs.detach(), rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(
