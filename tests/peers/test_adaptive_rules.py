@@ -97,12 +97,15 @@ def test_adafactor_matches_torch(ours, theirs, size):
     ],
     ids=["defaults", "betas", "warm-up", "weights", "a rate that starts at 0 and falls"],
 )
-def test_schedule_free_adamw_matches_schedulefree(ours, theirs, rates):
+def test_schedule_free_adamw_matches_schedulefree_in_training_and_evaluation(ours, theirs, rates):
     pair = Pair()
     opt = optimizer.ScheduleFreeAdamW(parameters=pair.ours, **ours)
     peer = schedulefree.AdamWScheduleFree(pair.theirs, **theirs)
     peer.train()
     pair.run(opt, peer, rates=rates)
+    peer.eval()
+    with opt.averaged():
+        pair.assert_close()
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ class Prodigy(Optimizer):
     `m` and `v` average `d * g` and its square, and `p -= h * m / (sqrt(v) + d * epsilon)`. With
     `w = h * d / d0`, `s = beta3 * s + w * g` and `N = beta3 * N + sum(w * g * (p0 - p))`, `d` rises
     to `d_coef * N / sum(abs(s))`. Both sums go over all parameters whose rate is above 0, and
-    nothing moves while all `s` are 0. `opt.reported()` has "d".
+    nothing moves while all `s` are 0. `opt.reported()` has "d". All groups share `d`, so give
+    them the same betas, `d0`, `d_coef` and `growth_rate`: it follows the first group's.
 
     Args:
         learning_rate: Leave it at 1, or give a schedule that peaks at 1.

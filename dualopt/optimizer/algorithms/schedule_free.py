@@ -30,8 +30,9 @@ class ScheduleFreeAdamW(Optimizer):
     >>> for _ in range(2):
     ...     _ = opt.minimize(w)
     ...     opt.clear_grad()
-    >>> round(w.item(), 4)
-    0.5625
+    >>> with opt.averaged():
+    ...     print(round(w.item(), 4))
+    0.625
     """
 
     hyperparameters = {
