@@ -38,19 +38,30 @@ class Builtin(Enum):
     EMA_DECAY = "the decay of the weights' average"
 
 
+class _OfClass(dict[str, Accumulator]):
+    """A class's accumulators. They are pickled by its name, since a `shape` is often a lambda."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner.accumulators)
+        self._owner = owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OfClass, (self._owner,)
+
+
 @dataclass(frozen=True, eq=False)
 class Definition:
     """An optimizer's rule with its declarations.
 
     Attributes:
         name: What reports and programs call the optimizer.
-        kind: The name of the class that has the rule, so that a preset's state loads into it.
+        home: The class that has the rule. Its groups and its presets' share `overall` sums.
         accumulate_steps: How many calls' gradients are averaged for one update.
         evaluates: Whether the rule has `evaluation_weights`.
     """
 
     name: str
-    kind: str
+    home: type
     methods: Methods
     hyperparameters: Declared
     accumulators: Mapping[str, Accumulator]
@@ -63,16 +74,22 @@ class Definition:
     ) -> Self:
         """Return the definition that an instance of an `Optimizer` subclass declares."""
         _check_declarations(source.hyperparameters, source.accumulators)
-        kind = next(base for base in type(source).__mro__ if "rule" in vars(base))
+        home = next(base for base in type(source).__mro__ if "rule" in vars(base))
+        of_class = source.accumulators is getattr(type(source), "accumulators", None)
         return cls(
             type(source).__name__ if name is None else name,
-            kind.__name__,
+            home,
             methods,
             dict(source.hyperparameters),
-            dict(source.accumulators),
+            _OfClass(type(source)) if of_class else dict(source.accumulators),
             Choice(1, at_least=1).checked("accumulate_steps", accumulate_steps),
             sum("evaluation_weights" in vars(base) for base in type(source).__mro__) > 1,
         )
+
+    @property
+    def kind(self) -> str:
+        """What state dicts call the rule, so that a preset's state loads into its base."""
+        return self.home.__name__
 
     @cached_property
     def numbers(self) -> list[str | Builtin]:

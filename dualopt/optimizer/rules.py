@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from dualopt.kernels.ir.angles import atan2, cos, sin
 from dualopt.kernels.ir.elementary import exp, lerp, log, rsqrt, tanh
-from dualopt.kernels.ir.reductions import norm
 from dualopt.kernels.ir.trace import (
     TraceError,
     Value,
@@ -32,7 +31,7 @@ from dualopt.optimizer.language.shapes import (
     require,
     shape,
 )
-from dualopt.optimizer.language.sums import mean, overall, report, total
+from dualopt.optimizer.language.sums import mean, norm, overall, report, total
 
 __all__ = [
     "Fields",

@@ -17,6 +17,7 @@ from dualopt.kernels.ir.shaped import Extent, applied, extent_of
 from dualopt.kernels.ir.trace import TraceError, Value, where
 from dualopt.kernels.locks import cached_property
 from dualopt.kernels.settings import Scope
+from dualopt.optimizer.language.closures import as_of_now
 from dualopt.optimizer.language.context import Context, context, tracing
 from dualopt.optimizer.language.shapes import ndim, shape, sides
 
@@ -173,7 +174,8 @@ def matrix(
     traced = [value.astype(trace.dtype) for value in values if isinstance(value, Value)]
     if not traced:
         raise TraceError("matrix() needs a traced value, such as the gradient")
-    arguments = [_as_stack(x) if isinstance(x, Value) else x for x in values]
+    function = as_of_now(function)
+    arguments = [_as_stack(x) if isinstance(x, Value) else as_of_now(x) for x in values]
     bound = MatrixFunction(function, arguments, trace, condition is None and not trace.accumulates)
     make = _traced_call if trace.probe is None else trace.probe.call
     trace.calls.append(

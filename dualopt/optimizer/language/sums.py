@@ -4,7 +4,7 @@ import math
 
 from dualopt.kernels.dtypes import FLOAT64
 from dualopt.kernels.ir import reductions
-from dualopt.kernels.ir.nodes import Level, node
+from dualopt.kernels.ir.nodes import Level, node, ordered
 from dualopt.kernels.ir.shaped import Extent, axis_sum, extent_of
 from dualopt.kernels.ir.trace import Operand, TraceError, Value, typed, where
 from dualopt.optimizer.language.context import context, tracing
@@ -15,6 +15,14 @@ def _own_shape(x: Operand) -> Extent:
     """Return the shape of a value that has neither the parameter's shape nor just one number."""
     found = tracing.get()
     return None if found is None or found.form is None else extent_of(x, found.shape) or None
+
+
+def _is_one_by_one(x: Operand) -> bool:
+    """Return whether a value comes of a `matrix` result of [1, 1], which is kept as a number."""
+    if not isinstance(x, Value) or x.node.level is not Level.TENSOR:
+        return False
+    unsummed = ordered([x.node], lambda n: n.op not in ("tensor_sum", "overall"))
+    return any(n.op == "result" for n in unsummed)
 
 
 def _axis(x: Operand, axis: int | None) -> int | None:
@@ -36,15 +44,24 @@ def total(x: Operand, axis: int | None = None) -> Value:
     That axis stays, with size 1, so that the result broadcasts against `x`.
     """
     along = _axis(x, axis)
+    if _is_one_by_one(x):
+        return typed(x, FLOAT64)
     return reductions.total(x) if along is None else axis_sum(x, along, shape())
 
 
 def mean(x: Operand, axis: int | None = None) -> Value:
     """Return `total(x, axis)` over its number of terms."""
     along, own = _axis(x, axis), _own_shape(x)
+    if _is_one_by_one(x):
+        return total(x)
     if along is not None:
         return total(x, along) / (own or shape())[along]
     return reductions.mean(x) if own is None else reductions.total(x) / math.prod(own)
+
+
+def norm(x: Value) -> Value:
+    """Return the Euclidean norm of `x` over the whole tensor, in float64."""
+    return abs(total(x)) if _is_one_by_one(x) else reductions.norm(x)
 
 
 def over_parameters(term: Operand) -> Value:
@@ -60,7 +77,7 @@ def overall(x: Operand) -> Value:
 
     The rule must call it equally often for each of them: the k-th calls make one sum.
     """
-    return over_parameters(reductions.total(x))
+    return over_parameters(total(x))
 
 
 def report(name: str, value: Operand) -> None:

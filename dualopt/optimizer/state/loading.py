@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.conversion import Encoded, recode
+from dualopt.kernels.codecs.low_bit import RANGE, EightBit
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.optimizer.state.layout import NOISE, STEP, Layout, Quantity
 from dualopt.optimizer.state.store import State, copied, zeros
@@ -79,3 +81,27 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
             pages = decoded(arrays[total.sum_of], quantities[total.sum_of], parameter).numpy()
             arrays[name] = {"": copied(np.asarray(sum(pages)), total.arrays[""].dtype, device)}
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
+
+
+def recut(state: State, parameter: Tensor, layout: Layout) -> State:
+    """Return live state with the layout's 8-bit blocks, or itself if it has those.
+
+    They change when an optional number comes into use, and the rule then sums along an axis.
+    """
+    wide = {}
+    for name, quantity in layout.quantities.items():
+        codecs = quantity.codec, *quantity.others
+        low_bit = next((codec for codec in codecs if isinstance(codec, EightBit)), None)
+        if low_bit is None or name not in state:
+            continue
+        kept = exact = next(codec for codec in codecs if codec.is_exact)
+        if (ranges := state.get(name + RANGE)) is not None:
+            kept = replace(low_bit, by_rows=ranges.ndim == len(quantity.pages) + 3)
+        if kept != quantity.codec:
+            wide[name] = replace(quantity, codec=exact, others=(kept,))
+    if not wide:
+        return state
+    wide |= {name: own for name, own in layout.quantities.items() if own.sum_of in wide}
+    values = loaded(state, parameter, Layout(wide))
+    wanted = Layout({name: layout.quantities[name] for name in wide})
+    return state | loaded(values, parameter, wanted)

@@ -24,6 +24,7 @@ from dualopt.optimizer.groups import Groups, Member
 from dualopt.optimizer.language.debugging import interpreting
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.optimizer.state.layout import SEEN, Initial, Layout
+from dualopt.optimizer.state.loading import recut
 from dualopt.optimizer.state.placement import IN_PLACE, Placement
 from dualopt.optimizer.state.store import State, StateStore
 from dualopt.optimizer.step.entries import Entries
@@ -203,9 +204,10 @@ class Engine:
 
     def _complete(self, target: Target, layout: Layout) -> State:
         first_value = partial(self._first_value, target)
-        return self.store.complete(
-            target.member.parameter, target.shard.tensor, layout, first_value
-        )
+        parameter, shard = target.member.parameter, target.shard.tensor
+        if (old := self.store.of(parameter)) and (new := recut(old, shard, layout)) is not old:
+            self.store.put(parameter, new)
+        return self.store.complete(parameter, shard, layout, first_value)
 
     def first_noise(self, member: Member) -> int:
         """Return the key of a parameter's rounding noise, unless its state holds another."""

@@ -116,6 +116,11 @@ class Shared:
                 f"{name}.rule must call overall() in the same way for each parameter and group, "
                 "since the k-th calls make one sum. Give it 0 where a parameter has no term."
             )
+        if len({frozenset(s.target.attr for s in t.stores) for t in traces if t.stores}) > 1:
+            raise TraceError(
+                f'{name}.rule must return the same accumulators per="optimizer" for each '
+                "parameter and group, since all share them."
+            )
         self._device, self._positions = device, np.sort(np.concatenate(positions))
         self._sums = device.zeros((sum(map(len, self.rounds)),), FLOAT64)
         terms = device.zeros((len(self._sums), len(self._positions)), FLOAT64)

@@ -108,17 +108,17 @@ class UpdatePlan:
                 measures += self._bound(pipeline, alike)
         if any(alike.signature.needs_norm for alike in batches):
             measures += self._owners.calls("a norm", [self._norms.squares])
-        for kind in dict.fromkeys(alike.rule.kind for alike in batches):
-            ruled = (g for g in groups.groups if g.definition(definition).kind == kind)
+        for home in dict.fromkeys(alike.rule.home for alike in batches):
+            ruled = (g for g in groups.groups if g.definition(definition).home is home)
             states = (store.of(parameter) for group in ruled for parameter in group["params"])
-            updates += self._updates([a for a in batches if a.rule.kind == kind], states)
+            updates += self._updates([a for a in batches if a.rule.home is home], states)
         updates += self._owners.calls("a rule's reports", self.reports.tables)
         if gate_tensors:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
             measures.append(Launch(kernel, np.array([self._norms.count]), by_name(columns)))
         self._accumulates = definition.accumulate_steps > 1
-        if self._accumulates and self._norms.are_known:  # the next call measures anew
+        if self._accumulates and gate_tensors and self._norms.are_known:  # the next call overwrites
             updates.append(self._norms.keeping(self._shared(np.zeros(1, int)), accumulates=True))
         self._runner = runner_of(device, [*measures, *self._norms.steps, *updates])
         self._early[:0], self._batches = [*measures, *self._norms.steps], batches

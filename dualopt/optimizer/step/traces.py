@@ -84,7 +84,8 @@ class Traces:
                 f"{name} needs {needs}, but parameter {key!r} has the shape {list(form.shape)}. "
                 'Give it another rule, in a group such as {"params": [...], "rule": AdamW}.'
             ) from None
-        return _by_last_axis(target, form) if traced.uses_axes else target
+        may_use_axes = traced.uses_axes or (target.signature.rule or self._definition).evaluates
+        return _by_last_axis(target, form) if may_use_axes else target
 
 
 def _by_last_axis(target: Target, form: Form) -> Target:

@@ -1,6 +1,7 @@
 """Rules that use rows, columns, whole matrices and sums over all parameters."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -264,3 +265,107 @@ def test_a_group_with_its_own_rule_steps_as_that_rule_alone_would():
     groups = [{"params": alone[:1]}, {"params": alone[1:], "rule": optimizer.Lamb}]
     with pytest.raises(ValueError, match="'1' is of 'AdamW', but its rule is 'Lamb'"):
         optimizer.Lion(parameters=groups).set_state_dict(opt.state_dict())
+
+
+def test_a_function_keeps_the_loop_variable_of_its_call():
+    def rule(p, g, state, hyper):
+        def scaled(x):
+            return x * factor
+
+        for factor in (2.0, 3.0):
+            g = matrix(lambda x: scaled(x) + factor, g)  # noqa: B023
+        return g, {}
+
+    _, params = stepped(ruled(rule), [(3, 4)])
+    assert_follows(params, [(3, 4)], lambda p, g, state: (g * 2 + 2) * 3 + 3, 1)
+
+
+def test_a_result_of_one_by_one_is_summed_once():
+    def rule(p, g, state, hyper):
+        gram = matrix(lambda x: x @ x.mT, g) * hyper.lr
+        return p + total(gram) + norm(-gram) + mean(gram, axis=-1) + overall(gram), {}
+
+    _, params = stepped(ruled(rule), [(1, 4)])
+    assert_follows(params, [(1, 4)], lambda p, g, state: p + 2 * g @ g.T, 1)
+
+
+def test_matrix_state_declared_by_a_lambda_is_pickled():
+    opt, params = stepped(optimizer.SGD, [(3, 3)])
+    opt.add_param_group({"params": (more := parameters([(2, 2)])), "rule": optimizer.SOAP})
+    gradients = [None, *values([(2, 2)])]
+    Stepper(opt, params + more)("eager", gradients)
+    pairs = [(opt, params + more), pickle.loads(pickle.dumps((opt, params + more)))]
+    for pair in pairs:
+        Stepper(*pair)("eager", gradients)
+    assert_same_bits(*(everything(own) for own, _ in pairs))
+
+
+def test_an_accumulator_starts_as_the_weights_that_a_spec_did_not_have():
+    kind = ruled(lambda p, g, state, hyper: (state.z - g, {}), z=Accumulator(initial="parameter"))
+    opt = kind(0.5).init([dualopt.static.InputSpec([1])])
+    params, state = opt.get_function()([[5.0]], [[1.0]], opt.state)
+    assert params[0].item() == 4
+    assert opt.get_function()(params, [[2.0]], state)[0][0].item() == 3
+
+
+@pytest.mark.parametrize("shape", [(3, 100), (30, 10)])
+def test_evaluation_weights_sum_low_bit_state_along_an_axis_that_the_rule_does_not(shape):
+    class Centred(Optimizer):
+        accumulators = {"m": Accumulator()}
+
+        def rule(self, p, g, state, hyper):
+            require(ndim() == 2, "a matrix")
+            return p, {"m": where(g > 0, 2.0, 0.0)}
+
+        def evaluation_weights(self, p, state, hyper):
+            return state.m - mean(state.m, axis=-1)
+
+    opt, params = stepped(Centred, [shape], optim_bits=8, min_8bit_size=0)
+    m = 2.0 * (values([shape], "float64")[0] > 0)
+    with opt.averaged():
+        np.testing.assert_allclose(params[0].numpy(), m - m.mean(-1, keepdims=True), atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(3, 100), (30, 10)])
+def test_low_bit_state_is_cut_anew_when_an_option_brings_a_sum_along_an_axis(shape):
+    class Later(Optimizer):
+        hyperparameters = {"centring": Number(0.0, optional=True)}
+        accumulators = {"m": Accumulator()}
+
+        def rule(self, p, g, state, hyper):
+            if hyper.centring is None:
+                return p, {"m": where(g > 0, 2.0, 0.0)}
+            return state.m - hyper.centring * mean(state.m, axis=-1), {}
+
+    opt, params = stepped(Later, [shape], optim_bits=8, min_8bit_size=0)
+    opt.param_groups[0]["centring"] = 1.0
+    Stepper(opt, params)("eager", values([shape], "float64"))
+    m = 2.0 * (values([shape], "float64")[0] > 0)
+    np.testing.assert_allclose(params[0].numpy(), m - m.mean(-1, keepdims=True), atol=1e-12)
+
+
+def test_two_rules_of_one_name_have_their_own_overall_sums():
+    first, second = (ruled(lambda p, g, state, hyper: (p + overall(g), {})) for _ in range(2))
+    params = parameters([(2,), (3,)], "float64")
+    opt = first(0.5, [{"params": params[:1]}, {"params": params[1:], "rule": second}])
+    Stepper(opt, params)("eager", values([(2,), (3,)], "float64"))
+    assert_follows(params, [(2,), (3,)], lambda p, g, state: p + g.sum(), 1)
+
+
+def test_a_shared_accumulator_is_returned_for_all_parameters_or_none():
+    def rule(p, g, state, hyper):
+        return p + state.n, {"n": state.n + 1} if ndim() == 2 else {}
+
+    with pytest.raises(TraceError, match="must return the same accumulators"):
+        stepped(ruled(rule, n=Accumulator(per="optimizer")), [(2,), (2, 2)])
+
+
+def test_the_average_is_swapped_in_under_accumulation_and_a_global_clip():
+    clip, weight = dualopt.nn.ClipGradByGlobalNorm(9.0), dualopt.Parameter([1.0])
+    opt = optimizer.SGD(0.25, [weight], grad_clip=clip, accumulate_steps=2, ema_decay=0.5)
+    for _ in range(4):
+        opt.minimize(weight.sum())
+        opt.clear_grad()
+    with opt.averaged():
+        assert weight.item() == 0.625
+    assert (weight.item(), opt.grad_norm().item()) == (0.5, 1.0)
