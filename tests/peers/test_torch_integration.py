@@ -196,7 +196,7 @@ def test_a_gradient_of_another_shape_or_dtype_is_refused_before_anything_moves(w
 def test_a_sparse_gradient_is_refused_before_anything_moves():
     dense, table = nn.Parameter(torch.ones(2)), nn.Embedding(4, 2, sparse=True)
     (table(torch.tensor([1])) * dense).sum().backward()
-    with pytest.raises(RuntimeError, match="a gradient is sparse"):
+    with pytest.raises(RuntimeError, match="the gradient of '1' .* is sparse"):
         ours.SGD([dense, table.weight]).step()
     assert dense.tolist() == [1, 1]
 

@@ -132,3 +132,20 @@ def test_a_run_moves_to_the_cpu_and_back_and_frees_the_card_meanwhile():
     _, on_the_card, on_the_host, _ = map(step_on, ["cuda", "cuda", "cpu", "cuda"])
     assert on_the_card - on_the_host >= 3 * model.weight.nbytes
     assert opt.state[model.weight]["exp_avg"].mean().item() == pytest.approx(1 - 0.9**4)
+
+
+def test_a_mix_of_rules_averages_and_measures_as_on_the_cpu():
+    def run(device):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(96, 64).to(device)
+        options = {"ns_dtype": "float32", "ema_decay": 0.5, "max_grad_norm": 1.0}
+        opt = ours.Muon.for_model(model, 0.02, head=(), **options)
+        for _ in range(3):
+            for p in model.parameters():
+                p.grad = torch.randn(p.shape).to(device)
+            opt.step()
+        with opt.averaged():
+            average = [p.detach().cpu().clone() for p in model.parameters()]
+        return average, [p.cpu() for p in model.parameters()], opt.grad_norm().cpu()
+
+    torch.testing.assert_close(run("cuda"), run("cpu"))

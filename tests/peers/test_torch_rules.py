@@ -344,3 +344,9 @@ def test_grad_norm_is_unscaled_and_infinite_after_an_overflow():
         torch.testing.assert_close(opt.grad_norm(), wanted)
     with pytest.raises(RuntimeError, match="needs the optimizer's max_grad_norm"):
         ours.AdamW(own).grad_norm()
+
+
+def test_an_interpreted_step_leaves_the_kernels_bits():
+    wanted, (_, opt) = train(mixed()[1], range(2)), mixed()
+    with rules.interpreted():
+        assert_same_bits(train(opt, range(2)), wanted)

@@ -25,6 +25,7 @@ from tests.peers.torch_ranks.runs import (
     assert_same_bits,
     mesh_of,
     meshed,
+    network,
 )
 from tests.release import SAMPLES, torch_states
 
@@ -146,3 +147,37 @@ def the_releases_codes_are_not_lost_in_a_broadcast(path):
     opt["param_groups"][0]["params"] = names
     with nullcontext() if first else pytest.raises(ValueError, match="do not match"):
         _set(run, "broadcast", saved if first else {"model": {}, "opt": {}})
+
+
+def a_mix_of_rules_resumes_with_its_average(path):
+    def mixed(seed, mesh):
+        model = network("fsdp", torch.float64, seed)
+        model = model if mesh is None else fully_shard(model, mesh=mesh)
+        options = {"ema_decay": 0.5, "max_grad_norm": 1.0}
+        return Run(model, dualopt.torch.Muon.for_model(model, 0.01, **options))
+
+    mesh = meshed("fsdp", dist.get_world_size())
+    first, second, twin = mixed(0, mesh), mixed(1, mesh), mixed(0, None)
+    start = twin.weights()
+    dcp.save(_get(first.train(BEFORE), "folder"), checkpoint_id=path)
+    _load(second, "folder", path)
+    for run in (first, second, twin.train(BEFORE)):
+        run.train(AFTER)
+    torch.testing.assert_close(second.opt.grad_norm(), twin.opt.grad_norm())
+    with second.opt.averaged(), twin.opt.averaged():
+        assert_moved_alike(start, second.weights(), twin.weights(), 1e-9)
+        assert not torch.equal(second.weights(), first.weights())
+    assert_same_bits(second.weights(), first.weights())
+
+
+def schedule_free_resumes_from_eval_mode(path):
+    kind = dualopt.torch.ScheduleFreeAdamW
+    first, second = (Run.on_all_ranks("fsdp", "masters", seed=k, kind=kind) for k in (0, 1))
+    with first.train(BEFORE).opt.averaged():
+        average = first.weights()
+    first.opt.eval()
+    assert_same_bits(first.weights(), average)
+    dcp.save(_get(first, "folder"), checkpoint_id=path)
+    for run in (first, _load(second, "folder", path)):
+        run.opt.train()
+    assert_same_bits(second.train(AFTER).weights(), first.train(AFTER).weights())

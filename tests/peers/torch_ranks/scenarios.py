@@ -28,6 +28,8 @@ _SCENARIOS = [
     (matrices.other_placements_are_refused,),
     (checkpoints.a_run_resumes_to_the_bit, _RESHARDED, ["8bit"], checkpoints.ROUTES),
     (checkpoints.a_run_resumes_to_the_bit, ["hsdp"], FORMATS, ["folder"]),
+    (checkpoints.a_mix_of_rules_resumes_with_its_average,),
+    (checkpoints.schedule_free_resumes_from_eval_mode,),
     (checkpoints.a_folder_loads_on_fewer_ranks_and_whole, _RESHARDED, ["8bit", "masters"]),
     (checkpoints.a_whole_run_goes_on_in_shards, ["plain", "flat"], ["rows", "transposed"]),
     (checkpoints.codes_are_never_loaded_as_moments,),
