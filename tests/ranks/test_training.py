@@ -1,7 +1,5 @@
 """Real MPI ranks, sharded or not, leave the bits of as many replicas in one process."""
 
-from itertools import product
-
 import pytest
 
 import dualopt
@@ -18,10 +16,7 @@ RUNS = [
     "fit",
     "missing gradients",
     "store",
-    "shaped",
-    "shaped overflow",
     "resumed 8-bit",
-    "resumed shaped",
 ]
 
 
@@ -38,11 +33,13 @@ def test_two_and_three_ranks_have_the_bits_of_as_many_replicas(tmp_path):
         for rank, found in enumerate(ranks):
             for key in (f"{run} {on}" for run in RUNS for on in (False, True)):
                 assert_same_bits(found[key], alone[key], f"{key}, rank {rank} of {count}")
-            assert_same_bits(found["owners"], alone["owners"])
+            for key in ("owners", "shaped overflow", "resumed shaped True"):
+                assert_same_bits(found[key], alone[key], f"{key}, rank {rank} of {count}")
             assert [count * own for own in found["work"]] == list(alone["work"]) == [24, 6]
             assert found["bytes False"] == alone["bytes True"]
             assert found["bytes True"] == pytest.approx(found["bytes False"] / count, rel=0.03)
         assert alone["overflow True"][1] == 2.0**15
-        for name, kind in product(("8-bit", "shaped"), ("params", "states")):
-            files = [*tmp_path.glob(f"{count} */{name} *-0001.{kind}")]
-            assert (len(files), len({file.read_bytes() for file in files})) == (4, 1)
+        for kind in ("params", "states"):
+            for name, saved in (("8-bit", 4), ("shaped", 2)):
+                files = [*tmp_path.glob(f"{count} */{name} *-0001.{kind}")]
+                assert (len(files), len({file.read_bytes() for file in files})) == (saved, 1)

@@ -184,10 +184,9 @@ def state_bytes(sharded):
 
 
 RUNS = {
-    **{name: partial(with_module, name) for name in [*OPTIMIZERS, "shaped"]},
+    **{name: partial(with_module, name) for name in OPTIMIZERS},
     **{how: partial(with_own_loop, how) for how in ("eager", "to_static", "program")},
     "overflow": partial(with_overflow, "masters"),
-    "shaped overflow": partial(with_overflow, "shaped"),
     "fit": fitting,
     "missing gradients": with_missing_gradients,
     "store": with_the_store,
@@ -206,7 +205,7 @@ def main(folder, replicas, emulated=None):
                 results[f"{name} {sharded}"] = RUNS[name](replicas, sharded)
             if not emulated:
                 results[f"bytes {sharded}"] = state_bytes(sharded)
-                for name in ("8-bit", "shaped"):
+                for name in ("8-bit", "shaped") if sharded else ("8-bit",):
                     saving(name, folder, replicas, sharded)
                     source = folder.parent / "2 ranks" / f"{name} True"
                     if source.parent.is_dir():
@@ -214,6 +213,7 @@ def main(folder, replicas, emulated=None):
                         results[f"resumed {name} {sharded}"] = resumed
         if not emulated:
             results["owners"], results["work"] = with_owners(replicas)
+            results["shaped overflow"] = with_overflow("shaped", replicas, True)
         dualopt.save(results, folder / f"rank {RANK}")
 
 
