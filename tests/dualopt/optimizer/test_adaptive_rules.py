@@ -1,6 +1,7 @@
 """What is particular to AdEMAMix, Adafactor, schedule-free AdamW and Prodigy."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -47,6 +48,18 @@ def test_adafactor_scales_a_tiny_row_like_the_others():
     start, opt = p.numpy().copy(), optimizer.Adafactor(0.5, epsilon=(1e-30, 8), parameters=[p])
     Stepper(opt, [p])("eager", [rows * np.ones(5, np.float32)])
     assert_allclose(start - p.numpy(), 4, rtol=1e-5)
+
+
+@pytest.mark.host_only
+def test_adafactor_allocates_nothing_near_a_tensors_size():
+    (p,) = parameters([(1024, 1024)])
+    p.grad = p.detach().clone()
+    optimizer.Adafactor(parameters=[p]).step()  # compiles
+    tracemalloc.start()
+    optimizer.Adafactor(parameters=[p]).step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < p.numpy().nbytes // 4
 
 
 @pytest.mark.parametrize(
