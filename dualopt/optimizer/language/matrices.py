@@ -1,5 +1,6 @@
 """`matrix`: a function in tensor ops, inside a rule. It is recorded as a program."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,6 +60,26 @@ class MatrixFunction:
             )
         return Recorded(program, results, several)
 
+    def checked(self) -> Recorded:
+        """Return a program, unless some step of it does not keep the stack's matrices apart.
+
+        Its height is a prime that divides no side, so each size shows whether it is still there.
+        """
+        sizes = [math.prod(own) for own in self.shapes(1) if 0 not in own]
+        count = next(n for n in (3, 7, 11, 13, 17, 19, 23, 29, 1009) if all(x % n for x in sizes))
+        recorded = self.record(count)
+        stacked: set[Tensor] = set(recorded.program._feeds.values())
+        for step in recorded.program._instructions:
+            if stacked.intersection(step.inputs):
+                stacked.update(step.results)
+                if any(result.size % count for result in step.results):
+                    raise TraceError(
+                        f"{self.name} uses {step.op.name} across axis 0, which holds different "
+                        "parameters. Sum over the axes [1, 2] with keepdim=True, and do not index "
+                        "axis 0."
+                    )
+        return recorded
+
     @cached_property
     def for_one(self) -> Recorded:
         """The program for one parameter."""
@@ -106,7 +127,7 @@ class MatrixCall(NamedTuple):
 
 
 def _traced_call(function: MatrixFunction, when: Value, values: Sequence[Value]) -> MatrixCall:
-    _, stacks, several = function.record(2)
+    _, stacks, several = function.checked()
     kinds = [(UINT16 if x.dtype in HALVES else x.dtype, extent_for(x.shape[1:])) for x in stacks]
     items, arguments = applied(function, when, values, kinds), (x.node for x in (when, *values))
     return MatrixCall(function, tuple(arguments), items, [x.dtype for x in stacks], several)

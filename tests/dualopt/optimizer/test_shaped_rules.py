@@ -223,6 +223,7 @@ def test_a_shape_that_a_rule_cannot_take_is_named_before_anything_changes():
         (lambda p, g, s, h: (p, {"one": h.step}), "each parameter's own"),
         (lambda p, g, s, h: (matrix(lambda x: x[0], g), {}), r"\[count, rows, columns\]"),
         (lambda p, g, s, h: (matrix(lambda x: x + dualopt.rand([1]), g), {}), "must be pure"),
+        (lambda p, g, s, h: (matrix(lambda x: x / x.sum(), g), {}), "across axis 0"),
         (lambda p, g, s, h: (matrix(abs, g, every=2), {}), "takes otherwise"),
         (lambda p, g, s, h: (p + (overall(g) if fan_out() == 3 else 0), {}), "in the same way"),
         (lambda p, g, s, h: (report("g", g), {}), "one number for the tensor"),
