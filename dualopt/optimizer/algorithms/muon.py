@@ -180,7 +180,8 @@ class Muon(Optimizer):
         how = Iteration(table, hyper.gram, hyper.ns_dtype, rules.on_gpu())
         arguments = x * (1 / size), hyper.epsilon / size, cut, how
         if hyper.normuon:
-            name = "stacked_neuron_moment" if cut.stack > 1 else "neuron_moment"
+            is_stack = hyper.stacked and rules.ndim() > 2
+            name = "stacked_neuron_moment" if is_stack else "neuron_moment"
             u, new[name] = matrix(normuon, state[name], hyper.beta2, *arguments)
         else:
             u = matrix(orthogonalized, *arguments)

@@ -96,8 +96,9 @@ def test_wide_tall_and_square_matrices_follow_the_formula(options):
         ((6, 2, 2, 2), {"num_heads": 2}, lambda w: np.split(w.reshape(6, 8).T, 2, axis=1)),
         ((3, 4, 6), {"stacked": True, "epsilon": 0.6}, list),
         ((2, 3, 9), {"stacked": True, "num_heads": 3}, lambda w: np.vstack(np.split(w, 3, 2))),
+        ((1, 4, 6), {"stacked": True}, list),
     ],
-    ids=["convolution", "experts", "experts' heads"],
+    ids=["convolution", "experts", "experts' heads", "one expert"],
 )
 def test_each_part_of_a_weight_is_a_matrix_of_its_own(shape, options, cut):
     assert errors([shape] * 2, cut=cut, normuon=True, **options) < 1e-12
