@@ -30,6 +30,11 @@ def _listed(names: Named) -> list[Any]:
     return list(names) if isinstance(names, list | tuple | set | frozenset) else [names]
 
 
+def _layer_path(path: str) -> str:
+    """Return the path of a parameter's layer. Torch keeps a parametrized weight two levels down."""
+    return re.sub(r"(^|\.)parametrizations\.\w+$", "", path.rpartition(".")[0])
+
+
 class _Model:
     """A model's layers and parameters, under every path. Sets of parameters hold their ids."""
 
@@ -47,7 +52,7 @@ class _Model:
         return {
             id(parameter)
             for path, parameter in self.parameters.items()
-            for kind in type(self.layers[path.rpartition(".")[0]]).__mro__
+            for kind in type(self.layers[_layer_path(path)]).__mro__
             if re.search(pattern, kind.__name__)
         }
 

@@ -222,6 +222,15 @@ def test_for_model_gives_muon_the_hidden_matrices_and_adamw_the_rest(tied):
     torch.testing.assert_close(model.state_dict(), other.state_dict())
 
 
+def test_for_model_sorts_a_parametrized_weight_by_its_layer():
+    layers = nn.Embedding(9, 6), nn.Conv2d(6, 4, 3), nn.Linear(4, 9)
+    model = nn.Sequential(*map(nn.utils.parametrizations.spectral_norm, layers))
+    groups = ours.Muon.for_model(model, 0.02).param_groups
+    assert [group["param_names"] for group in groups[:3]] == [
+        [f"{at}.parametrizations.weight.original"] for at in (1, 0, 2)
+    ]
+
+
 def test_for_model_updates_a_conv1d_as_the_linear_layer_that_it_is():
     model, other = language_model(tied=True), language_model(tied=True)
     other[1] = Conv1D(other[1])
