@@ -103,6 +103,7 @@ class Muon(Optimizer):
         """
         if taken := {"params", "rule", "lr"} & set(adamw or ()):
             raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
+        AdamW([{"params": []}], **(adamw or {}))  # a group would keep a misspelt key as another's
         adjustment = options.get("adjust_lr_fn")
         ratios = role_ratios(adjustment, adamw_ratio, embedding_ratio, head_ratio)
         by_role = {"hidden": dict[str, Any]()}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.optimizer.algorithms.soap import SOAP
 from dualopt.optimizer.state.layout import STEP
 from dualopt.torch import from_bitsandbytes, low_bit
 from dualopt.torch.bridge import Bridge
@@ -18,6 +19,8 @@ Groups = Sequence[Mapping[str, Any]]
 
 _TORCHS_STATE = {"exp_avg", "exp_avg_sq", "exp_inf", "sum", "square_avg", "acc_delta", "mu_product"}
 _TORCHS_STATE |= {"momentum_buffer", "ax", "prev"}
+# Prodigy's moments are scaled and SOAP's rotated, though they have the names of Adam's.
+_TORCHS_STATE |= {"d_numerator", *(name for name in SOAP.accumulators if name.startswith("basis"))}
 
 
 def _parameters(

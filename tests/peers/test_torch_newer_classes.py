@@ -222,6 +222,18 @@ def test_for_model_gives_muon_the_hidden_matrices_and_adamw_the_rest(tied):
     torch.testing.assert_close(model.state_dict(), other.state_dict())
 
 
+def test_for_model_refuses_an_option_that_adamw_lacks():
+    with pytest.raises(TypeError, match="unknown option 'wd'"):
+        ours.Muon.for_model(language_model(tied=False), 0.02, adamw={"wd": 0.1})
+
+
+@pytest.mark.parametrize("kind", [ours.Prodigy, ours.SOAP])
+def test_scaled_or_rotated_moments_are_never_loaded_as_adams(kind):
+    train(opt := kind(weights((4, 4))), range(2))
+    with pytest.raises(ValueError, match="of another optimizer: AdamW keeps no"):
+        ours.AdamW(weights((4, 4))).load_state_dict(opt.state_dict())
+
+
 def test_for_model_sorts_a_parametrized_weight_by_its_layer():
     layers = nn.Embedding(9, 6), nn.Conv2d(6, 4, 3), nn.Linear(4, 9)
     model = nn.Sequential(*map(nn.utils.parametrizations.spectral_norm, layers))
