@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT16
+from dualopt.kernels.dtypes import FLOAT16, FLOAT32, UINT8, UINT16
 from dualopt.kernels.ir.lines import PARTIALS, LineKernel
 from dualopt.kernels.ir.nodes import (
     BAND,
@@ -16,6 +16,7 @@ from dualopt.kernels.ir.nodes import (
     ROW_SIZE,
     Kernel,
     Level,
+    Nibbles,
     Node,
     fold_identity,
 )
@@ -91,7 +92,12 @@ class _Entry:
                 return
         for store in self.kernel.stores:
             memory, at, inside = self.items(store.target)
-            memory[at] = np.broadcast_to(self.values[store.value], inside.shape)[inside]
+            values = np.broadcast_to(self.values[store.value], inside.shape)[inside]
+            if isinstance(store.target.attr, Nibbles):
+                memory[at // 2] = 0
+                np.bitwise_or.at(memory, at // 2, values << (at % 2 * 4).astype(UINT8))
+            else:
+                memory[at] = values
 
     def array(self, n: Node, offset: int, count: int) -> Array:
         address = int(self.words[n.attr]) + offset * n.dtype.itemsize
@@ -103,7 +109,8 @@ class _Entry:
         own = self.positions() if n.level is Level.ELEMENT else self.blocks if n.level else 0
         places = np.asarray(own + self.values[n.args[0]])
         inside = self.inside() if n.level is Level.ELEMENT else np.ones(places.shape, bool)
-        return self.array(n, 0, int(places[inside].max(initial=0)) + 1), places[inside], inside
+        last = int(places[inside].max(initial=0)) >> isinstance(n.attr, Nibbles)
+        return self.array(n, 0, last + 1), places[inside], inside
 
     def positions(self) -> Array:
         rows, columns = self.places()
@@ -136,7 +143,8 @@ class _Entry:
             case "load":
                 memory, at, inside = self.items(n)
                 padded = np.zeros(inside.shape, n.dtype)
-                padded[inside] = memory[at]
+                packed = isinstance(n.attr, Nibbles)
+                padded[inside] = (memory[at // 2] >> at % 2 * 4) & 15 if packed else memory[at]
                 return padded
             case "cast":
                 return args[0].astype(n.dtype)

@@ -12,7 +12,13 @@ from dualopt.optimizer.algorithms.lamb import Lamb
 from dualopt.optimizer.algorithms.lion import Lion
 from dualopt.optimizer.algorithms.muon import Muon
 from dualopt.optimizer.algorithms.nadam import NAdam
-from dualopt.optimizer.algorithms.presets import Adagrad8bit, Adagrad32bit, Adam8bit, AdamW8bit
+from dualopt.optimizer.algorithms.presets import (
+    Adagrad8bit,
+    Adagrad32bit,
+    Adam8bit,
+    AdamW4bit,
+    AdamW8bit,
+)
 from dualopt.optimizer.algorithms.prodigy import Prodigy
 from dualopt.optimizer.algorithms.radam import RAdam
 from dualopt.optimizer.algorithms.rmsprop import RMSProp
@@ -38,6 +44,7 @@ __all__ = [
     "Adam",
     "Adam8bit",
     "AdamW",
+    "AdamW4bit",
     "AdamW8bit",
     "Adamax",
     "Choice",

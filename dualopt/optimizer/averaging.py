@@ -70,12 +70,8 @@ def check_averages(engine: Engine) -> None:
 def averaged(custody: Custody) -> Iterator[None]:
     """Swap the weights in for a body, and then restore every bit."""
     refuse_in_capture("averaged()", "Call the function inside it.")
-    engine, claim = custody.engine, custody.claim
-    if claim is not None and claim.wrapper is None:
-        raise RuntimeError(
-            f"averaged() cannot reach the weights of {claim.holder}. Load this optimizer's "
-            "state_dict() and the weights into a model and an optimizer of their own."
-        )
+    custody.refuse_elsewhere("averaged()")
+    engine = custody.engine
     check_averages(engine)
     with engine.held("averaged()"):
         swap = Swap(moved(engine, IN_PLACE, engine.seed))

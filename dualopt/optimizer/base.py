@@ -18,7 +18,7 @@ from dualopt.graph.program import Program
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.settings import Scope
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer import averaging, report
+from dualopt.optimizer import averaging, full_precision, report
 from dualopt.optimizer import state_dict as saving
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
@@ -63,8 +63,10 @@ class Optimizer:
         options: The subclass's hyperparameters, and these, which a group can set too.
             `multi_precision=True` keeps a float32 master of each half-precision parameter;
             `stochastic_rounding=True` instead rounds bfloat16 parameters without bias.
-            `optim_bits=8` stores accumulators in a byte for each value, for tensors of at least
-            `min_8bit_size` values. `percentile_clipping=k` scales a gradient down to the k-th
+            `master_bits=32` or 24 keeps only the bits that a bfloat16 parameter lacks.
+            `optim_bits` is 32, 16, 8 or 4, or a dict of those by accumulator, for tensors of at
+            least `min_8bit_size` values.
+            `percentile_clipping=k` scales a gradient down to the k-th
             percentile of its last 100 norms. `maximize=True` climbs the loss.
             `ema_decay=d` keeps a moving average of the weights, for `averaged()`. `cautious=True`
             moves only those elements whose update has their gradient's sign, and
@@ -98,7 +100,7 @@ class Optimizer:
         if weight_decay is not None:
             options["weight_decay"] = weight_decay
         options["grad_clip"] = grad_clip
-        self._groups = Groups(self.hyperparameters, options, adopts=parameters is None)
+        self._groups = Groups(definition, options, adopts=parameters is None)
         if parameters is not None:
             self._groups.add_all(parameters)
         self._rate = RateSource(learning_rate)
@@ -301,6 +303,27 @@ class Optimizer:
         0.5
         """
         return averaging.averaged(self._custody)
+
+    def master_weights(self) -> dict[str, Tensor]:
+        """Return a copy of each parameter in full precision, by its key, for export.
+
+        Half precision without a master is widened. With sharded state, all ranks must call this.
+        """
+        refuse_in_capture("master_weights()", "Call it outside.")
+        return full_precision.take(self._custody.engine)
+
+    def set_master_weights(self, weights: Mapping[str, Any]) -> None:
+        """Give parameters these values, by their keys, and keep the low bits in their masters.
+
+        >>> w = dualopt.Parameter(dualopt.zeros([1], "bfloat16"))
+        >>> opt = optimizer.SGD(0.1, [("w", w)], master_bits=32)
+        >>> opt.set_master_weights({"w": [1 + 2**-20]})
+        >>> w.item(), opt.master_weights()["w"].item() - 1 == 2**-20
+        (1.0, True)
+        """
+        refuse_in_capture("set_master_weights()", "Call it outside.")
+        self._custody.refuse_elsewhere("set_master_weights()")
+        full_precision.give(self._custody.engine, weights)
 
     def grad_norm(self) -> Tensor:
         """Return the last update's global norm, unscaled and before any clip, without waiting.

@@ -2,17 +2,36 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from dualopt.eager.arguments import checked
 from dualopt.options import Choice, Number
 
 Declared = Mapping[str, Number | Choice]
 
+WIDTHS = (4, 8, 16, 32)
+
+
+def _one_of(allowed: Sequence[int], name: str, value: Any) -> int:
+    if (bits := Choice(0).checked(name, value)) not in allowed:
+        raise ValueError(f"{name} must be one of {list(allowed)}, got {value!r}")
+    return int(bits)
+
+
+def _optim_bits(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return _one_of(WIDTHS, name, value)
+    return {key: _one_of(WIDTHS, f"{name}[{key!r}]", bits) for key, bits in value.items()}
+
+
+def _master_bits(name: str, value: Any) -> int | None:
+    return None if value is None else _one_of((24, 32), name, value)
+
+
 SHARED_OPTIONS: Declared = {
     "multi_precision": Choice(False),
     "stochastic_rounding": Choice(False),
-    "optim_bits": Choice(32),
+    "optim_bits": Choice(32, check=_optim_bits),
     "min_8bit_size": Choice(4096, at_least=0),
     "block_wise": Choice(True),
     "percentile_clipping": Choice(100, at_least=0, at_most=100),
@@ -24,6 +43,7 @@ YIELDING_OPTIONS: Declared = {
     "ema_decay": Number(0.0, at_least=0, at_most=1, optional=True),
     "cautious": Choice(False),
     "cautious_decay": Choice(False),
+    "master_bits": Choice(None, check=_master_bits),
 }
 """More of those, but a rule's hyperparameter of the same name takes an option's place."""
 
@@ -39,7 +59,7 @@ class Accumulator:
         initial: Its first value: a number, or the name of a hyperparameter, such as "lr". With
             "parameter" it starts as the weights, and is exact.
         nonnegative: A promise that it is never below zero, which gives 8-bit state one more bit.
-        exact: Whether it stays 32-bit under `optim_bits=8`, as one must whose errors never fade.
+        exact: Whether it stays 32-bit under any `optim_bits`, as one must whose errors never fade.
             It may name the `Choice` that decides.
         scalar: Whether it is one float64 for the whole tensor, not one value for each element.
         history: The name of a `Choice` n. The accumulator then has n pages, each of the
@@ -50,6 +70,10 @@ class Accumulator:
             float64 that all the rule's parameters share. All three are exact.
         shape: For matrix state, which is exact: given the `rows, columns` that `matrix` sees, it
             returns the state's own two sides.
+        relative_to: A nonnegative accumulator, over whose root this one is kept in 4 bits. The rule
+            must return both or neither.
+        min_bits: The fewest bits that one number as `optim_bits` gives it, where coarser rounding
+            would mislead the rule. A dict gives them for each `Choice` that is true.
     """
 
     initial: float | str = 0.0
@@ -60,3 +84,5 @@ class Accumulator:
     sum_of: str | None = None
     per: Literal["element", "row", "column", "optimizer"] = "element"
     shape: Callable[[int, int], Sequence[int]] | None = None
+    relative_to: str | None = None
+    min_bits: int | Mapping[str, int] = 4

@@ -9,7 +9,13 @@ from typing import Any, Protocol, Self
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.locks import cached_property
-from dualopt.optimizer.declarations import FROM_PARAMETER, SHARED_OPTIONS, Accumulator, Declared
+from dualopt.optimizer.declarations import (
+    FROM_PARAMETER,
+    SHARED_OPTIONS,
+    WIDTHS,
+    Accumulator,
+    Declared,
+)
 from dualopt.optimizer.rules import Fields, Updated, Value
 from dualopt.optimizer.state.layout import RESERVED
 from dualopt.options import Choice, Number
@@ -152,9 +158,33 @@ def _check_accumulator(
     exact = declared.exact
     if isinstance(exact, str) and not isinstance(hyperparameters.get(exact), Choice):
         raise TypeError(f"exact of accumulator {name!r} must be a bool or name a Choice")
+    least = declared.min_bits
+    by_choice = least if isinstance(least, Mapping) else {}
+    if not {*by_choice.values(), *([] if by_choice else [least])} <= {*WIDTHS} or not all(
+        isinstance(hyperparameters.get(choice), Choice) for choice in by_choice
+    ):
+        raise TypeError(
+            f"min_bits of accumulator {name!r} must be one of {WIDTHS}, or a dict of them by Choice"
+        )
+    if declared.relative_to is not None:
+        _check_pair(name, declared, others.get(declared.relative_to))
     summed = others.get(declared.sum_of or "")
     if declared.sum_of and not (exact and getattr(summed, "history", None)):
         raise TypeError(
             f"accumulator {name!r} must be exact, and its sum_of must name an accumulator "
             "with a history"
+        )
+
+
+def _check_pair(name: str, own: Accumulator, other: Any) -> None:
+    if not (
+        isinstance(other, Accumulator)
+        and other.nonnegative
+        and other.relative_to is None
+        and own.initial == 0
+        and all(a.per == "element" and not (a.scalar or a.shape or a.history) for a in (own, other))
+    ):
+        raise TypeError(
+            f"accumulator {name!r} must start at 0, and its relative_to must name a nonnegative "
+            "one. Both need one value for each element, and no history."
         )

@@ -19,7 +19,7 @@ from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import INT64
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.groups import Groups
-from dualopt.optimizer.state.layout import MASTER, SEEN, STEP, Initial
+from dualopt.optimizer.state.layout import MASTERS, SEEN, STEP, Initial
 from dualopt.optimizer.state.store import scalar
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
@@ -53,7 +53,7 @@ def _engine_for(copies: Mapping[Tensor, Any], source: Engine) -> Engine:
         c: source.groups.members.get(o) if isinstance(o, Tensor) else None
         for c, o in copies.items()
     }
-    groups = Groups(source.definition.hyperparameters, source.groups.defaults)
+    groups = Groups(source.definition, source.groups.defaults)
     for number, group in enumerate(source.groups.groups):
         own = [(m.key, copy) for copy, m in members.items() if m is not None and m.group == number]
         groups.add({"params": own, **group.own_options})
@@ -95,7 +95,7 @@ class UpdateFunction:
         states = [self._engine.store.of(p) for p in self._params]
         names = dict.fromkeys(name for state in states for name in state)
         derived = (STEP, SEEN)  # each is a function of num_steps
-        order = sorted((name for name in names if name not in derived), key=lambda n: n == MASTER)
+        order = sorted((name for name in names if name not in derived), key=MASTERS.__contains__)
         self._buffers = [state[name] for name in order for state in states if name in state]
         self._counts, self._seen = ([s[name] for s in states if name in s] for name in derived)
         with in_mode(EAGER):

@@ -12,6 +12,7 @@ from dualopt.kernels.locks import cached_property
 from dualopt.nn.clip import GradientClip
 from dualopt.optimizer.declarations import SHARED_OPTIONS, YIELDING_OPTIONS, Declared
 from dualopt.optimizer.definition import Definition
+from dualopt.optimizer.state.widths import check_names
 from dualopt.options import RATE, Choice, Number
 from dualopt.regularizer import L2Decay, Regularizer
 
@@ -42,16 +43,16 @@ def checked_option(declared: Declared, name: str, value: Any) -> Any:
     raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
 
 
-def _check_storage(options: Mapping[str, Any]) -> None:
-    if options["optim_bits"] not in (8, 32):
-        raise ValueError(f"optim_bits must be 8 or 32, got {options['optim_bits']}")
-    if options["optim_bits"] == 8 and not options["block_wise"]:
+def _check_storage(options: Mapping[str, Any], hyperparameters: Declared) -> None:
+    bits = options["optim_bits"]
+    if not options["block_wise"] and {4, 8} & {*(bits.values() if type(bits) is dict else [bits])}:
         raise ValueError(
-            "block_wise=False is not supported with 8 bits: under one scale for a whole tensor, "
+            "block_wise=False is not supported with 8 bits or 4: under one scale for a tensor, "
             "a single large value costs all the others their precision"
         )
-    if options["stochastic_rounding"] and options["multi_precision"]:
-        raise ValueError("stochastic_rounding replaces masters: choose it or multi_precision")
+    masters = ["multi_precision", *({"master_bits"} - {*hyperparameters})]
+    if options["stochastic_rounding"] and (given := [name for name in masters if options[name]]):
+        raise ValueError(f"stochastic_rounding replaces masters: choose it or {given[0]}")
 
 
 def _is_zero(value: float | Tensor) -> bool:
@@ -98,13 +99,15 @@ class ParamGroup(MutableMapping[str, Any]):
         self._owner = owner
         self._parameters = tuple(parameters)
         self.rule: GroupRule | None = None
-        self._hyperparameters, self.declared = owner.hyperparameters, owner.declared
+        self.hyperparameters, self.declared = owner.hyperparameters, owner.declared
         self._rules_own: Mapping[str, Any] = {}
         if "rule" in own and "rule" not in owner.declared:
             self.rule, own = _own_rule(own)
             self._follow(self.rule)
         self._own = {name: checked_option(self.declared, name, v) for name, v in own.items()}
-        _check_storage(self)
+        _check_storage(self, self.hyperparameters)
+        if self.rule is None or "optim_bits" in self._own:  # another rule takes what it knows
+            check_names(self.definition(owner.definition), self)
         optional = (
             n for n, kind in self.declared.items() if isinstance(kind, Number) and kind.optional
         )
@@ -114,7 +117,7 @@ class ParamGroup(MutableMapping[str, Any]):
     def _follow(self, rule: GroupRule) -> None:
         """Take from the optimizer only those options that mean the same under both rules."""
         own, theirs = rule.definition.hyperparameters, self._owner.hyperparameters
-        self._hyperparameters, self.declared = own, _with_shared(own)
+        self.hyperparameters, self.declared = own, _with_shared(own)
         self.declared = {**self.declared, **{k: theirs[k] for k in {"learning_rate"} & {*theirs}}}
         same = {"learning_rate", "grad_clip", *SHARED_OPTIONS, *YIELDING_OPTIONS} - {*own, *theirs}
         if ("weight_decay" in own) == ("weight_decay" in theirs):
@@ -138,11 +141,11 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def shared(self, name: str) -> Any:
         """Return one of `YIELDING_OPTIONS`, which is off if the rule has taken its name."""
-        return YIELDING_OPTIONS[name].default if name in self._hyperparameters else self[name]
+        return YIELDING_OPTIONS[name].default if name in self.hyperparameters else self[name]
 
     def uses(self, name: str) -> bool:
         """Return whether an optional number among `YIELDING_OPTIONS` has ever been on."""
-        return name not in self._hyperparameters and name not in self.unused
+        return name not in self.hyperparameters and name not in self.unused
 
     def definition(self, optimizers: Definition) -> Definition:
         """Return the group's rule, given the optimizer's."""
@@ -224,12 +227,21 @@ class Groups:
 
     Args:
         adopts: Whether the optimizer was given no parameters, and takes those that it meets.
+        rate: What a group's "learning_rate" may be, where that is no multiplier.
     """
 
     def __init__(
-        self, declared: Declared, options: Mapping[str, Any], *, adopts: bool = False
+        self,
+        definition: Definition,
+        options: Mapping[str, Any],
+        *,
+        adopts: bool = False,
+        rate: Number | None = None,
     ) -> None:
-        self.adopts = adopts
+        self.definition, self.adopts = definition, adopts
+        declared: Declared = definition.hyperparameters
+        if rate is not None:
+            declared = {**declared, "learning_rate": rate}
         self.hyperparameters, self.declared = declared, _with_shared(declared)
         defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
         defaults |= {name: kind.default for name, kind in self.declared.items()}
@@ -239,7 +251,8 @@ class Groups:
             name: checked_option(self.declared, name, value)
             for name, value in {**defaults, **options}.items()
         }
-        _check_storage(self.defaults)
+        _check_storage(self.defaults, self.hyperparameters)
+        check_names(definition, self.defaults)
         self.groups: list[ParamGroup] = []
         self.members: dict[Tensor, Member] = {}
         self._keys: set[str] = set()
@@ -269,8 +282,9 @@ class Groups:
     def set_default(self, name: str, value: Any) -> None:
         """Change a flag for each group that does not set it."""
         defaults = self.defaults | {name: checked_option(self.declared, name, value)}
-        for options in (defaults, *(defaults | group.own_options for group in self.groups)):
-            _check_storage(options)
+        _check_storage(defaults, self.hyperparameters)
+        for group in self.groups:
+            _check_storage({**group, name: value, **group.own_options}, group.hyperparameters)
         self.defaults = defaults
         self.note_change(of_signatures=True)
 

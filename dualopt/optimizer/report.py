@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
-from dualopt.kernels.ir.nodes import Kernel, Level, Node
+from dualopt.kernels.ir.nodes import Kernel, Level, Nibbles, Node
 from dualopt.kernels.pipeline import Pass
 from dualopt.optimizer.step import percentile
 from dualopt.optimizer.step.engine import Engine
@@ -75,11 +75,12 @@ def _bytes(count: float) -> str:
     return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
-def _traffic(kernel: Kernel) -> tuple[int, int]:
+def _traffic(kernel: Kernel) -> tuple[float, float]:
     """Return the bytes that a pass reads for each element, and those that it writes."""
 
-    def streamed(loads: tuple[Node, ...]) -> int:  # a column's item stays in the cache
-        return sum(n.dtype.itemsize for n in loads if n.args[0].level is Level.TENSOR)
+    def streamed(loads: tuple[Node, ...]) -> float:  # a column's item stays in the cache
+        own = (n for n in loads if n.args[0].level is Level.TENSOR)
+        return sum(0.5 if isinstance(n.attr, Nibbles) else n.dtype.itemsize for n in own)
 
     return streamed(kernel.reads), streamed(kernel.writes)
 
@@ -90,11 +91,12 @@ def bytes_moved(engine: Engine) -> int:
 
 
 def _moved(engine: Engine, targets: list[Target]) -> int:
-    return sum(
+    moved = sum(
         sum(_traffic(kernel)) * target.shard.tensor._data.size
         for target in targets
         for kernel in _over_elements(engine.traced(target.signature))
     )
+    return round(moved)
 
 
 def explain(engine: Engine) -> str:
@@ -109,8 +111,8 @@ def explain(engine: Engine) -> str:
         for kernel in _over_elements(traced):
             read, written = _traffic(kernel)
             lines.append(
-                f"    launch {kernel.name}: {read + written} bytes per element "
-                f"({read} read, {written} written)"
+                f"    launch {kernel.name}: {read + written:g} bytes per element "
+                f"({read:g} read, {written:g} written)"
             )
         for pipeline in (*traced.terms, traced.update):
             lines += [f"    matrix function {step.function.name}" for step in pipeline.applies]

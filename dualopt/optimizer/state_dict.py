@@ -16,7 +16,8 @@ from dualopt.optimizer.step.engine import Engine
 _SCHEDULER, _ACCUMULATION, _RULES = "LR_Scheduler", "accumulation", "rules"
 
 
-def _whole_state(engine: Engine, member: Member) -> State:
+def whole_state(engine: Engine, member: Member) -> State:
+    """Return a member's state, gathered if it is sharded. All ranks must call this."""
     own = engine.store.of(member.parameter)
     if engine.placement.ranks is None or not own:
         return {name: tensor.detach() for name, tensor in own.items()}
@@ -24,7 +25,7 @@ def _whole_state(engine: Engine, member: Member) -> State:
         return {name: Tensor(x, CPU) for name, x in engine.placement.from_owner(owner, own).items()}
     return {
         name: Tensor(engine.placement.joined(member, own[name], spec), CPU)
-        for name, spec in engine.layout(member).arrays.items()
+        for name, spec in engine.layout(member).as_saved(own).arrays.items()
         if name in own
     }
 
@@ -40,7 +41,7 @@ def _own_state(engine: Engine, member: Member, whole: Mapping[str, Any]) -> Stat
 
 def _fill(engine: Engine, source: Engine) -> Engine:
     members = source.groups.members.items()
-    engine.replace_state({p: _own_state(engine, m, _whole_state(source, m)) for p, m in members})
+    engine.replace_state({p: _own_state(engine, m, whole_state(source, m)) for p, m in members})
     return engine
 
 
@@ -62,7 +63,7 @@ def twin(source: Engine, placement: Placement) -> Engine:
 
 def take(engine: Engine) -> dict[str, Any]:
     """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
-    state = {member.key: _whole_state(engine, member) for member in engine.groups.members.values()}
+    state = {member.key: whole_state(engine, member) for member in engine.groups.members.values()}
     taken: dict[str, Any] = {"optimizer": engine.definition.kind, "state": state}
     kinds = {member.key: engine.rule_of(member).kind for member in engine.groups.members.values()}
     if others := {key: kind for key, kind in kinds.items() if kind != engine.definition.kind}:

@@ -163,7 +163,7 @@ class Optimizer(torch.optim.Optimizer):
         defaults |= self._options(self.defaults)
         if (clip := _clip(self._default("max_grad_norm"))) is not None:
             defaults["grad_clip"] = clip
-        groups = Groups({**definition.hyperparameters, "learning_rate": ANY_RATE}, defaults)
+        groups = Groups(definition, defaults, rate=ANY_RATE)
         seed = options.choice("rounding_seed", self._default("rounding_seed"), Choice(0))
         return Engine(definition, groups, rate, seed % 2**64, placement)
 

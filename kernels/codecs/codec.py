@@ -11,15 +11,17 @@ from dualopt.kernels.launch import count_blocks
 
 
 class ArraySpec(NamedTuple):
-    """An array with an item for each element or block of a tensor, or one for all of it."""
+    """An array with an item for each element, pair or block of a tensor, or one for all of it."""
 
     dtype: DType
-    per: Literal["element", "block", "block of a row", "tensor"] = "element"
+    per: Literal["element", "pair", "block", "block of a row", "tensor"] = "element"
     leading: tuple[int, ...] = ()
     """The axes that come before those."""
 
     def shape(self, of_tensor: tuple[int, ...]) -> tuple[int, ...]:
         """Return the array's shape for a tensor of some shape."""
+        if self.per == "pair":
+            return (*self.leading, -(-math.prod(of_tensor) // 2))
         if self.per == "block":
             return (*self.leading, count_blocks(math.prod(of_tensor)))
         if self.per == "block of a row":

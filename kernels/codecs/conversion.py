@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dualopt.kernels.codecs.codec import StateCodec
+from dualopt.kernels.codecs.four_bit import RelativeFourBit
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import ROW_SIZE, Kernel
 from dualopt.kernels.launch import Array, Column, Launch
@@ -17,6 +19,16 @@ class Encoded(NamedTuple):
 
     codec: StateCodec
     arrays: Mapping[str, Array]
+    other: Array | None = None
+    """For a codec that is relative to another quantity, that one's values."""
+
+    def linked(self) -> "Encoded":
+        """Return the codec that reads `other`, with that among its arrays."""
+        if not isinstance(self.codec, RelativeFourBit):
+            return self
+        assert self.other is not None
+        values = Plain(self.codec.name + " other", self.other.dtype).read()
+        return Encoded(self.codec.over(values, values), {**self.arrays, " other": self.other})
 
 
 def recode(
@@ -27,9 +39,10 @@ def recode(
     The two codecs must have different names, and the same blocks if both have any.
     """
     if size := math.prod(shape):
+        source, target = source.linked(), target.linked()
         columns: dict[str, Column] = {
             codec.name + suffix: device.address(array) + np.arange(pages) * (array.nbytes // pages)
-            for codec, arrays in (source, target)
+            for codec, arrays, _ in (source, target)
             for suffix, array in arrays.items()
         }
         columns[ROW_SIZE.name] = math.prod(shape[1:])

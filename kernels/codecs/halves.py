@@ -3,7 +3,7 @@
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT32, UINT16, UINT32, DType
 from dualopt.kernels.ir.native import for_gpu
 from dualopt.kernels.ir.nodes import node
-from dualopt.kernels.ir.trace import Value, isnan, where
+from dualopt.kernels.ir.trace import Operand, Value, isnan, typed, where
 
 
 def widen(bits: Value, dtype: DType) -> Value:
@@ -26,6 +26,12 @@ def narrow(x: Value, dtype: DType) -> Value:
             return where(isnan(x), 0x7FC0, Value(node("to_bfloat", UINT16, x.node)))
         return where(isnan(x), 0x7FC0, _carried(x) >> 16).astype(UINT16)
     return Value(node("to_half", UINT16, x.node))
+
+
+def narrow_at_random(value: Operand, noise: Value) -> Value:
+    """Round to bfloat16 with the odds that leave no bias, by 32 random bits. Return its bits."""
+    x = typed(value, FLOAT32)
+    return where(isnan(x), 0x7FC0, (x.view(UINT32) + (noise >> 16)) >> 16).astype(UINT16)
 
 
 def rounds_to(x: Value, bits: Value, dtype: DType) -> Value:

@@ -8,16 +8,15 @@ With `n` = 255 codes, or 127 under a sign bit, code 0 is zero and code `c` has t
 bits are `top - (n - c) * gap`. The ranges hold each block's `top`, and then each block's `gap`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dualopt.kernels.codecs.blocks import Blockwise
 from dualopt.kernels.codecs.codec import ArraySpec
-from dualopt.kernels.codecs.noise import dither
-from dualopt.kernels.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, DType
-from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store, node
+from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32
+from dualopt.kernels.ir.nodes import Level, Slot, node
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.trace import (
     Operand,
@@ -26,10 +25,8 @@ from dualopt.kernels.ir.trace import (
     maximum,
     minimum,
     size,
-    store,
     typed,
     where,
-    word,
 )
 
 RANGE = ".range"
@@ -39,70 +36,43 @@ _OCTAVE = 1 << 23
 
 
 @dataclass(frozen=True)
-class EightBit:
-    """Values of `dtype`, kept in the slots `name` and `name + RANGE`.
+class EightBit(Blockwise):
+    """A byte for each value in the slot `name`, and the ranges in `name + RANGE`.
 
     Attributes:
         signed: If False the codes span up to 48 octaves, and a smaller value rounds *up*, so that
             a second moment never vanishes. If True they span 24, and a smaller value becomes 0.
-        dither: Uniform in [0, 1) for stochastic rounding, or 0.5 for the nearest code.
-        page: Which of several tensors that lie end to end in the slots is meant.
-        by_rows: Whether blocks start anew with each row.
     """
 
-    name: str
-    dtype: DType
     signed: bool
-    dither: Operand = 0.5
-    page: Operand = 0
-    by_rows: bool = False
-
-    is_exact = False
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
         """The codes, and the ranges."""
-        return {
-            "": ArraySpec(UINT8),
-            RANGE: ArraySpec(INT32, "block of a row" if self.by_rows else "block", (2,)),
-        }
+        return {"": ArraySpec(UINT8), RANGE: self._for_blocks(INT32, 2)}
 
     def constant(self, value: float) -> dict[str, Any]:
         """Return the code, and a column of the ranges, of a tensor that is full of `value`."""
         code = 0 if value == 0 else 127 if self.signed and value > 0 else 255
-        ranges = np.array([np.float32(abs(value)).view(INT32), 1])
-        return {"": code, RANGE: ranges.reshape((2, 1, 1) if self.by_rows else (2, 1))}
-
-    def named(self, name: str) -> Self:
-        """Return the same codec in other slots."""
-        return replace(self, name=name)
-
-    def at(self, page: Operand, noise: Callable[[], Value]) -> Self:
-        """Return the codec of one of several tensors, which rounds at random."""
-        return replace(self, dither=dither(noise()), page=page)
+        return {"": code, RANGE: self._column([np.float32(abs(value)).view(INT32), 1])}
 
     @property
     def _codes(self) -> int:
         return 127 if self.signed else 255
 
-    def _stored(self) -> tuple[Value, Value, Value]:
-        blocks, ranges = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + RANGE, INT32)
-        if self.by_rows:
-            rows = Value(node("div", INT64, size().node, word(ROW_SIZE).node))
-            blocks = rows * ((word(ROW_SIZE) + (BLOCK - 1)) // BLOCK)
+    def _stored(self) -> tuple[Value, ...]:
         code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.page)
-        top, gap = (load(ranges, Level.BLOCK, blocks * (2 * self.page + k)) for k in (0, 1))
-        return code, top, gap
+        return code, *self._of_block(RANGE, INT32, 2)
 
-    def _decode(self, code: Value, top: Value, gap: Value) -> Value:
-        wide, top, gap = code.astype(UINT32), top.view(UINT32), gap.view(UINT32)
+    def _decode(self, code: Value, *block: Value) -> Value:
+        wide, (top, gap) = code.astype(UINT32), (number.view(UINT32) for number in block)
         rank = wide & self._codes
         bits = where(rank == 0, 0, (top - self._codes * gap) + rank * gap)
         if self.signed:
             bits = bits | ((wide & 128) << 24)
         return bits.view(FLOAT32).astype(self.dtype)
 
-    def _encode(self, value: Operand) -> tuple[Value, Value, Value]:
+    def _encode(self, value: Operand) -> tuple[Value, ...]:
         bits = typed(value, FLOAT32).view(UINT32)
         magnitude = bits & 0x7FFFFFFF
         if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
@@ -122,15 +92,3 @@ class EightBit:
         else:
             code = where(magnitude == 0, 0, rank)
         return code.astype(UINT8), top, gap
-
-    def read(self) -> Value:
-        """Return the element's value."""
-        return self._decode(*self._stored())
-
-    def rounded(self, value: Operand) -> Value:
-        """Return what `value` will read as, once it is written."""
-        return self._decode(*self._encode(value))
-
-    def write(self, value: Operand) -> list[Store]:
-        """Return the stores of the element's code and of its block's range."""
-        return [store(*pair) for pair in zip(self._stored(), self._encode(value), strict=True)]

@@ -137,6 +137,27 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         masks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
         return [self.shuffle_vector(vector, vector, mask) for mask in masks]
 
+    def unpack_nibbles(self, pairs: Any) -> Any:
+        """Emit the vector of each byte's low half and then its high half."""
+        count = pairs.type.count
+        low = self.and_(pairs, pairs.type([15] * count))
+        high = self.lshr(pairs, pairs.type([4] * count))
+        order = [at + half for at in range(count) for half in (0, count)]
+        return self.shuffle_vector(low, high, ir.VectorType(I32, 2 * count)(order))
+
+    def pack_nibbles(self, codes: Any) -> Any:
+        """Emit the inverse of `unpack_nibbles`, for bytes below 16."""
+        count = codes.type.count // 2
+        masks = (ir.VectorType(I32, count)(list(range(at, 2 * count, 2))) for at in (0, 1))
+        low, high = (self.shuffle_vector(codes, codes, mask) for mask in masks)
+        return self.or_(low, self.shl(high, high.type([4] * count)))
+
+    def clear_nibble(self, pointer: Any, count: Any) -> None:
+        """Emit the clearing of a byte's high half, if a count of halves is odd."""
+        byte = ir.IntType(8)
+        with self.if_then(self.trunc(count, ir.IntType(1))):
+            self.store(self.and_(self.load(pointer, typ=byte), byte(15)), pointer)
+
     def variable(self, initial: Any) -> Any:
         """Emit a local variable."""
         pointer = self.reserve(initial.type)

@@ -19,6 +19,7 @@ from dualopt.kernels.ir.nodes import (
     ROW_SIZE,
     Kernel,
     Level,
+    Nibbles,
     Node,
     Sweep,
     fold_identity,
@@ -83,7 +84,11 @@ class Function:
 
     def address(self, load: Node, position: Any) -> Any:
         base = self.b.inttoptr(self.words[load.attr], POINTER)
-        return self.b.advance(base, self.b.add(self.scalars[load.args[0]], position), load.dtype)
+        return self.item(load, base, self.b.add(self.scalars[load.args[0]], position))
+
+    def item(self, load: Node, array: Any, at: Any) -> Any:
+        packed = isinstance(load.attr, Nibbles)
+        return self.b.advance(array, self.b.lshr(at, I64(1)) if packed else at, load.dtype)
 
     def emit_scalars(self, nodes: list[Node], position: Any) -> None:
         for n in nodes:
@@ -163,7 +168,7 @@ class Function:
             for n in kernel.reads:
                 length = I64(BLOCK * n.dtype.itemsize)
                 self.call_memory("memset.p0.i64", tails[n], ir.IntType(8)(0), length)
-                self.copy_tail(tails[n], arrays[n], n.dtype)
+                self.copy_tail(tails[n], arrays[n], n)
         for sweep in kernel.sweeps:
             self.emit_scalars([n for n in sweep.blocks if n not in self.scalars], block)
             if sweep.has_work:
@@ -171,13 +176,17 @@ class Function:
         self.emit_scalar_stores(Level.BLOCK, block)
         with b.if_then(short, likely=False):
             for n in kernel.writes:
-                self.copy_tail(arrays[n], tails[n], n.dtype)
+                if isinstance(n.attr, Nibbles):
+                    b.clear_nibble(self.item(n, tails[n], self.count), self.count)
+                self.copy_tail(arrays[n], tails[n], n)
 
     def call_memory(self, name: str, *args: Any) -> None:
         self.b.call_named(f"llvm.{name}", ir.VoidType(), *args, ir.IntType(1)(0))
 
-    def copy_tail(self, to: Any, source: Any, dtype: DType) -> None:
-        length = self.b.mul(self.count, I64(dtype.itemsize))
+    def copy_tail(self, to: Any, source: Any, n: Node) -> None:
+        length = self.b.mul(self.count, I64(n.dtype.itemsize))
+        if isinstance(n.attr, Nibbles):
+            length = self.b.lshr(self.b.add(length, I64(1)), I64(1))
         self.call_memory("memcpy.p0.p0.i64", to, source, length)
 
     def emit_sweep(self, sweep: Sweep) -> None:
@@ -200,7 +209,9 @@ class Function:
             terms = _kept_terms(n)
             self.write_vector(self.vector(terms), self.kept[n], terms.dtype)
         for s in sweep.stores:
-            self.write_vector(self.vector(s.value), self.streams[s.target], s.target.dtype)
+            value, packed = self.vector(s.value), isinstance(s.target.attr, Nibbles)
+            place = self.item(s.target, self.streams[s.target], at)
+            self.b.write(self.b.pack_nibbles(value) if packed else value, place, s.target.dtype)
 
     def lane_numbers(self, kind: Any) -> Any:
         return ir.VectorType(kind, self.lanes)(list(range(self.lanes)))
@@ -225,6 +236,9 @@ class Function:
             # The processor's own prefetcher falls behind with many streams. No address can fault.
             ahead = b.advance(self.streams[n], b.add(self.at, I64(BLOCK)), n.dtype)
             b.call_named("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+            if isinstance(n.attr, Nibbles):
+                place = self.item(n, self.streams[n], self.at)
+                return b.unpack_nibbles(b.read(place, n.dtype, self.lanes // 2))
             return self.read_vector(self.streams[n], self.at, n.dtype)
         if n.op == "index":
             return b.add(b.splat(b.add(self.start, self.at), self.lanes), self.lane_numbers(I64))

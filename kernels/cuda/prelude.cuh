@@ -101,6 +101,46 @@ HELPER void store_singly(const T (&own)[8], T* items, int lane, int count) {
   }
 }
 
+// Two elements of 4 bits, the first in the low half. Both belong to one lane.
+struct Nibbles { u8 bits; };
+
+template <int RUN> HELPER void load_runs(u8 (&own)[8], const Nibbles* items, int lane) {
+#pragma unroll
+  for (int k = 0; k < 8; k += RUN) {
+    const Run<u8, RUN / 2> run = *(const Run<u8, RUN / 2>*)(items + position<RUN>(lane, k) / 2);
+#pragma unroll
+    for (int j = 0; j < RUN; ++j) own[k + j] = run.item[j / 2] >> j % 2 * 4 & 15;
+  }
+}
+
+template <int RUN> HELPER void store_runs(const u8 (&own)[8], Nibbles* items, int lane) {
+#pragma unroll
+  for (int k = 0; k < 8; k += RUN) {
+    Run<u8, RUN / 2> run;
+#pragma unroll
+    for (int j = 0; j < RUN; j += 2) run.item[j / 2] = own[k + j] | own[k + j + 1] << 4;
+    *(Run<u8, RUN / 2>*)(items + position<RUN>(lane, k) / 2) = run;
+  }
+}
+
+template <int RUN>
+HELPER void load_singly(u8 (&own)[8], const Nibbles* items, int lane, int count) {
+#pragma unroll
+  for (int k = 0; k < 8; ++k) {
+    const int at = position<RUN>(lane, k);
+    own[k] = at < count ? items[at / 2].bits >> k % 2 * 4 & 15 : 0;
+  }
+}
+
+template <int RUN>
+HELPER void store_singly(const u8 (&own)[8], Nibbles* items, int lane, int count) {
+#pragma unroll
+  for (int k = 0; k < 8; k += 2) {
+    const int at = position<RUN>(lane, k);
+    if (at < count) items[at / 2].bits = own[k] | (at + 1 < count ? own[k + 1] << 4 : 0);
+  }
+}
+
 struct block_sum { template <typename T> static HELPER T of(T a, T b) { return a + b; } };
 struct block_min { template <typename T> static HELPER T of(T a, T b) { return a < b ? a : b; } };
 struct block_max { template <typename T> static HELPER T of(T a, T b) { return a < b ? b : a; } };

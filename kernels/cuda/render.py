@@ -18,6 +18,7 @@ from dualopt.kernels.ir.nodes import (
     ROW_SIZE,
     Kernel,
     Level,
+    Nibbles,
     Node,
     Sweep,
     fold_identity,
@@ -173,7 +174,11 @@ class _Function(Emitter):
         for n in kernel.sweeps[0].blocks:  # the offsets are among them
             self.define(n)
         for n, name in self.streams.items():
-            self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")
+            if isinstance(n.attr, Nibbles):
+                first = f"{kernel.label(n.attr)}, ({self.names[n.args[0]]} + start) >> 1"
+                self.emit(f"Nibbles* const {name} = array_at<Nibbles>({first});")
+            else:
+                self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")
             self.emit(f"whole = whole && is_aligned<RUN>({name});")
         self.kept = {n: f"kept{k}" for k, n in enumerate(kernel.kept)}
         registers = [

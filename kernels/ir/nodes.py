@@ -58,6 +58,14 @@ class Slot:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Nibbles(Slot):
+    """The address of elements of 4 bits, which read as uint8. A byte's low half comes first.
+
+    Each offset and each row starts a byte. A last half that no element has is written as 0.
+    """
+
+
 ROW_SIZE = Slot("row size", np.dtype("int64"))
 """In a kernel `by_rows`, how many elements make a row. It divides the size, and is not 0."""
 BAND = Slot("band", np.dtype("int64"))

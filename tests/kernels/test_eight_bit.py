@@ -26,7 +26,7 @@ def decode(codes, ranges, signed):
 
 def round_trip(device, x, signed, dither=0.5):
     """Return what `x` reads as once stored, which NumPy, `read` and `rounded` must agree on."""
-    codec = EightBit("codes", x.dtype, signed, Plain("dither", np.dtype("float32")).read())
+    codec = EightBit("codes", x.dtype, signed, dither=Plain("dither", np.dtype("float32")).read())
     given, out = Plain("x", x.dtype).read(), Plain("out", x.dtype)
     row = {
         "x": x,

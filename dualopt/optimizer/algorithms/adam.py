@@ -16,7 +16,7 @@ BETAS_AND_EPSILON = {
     "beta2": Number(at_least=0, below=1),
     "epsilon": Number(at_least=0),
 }
-MOMENTS = {"moment1": Accumulator(), "moment2": Accumulator(nonnegative=True)}
+MOMENTS = {"moment1": Accumulator(relative_to="moment2"), "moment2": Accumulator(nonnegative=True)}
 
 
 def moments(g: Value, state: Fields, hyper: Fields) -> dict[str, Value]:

@@ -81,6 +81,7 @@ class Adagrad8bit(Adagrad32bit):
 class Adam8bit(_ParametersFirst, Adam):
     """`Adam` with 8-bit state, under bitsandbytes' signature."""
 
+    _bits: ClassVar[int] = 8
     _default_decay: ClassVar[float] = 0.0
 
     def __init__(
@@ -100,7 +101,7 @@ class Adam8bit(_ParametersFirst, Adam):
         **options: Any,
     ) -> None:
         options |= preset_options(
-            8, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
         )
         beta1, beta2 = betas
         decay = self._default_decay if weight_decay is None else weight_decay
@@ -111,3 +112,14 @@ class AdamW8bit(Adam8bit, AdamW):
     """`AdamW` with 8-bit state, under bitsandbytes' signature. The default decay is 0.01."""
 
     _default_decay = 0.01
+
+
+class AdamW4bit(AdamW8bit):
+    """`AdamW` with 4-bit state, under the signature of `AdamW8bit`.
+
+    >>> opt = optimizer.AdamW4bit(nn.Linear(128, 128, bias_attr=False).parameters())
+    >>> opt.explain().endswith("(1.05 bytes per value)")
+    True
+    """
+
+    _bits = 4

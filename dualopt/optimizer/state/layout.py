@@ -1,10 +1,13 @@
 """Layouts: which quantities a parameter's state has, and which codec keeps each."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any
 
 from dualopt.kernels.codecs.codec import ArraySpec, StateCodec
+from dualopt.kernels.codecs.plain import Plain
+from dualopt.kernels.dtypes import BFLOAT16, FLOAT32, INT8, INT16
 from dualopt.kernels.locks import cached_property
 
 STEP, MASTER, NOISE = "step", "master", "noise"
@@ -14,6 +17,8 @@ RESERVED = (STEP, MASTER, ACCUMULATED, SEEN, NOISE, NORMS, NORM_RANKS)
 """The names of the state that the engine keeps beside a rule's accumulators."""
 AVERAGE, SHARED_STEP = "averaged weights", "shared step"
 """More such names. They are no identifiers, so that they take none from a rule."""
+MASTERS = {MASTER: FLOAT32, "master remainder16": INT16, "master remainder8": INT8}
+"""The forms of a master: apart from the weight, or the bits that a bfloat16 lacks."""
 
 
 class Initial(Enum):
@@ -33,6 +38,7 @@ class Quantity:
         others: The other codecs in which it may have been saved.
         sum_of: The quantity whose pages this one adds up.
         optional: Whether a saved state may lack it.
+        relative_to: The quantity that one of its codecs needs the values of.
     """
 
     codec: StateCodec
@@ -41,6 +47,7 @@ class Quantity:
     others: tuple[StateCodec, ...] = ()
     sum_of: str | None = None
     optional: bool = False
+    relative_to: str | None = None
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -53,11 +60,14 @@ class Quantity:
         others = tuple(other for other in (self.codec, *self.others) if other is not codec)
         return replace(self, codec=codec, others=others)
 
-    def as_saved(self, name: str, saved: Collection[str]) -> "Quantity":
+    def as_saved(self, name: str, saved: Mapping[str, Any]) -> "Quantity":
         """Return the quantity in the codec whose arrays best match those that were saved."""
 
-        def fit(codec: StateCodec) -> int:
-            return sum(1 if name + suffix in saved else -1 for suffix in codec.arrays)
+        dtype = str(getattr(saved.get(name), "dtype", ""))
+
+        def fit(codec: StateCodec) -> tuple[int, bool]:
+            names = sum(1 if name + suffix in saved else -1 for suffix in codec.arrays)
+            return names, (codec.arrays[""].dtype == BFLOAT16) == dtype.endswith("bfloat16")
 
         return self.kept_by(max((self.codec, *self.others), key=fit))
 
@@ -77,12 +87,17 @@ class Layout:
             for suffix, spec in quantity.arrays.items()
         }
 
-    def as_saved(self, saved: Collection[str]) -> "Layout":
-        """Return the layout that a saved state with these array names must have."""
-        return Layout(
-            {
-                name: quantity.as_saved(name, saved)
-                for name, quantity in self.quantities.items()
-                if name in saved or not quantity.optional
-            }
-        )
+    def as_saved(self, saved: Mapping[str, Any]) -> "Layout":
+        """Return the layout that a saved state with these array names must have.
+
+        A master may have any form. It changes that at the next step, when the weights are loaded.
+        """
+        quantities = {
+            name: quantity.as_saved(name, saved)
+            for name, quantity in self.quantities.items()
+            if name in saved or not quantity.optional
+        }
+        if self.quantities.keys() & MASTERS and not quantities.keys() & MASTERS:
+            forms = [name for name in MASTERS if name in saved][:1]
+            quantities |= {name: Quantity(Plain("", MASTERS[name])) for name in forms}
+        return Layout(quantities)

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.codecs.blocks import Blockwise
 from dualopt.kernels.codecs.conversion import Encoded, recode
-from dualopt.kernels.codecs.low_bit import RANGE, EightBit
+from dualopt.kernels.codecs.four_bit import RelativeFourBit
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.optimizer.state.layout import NOISE, STEP, Layout, Quantity
 from dualopt.optimizer.state.store import State, copied, zeros
+
+Others: TypeAlias = tuple[Tensor | None, Tensor | None]
+"""The values of the quantity that one is relative to, before and after a conversion."""
 
 
 def _as_array(value: Any) -> Any:
@@ -46,62 +50,94 @@ def check_saved(key: str, saved: Any, parameter: Tensor, layout: Layout) -> None
         raise ValueError(f"the step count of {key!r} must be in [0, 2**62), got {int(saved[STEP])}")
 
 
-def recoded(arrays: State, old: Quantity, new: Quantity, parameter: Tensor) -> State:
+def recoded(
+    arrays: State, old: Quantity, new: Quantity, parameter: Tensor, others: Others = (None, None)
+) -> State:
     """Return a quantity's arrays, by suffix, in another codec."""
     made = zeros(new, parameter)
     source, target = (
-        Encoded(kept.codec.named(name), {suffix: t._data for suffix, t in tensors.items()})
-        for name, kept, tensors in (("old", old, arrays), ("new", new, made))
+        Encoded(kept.codec.named(name), {end: t._data for end, t in tensors.items()}, values)
+        for name, kept, tensors, other in zip(
+            ("old", "new"), (old, new), (arrays, made), others, strict=True
+        )
+        for values in [None if other is None else other._data]
     )
     recode(parameter._device, source, target, parameter._data.shape, math.prod(new.pages))
     return made
 
 
-def decoded(arrays: State, quantity: Quantity, parameter: Tensor) -> Tensor:
-    """Return the values that a low-bit quantity's arrays, given by suffix, stand for."""
+def decoded(
+    arrays: State, quantity: Quantity, parameter: Tensor, other: Tensor | None = None
+) -> Tensor:
+    """Return the values that a quantity's arrays, given by suffix, stand for.
+
+    Args:
+        other: The values of the quantity that it is relative to, if its codec needs them.
+    """
+    if quantity.codec.is_exact:
+        return arrays[""]
     exact = quantity.kept_by(next(codec for codec in quantity.others if codec.is_exact))
-    return recoded(arrays, quantity, exact, parameter)[""]
+    return recoded(arrays, quantity, exact, parameter, (other, None))[""]
 
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
     """Return a copy of checked state, on the parameter's device and in the layout's codecs."""
-    device, quantities = parameter._device, layout.quantities
-    arrays: dict[str, State] = {}
-    rounded = set()
-    for name, old in layout.as_saved(saved).quantities.items() if saved else ():
-        specs = old.arrays.items()
-        arrays[name] = {
-            end: copied(_as_array(saved[name + end]), s.dtype, device) for end, s in specs
+    device, olds = parameter._device, layout.as_saved(saved).quantities if saved else {}
+    news = {name: layout.quantities.get(name, old) for name, old in olds.items()}
+    given = {
+        name: {
+            end: copied(_as_array(saved[name + end]), spec.dtype, device)
+            for end, spec in old.arrays.items()
         }
-        if old.codec is not (new := quantities[name]).codec:
-            arrays[name] = recoded(arrays[name], old, new, parameter)
-            rounded |= set() if new.codec.is_exact else {name}
-    for name, total in quantities.items():
-        if total.sum_of is not None and total.sum_of in rounded:  # added in order, on the host
-            pages = decoded(arrays[total.sum_of], quantities[total.sum_of], parameter).numpy()
+        for name, old in olds.items()
+    }
+    arrays = dict(given)
+
+    def is_changed(name: str) -> bool:
+        return olds[name].codec is not news[name].codec
+
+    for name in sorted(olds, key=lambda name: news[name].relative_to is not None):
+        old, new, base = olds[name], news[name], news[name].relative_to
+        others: Others = None, None
+        if base is not None and any(isinstance(q.codec, RelativeFourBit) for q in (old, new)):
+            if not (is_changed(name) or is_changed(base)):
+                continue
+            wide = decoded(given[base], olds[base], parameter)
+            others = wide, decoded(arrays[base], news[base], parameter)
+        elif old.codec is new.codec:
+            continue
+        arrays[name] = recoded(given[name], old, new, parameter, others)
+    for name, total in news.items():
+        history = total.sum_of
+        if history is not None and is_changed(history) and not news[history].codec.is_exact:
+            pages = decoded(arrays[history], news[history], parameter).numpy()  # added in order
             arrays[name] = {"": copied(np.asarray(sum(pages)), total.arrays[""].dtype, device)}
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
 
 
+def _as_kept(name: str, quantity: Quantity, state: State) -> Quantity:
+    """Return a quantity in the codec, and with the blocks, that live state has it in."""
+    kept = quantity.as_saved(name, state)
+    if not isinstance(codec := kept.codec, Blockwise):
+        return kept
+    by_rows = state[name + max(codec.arrays)].ndim == len(kept.pages) + 3
+    return replace(kept, codec=replace(codec, by_rows=by_rows))
+
+
 def recut(state: State, parameter: Tensor, layout: Layout) -> State:
-    """Return live state with the layout's 8-bit blocks, or itself if it has those.
+    """Return live state with the layout's blocks, or itself if it has those.
 
     They change when an optional number comes into use, and the rule then sums along an axis.
     """
-    wide = {}
-    for name, quantity in layout.quantities.items():
-        codecs = quantity.codec, *quantity.others
-        low_bit = next((codec for codec in codecs if isinstance(codec, EightBit)), None)
-        if low_bit is None or name not in state:
-            continue
-        kept = exact = next(codec for codec in codecs if codec.is_exact)
-        if (ranges := state.get(name + RANGE)) is not None:
-            kept = replace(low_bit, by_rows=ranges.ndim == len(quantity.pages) + 3)
-        if kept != quantity.codec:
-            wide[name] = replace(quantity, codec=exact, others=(kept,))
-    if not wide:
+    own = {name: q for name, q in layout.quantities.items() if name in state}
+    kept = {name: _as_kept(name, q, state) for name, q in own.items() if q.others}
+    if all(q.codec == own[name].codec for name, q in kept.items()):
         return state
-    wide |= {name: own for name, own in layout.quantities.items() if own.sum_of in wide}
-    values = loaded(state, parameter, Layout(wide))
-    wanted = Layout({name: layout.quantities[name] for name in wide})
-    return state | loaded(values, parameter, wanted)
+    own = {name: q for name, q in own.items() if name in kept or q.sum_of}
+    wide = {
+        name: replace(
+            q, codec=next(c for c in (q.codec, *q.others) if c.is_exact), others=(q.codec,)
+        )
+        for name, q in kept.items()
+    }
+    return state | loaded(loaded(state, parameter, Layout(own | wide)), parameter, Layout(own))

@@ -114,6 +114,8 @@ def _part(whole: HostArray, kept: ArraySpec, span: slice) -> HostArray:
     """Return a view of the items of a whole array of state that belong to some elements."""
     if kept.per == "block":
         return whole[..., count_blocks(span.start) : count_blocks(span.stop)]
+    if kept.per == "pair":
+        return whole[..., -(-span.start // 2) : -(-span.stop // 2)]
     per_page = whole.size // int(np.prod(kept.leading))
     return whole.reshape(*kept.leading, per_page)[..., span]
 

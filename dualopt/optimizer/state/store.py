@@ -10,7 +10,8 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Setting
-from dualopt.optimizer.state.layout import Initial, Layout, Quantity
+from dualopt.optimizer.state import masters
+from dualopt.optimizer.state.layout import MASTERS, Initial, Layout, Quantity
 
 State: TypeAlias = dict[str, Tensor]
 """A parameter's arrays of state, by name."""
@@ -85,6 +86,10 @@ class StateStore:
         for name, quantity in layout.quantities.items():
             if name not in old:
                 made = _first(quantity, shard, first_value)
+                if name in MASTERS and (form := masters.held_by(shard, old)) is not None:
+                    kept = copied(old[form], MASTERS[form], shard._device)
+                    values = masters.values_of(shard, form, kept._data)
+                    masters.follow(shard, name, made[""]._data, values)
                 state |= {name + suffix: tensor for suffix, tensor in made.items()}
                 continue
             for suffix, spec in quantity.arrays.items():

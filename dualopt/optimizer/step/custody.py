@@ -63,6 +63,14 @@ class Custody:
             "Build an optimizer for each."
         )
 
+    def refuse_elsewhere(self, call: str) -> None:
+        """Raise if the weights that are trained are not just the optimizer's own parameters."""
+        if self.claim is not None and self.claim.wrapper is None:
+            raise RuntimeError(
+                f"{call} cannot reach the weights of {self.claim.holder}. Load this optimizer's "
+                "state_dict() and the weights into a model and an optimizer of their own."
+            )
+
     def written(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the parameters that a step with gradients for these may change."""
         groups = self.engine.groups

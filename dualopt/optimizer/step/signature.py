@@ -10,11 +10,20 @@ from dualopt.nn.clip import GradientClip
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
 from dualopt.optimizer.language.context import Form
+from dualopt.optimizer.state.layout import MASTER, MASTERS
 from dualopt.optimizer.state.placement import Peers, Rows, Shard
+from dualopt.optimizer.state.widths import (
+    Widths,
+    asked_for,
+    for_rows_of,
+    has_blocks,
+    without_blocks,
+)
 from dualopt.options import RATE, Choice
 from dualopt.regularizer import Regularizer
 
 NO_CLIP, OPTIMIZERS_CLIP = -2, -1
+_COMPACT = {16 + 8 * dtype.itemsize: name for name, dtype in MASTERS.items() if name != MASTER}
 
 
 @dataclass(frozen=True)
@@ -22,12 +31,13 @@ class Signature:
     """All that makes two parameters need different kernels."""
 
     dtype: DType
-    master: bool
+    master: str | None
+    """The name of its master in the state."""
     clip: type[GradientClip] | None
     decay: type[Regularizer] | None
     choices: tuple[tuple[str, Any], ...]
     scaled: bool
-    eight_bit: bool
+    widths: Widths
     stochastic: bool
     percentile: int
     maximize: bool
@@ -53,8 +63,9 @@ class Signature:
 
     def __str__(self) -> str:
         flags = {
-            "masters": self.master,
-            "8-bit": self.eight_bit,
+            "masters": self.master == MASTER,
+            **{f"{bits}-bit masters": self.master == name for bits, name in _COMPACT.items()},
+            **{f"{bits}-bit": True for bits in sorted({bits for _, bits in self.widths})},
             "stochastic rounding": self.stochastic,
             f"percentile {self.percentile}": self.percentile < 100,
             "maximize": self.maximize,
@@ -99,6 +110,16 @@ def _goes_by_rows(rows: Rows | None, *, blocks: bool, noise: bool) -> bool:
     return (blocks and rows.whole_size % BLOCK != 0) or (noise and rows.split)
 
 
+def _master(member: Member, dtype: DType, group: ParamGroup) -> str | None:
+    if (bits := group.shared("master_bits")) is None or dtype not in HALVES:
+        return MASTER if group["multi_precision"] and dtype in HALVES else None
+    if dtype != BFLOAT16:
+        raise ValueError(
+            f"master_bits is for bfloat16, but {member.key!r} is float16: use multi_precision"
+        )
+    return _COMPACT[bits]
+
+
 def target_of(
     definition: Definition,
     member: Member,
@@ -130,11 +151,17 @@ def target_of(
     if group["stochastic_rounding"] and dtype == FLOAT16:
         raise ValueError(f"stochastic_rounding is for bfloat16, but {member.key!r} is float16")
     large = shard.whole_size >= group["min_8bit_size"]
-    eight_bit = group["optim_bits"] == 8 and large and not shard.exact
+    widths = asked_for(definition, group) if large else ()
+    widths = without_blocks(widths) if shard.exact else widths
     stochastic = group["stochastic_rounding"] and dtype == BFLOAT16
+    master = _master(member, dtype, group)
+    noise = bool(widths) or stochastic or master == _COMPACT[24]
+    if by_rows := _goes_by_rows(shard.rows, blocks=has_blocks(widths), noise=noise):
+        assert shard.rows is not None
+        widths = for_rows_of(shard.rows.whole_size, widths)
     signature = Signature(
         dtype=dtype,
-        master=group["multi_precision"] and dtype in HALVES,
+        master=master,
         clip=None if clip is None else type(clip),
         decay=None if decay is None else type(decay),
         choices=(
@@ -142,13 +169,13 @@ def target_of(
             *((name, None) for name in sorted(group.unused & {*definition.hyperparameters})),
         ),
         scaled=scaled,
-        eight_bit=eight_bit,
+        widths=widths,
         stochastic=stochastic,
         percentile=group["percentile_clipping"],
         maximize=group["maximize"],
         gradient_dtype=dtype if shard.gradient_dtype is None else shard.gradient_dtype,
         scaled_outside=scaled_outside,
-        by_rows=_goes_by_rows(shard.rows, blocks=eight_bit, noise=eight_bit or stochastic),
+        by_rows=by_rows,
         peers=shard.peers,
         averaged=group.uses("ema_decay"),
         cautious=group.shared("cautious"),

@@ -8,6 +8,7 @@ from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.language.context import Form, NeedsForm, UnfitShapeError
 from dualopt.optimizer.state.placement import SHORTEST_ROW, Placement, Rows
+from dualopt.optimizer.state.widths import for_rows_of, without_blocks
 from dualopt.optimizer.step.owners import dealt
 from dualopt.optimizer.step.signature import Signature, Target
 from dualopt.optimizer.step.tracing import Traced, trace, trace_elsewhere
@@ -93,7 +94,7 @@ def _by_last_axis(target: Target, form: Form) -> Target:
     size, signature = form.shape[-1], target.signature
     is_even = size % BLOCK == 0
     by_rows = not is_even and len(form.shape) == 2 and size >= SHORTEST_ROW
-    coded = signature.eight_bit and (is_even or by_rows)
-    signature = replace(signature, eight_bit=coded, by_rows=by_rows)
+    widths = signature.widths if is_even or by_rows else without_blocks(signature.widths)
+    signature = replace(signature, widths=for_rows_of(size, widths), by_rows=by_rows)
     rows = target.shard.rows or Rows(max(size, 1), size, False)
     return target._replace(signature=signature, shard=target.shard._replace(rows=rows))

@@ -3,29 +3,20 @@
 This is the only place that says what a step computes.
 """
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
-from dualopt.kernels.codecs.codec import Codec, StateCodec
-from dualopt.kernels.codecs.low_bit import EightBit
-from dualopt.kernels.codecs.masters import Mastered, StochasticBfloat16
-from dualopt.kernels.codecs.noise import derive, rounding_bits
-from dualopt.kernels.codecs.plain import OfShape, PerTensor, Plain
-from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
-from dualopt.kernels.ir.nodes import ROW_SIZE, Kernel, Level, Store
+from dualopt.kernels.codecs.plain import PerTensor, Plain
+from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, compute_dtype
+from dualopt.kernels.ir.nodes import Kernel, Level, Store
 from dualopt.kernels.ir.reductions import Squares
 from dualopt.kernels.ir.shaped import extent_of, fits
 from dualopt.kernels.ir.trace import (
-    FIRST,
     Operand,
     TraceError,
     Value,
-    index,
-    row,
     store,
     typed,
     where,
@@ -34,20 +25,19 @@ from dualopt.kernels.ir.trace import (
 from dualopt.kernels.pipeline import Pipeline
 from dualopt.kernels.settings import Scope
 from dualopt.kernels.staging import stage
-from dualopt.optimizer.declarations import FROM_PARAMETER
 from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.language.context import Context, Form, NeedsForm, Probe, tracing
-from dualopt.optimizer.language.shapes import state_shape
 from dualopt.optimizer.language.sums import over_parameters
 from dualopt.optimizer.rules import Fields, Updated
 from dualopt.optimizer.state import layout
-from dualopt.optimizer.state.layout import Initial, Layout, Quantity
+from dualopt.optimizer.state.layout import Layout
 from dualopt.optimizer.step import gate, overall, percentile, slots
 from dualopt.optimizer.step.cautious import cautiously, is_decay, without
 from dualopt.optimizer.step.gate import SQUARES
 from dualopt.optimizer.step.overall import Sharing
 from dualopt.optimizer.step.signature import Signature
-from dualopt.optimizer.step.slots import cell, state_slot
+from dualopt.optimizer.step.slots import cell
+from dualopt.optimizer.step.storage import Storage
 
 
 class Outcome(NamedTuple):
@@ -87,11 +77,11 @@ class _Step:
         self.definition, self.signature = signature.rule or definition, signature
         self.choices, self.calls = dict(signature.choices), definition.accumulate_steps
         self.dtype = compute_dtype(signature.dtype)
-        self.quantities: dict[str, Quantity] = {}
+        self.storage = Storage(self.definition, signature)
         self.shared: list[str] = []
         self.changed: Mapping[str, Value] = {}
         self.split = signature.form is not None and signature.form.split
-        self.count = self.keep(layout.STEP, PerTensor("", INT64)).read()
+        self.count = self.storage.count
         given = Plain(slots.GRADIENT, signature.gradient_dtype)
         self.given = (word(given.slot) != 0) & gate.SOUND
         self.unscaled = given.read().astype(self.dtype)
@@ -102,19 +92,14 @@ class _Step:
             self.unscaled = self.unscaled * (1 / cell(slots.OUTSIDE_SCALE).astype(FLOAT64))
         self.gradient, self.present = self.unscaled, self.given
         if self.calls > 1:
-            self.sum = self.keep(layout.ACCUMULATED, Plain("", self.dtype))
+            self.sum = self.storage.keep(layout.ACCUMULATED, Plain("", self.dtype))
             self.gradient = self.sum.read() / self.calls
-            self.present = self.keep(layout.SEEN, PerTensor("", BOOL)).read()
+            self.present = self.storage.keep(layout.SEEN, PerTensor("", BOOL)).read()
         gated = signature.scaled or self.calls > 1
         self.updating = self.present & gate.UPDATES & gate.SOUND if gated else self.present
         self.context = Context(
             signature.form, self.dtype, self.count + 1, self.updating, self.calls > 1
         )
-
-    def keep(self, name: str, codec: StateCodec, **described: Any) -> StateCodec:
-        """Add a quantity to the state, and return its codec in the slots that the plan fills."""
-        self.quantities[name] = Quantity(codec, **described)
-        return codec.named(state_slot(name))
 
     def number(self, name: str | Builtin) -> Value:
         """Return a group's number times the parameter's own multiplier of it."""
@@ -127,64 +112,11 @@ class _Step:
             return self.context.step
         return self.choices[name] if name in self.choices else self.number(name)
 
-    def noise(self, stream: str) -> Value:
-        """Return random bits that depend on the seed, parameter, step, stream and element."""
-        kept = PerTensor("", INT64)
-        own = self.keep(layout.NOISE, kept, initial=Initial.NOISE_KEY, optional=True).read()
-        key = derive(own.view(UINT64), self.count.view(UINT64))
-        key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
-        first = word(FIRST)
-        if self.signature.by_rows:
-            first = first + row() * (word(slots.WHOLE_ROW_SIZE) - word(ROW_SIZE))
-        return rounding_bits(key, first, index())
-
-    def parameter(self) -> Codec:
-        plain = Plain(slots.PARAMETER, self.signature.dtype)
-        if self.signature.stochastic:
-            return StochasticBfloat16(plain, self.noise(plain.name))
-        if not self.signature.master:
-            return plain
-        return Mastered(plain, self.copy_of_weights(layout.MASTER).name)
-
-    def copy_of_weights(self, name: str) -> StateCodec:
-        return self.keep(name, Plain("", self.dtype), initial=Initial.PARAMETER, optional=True)
-
-    def accumulator(self, name: str) -> StateCodec:
-        declared = self.definition.accumulators[name]
-        if declared.scalar:
-            return self.keep(name, PerTensor("", FLOAT64), initial=declared.initial)
-        if declared.per == "optimizer":
-            return PerTensor(overall.newest_slot(name).name, FLOAT64)
-        if declared.initial == FROM_PARAMETER and FROM_PARAMETER not in self.definition.numbers:
-            return self.keep(name, Plain("", self.dtype), initial=Initial.PARAMETER)
-        if declared.per != "element" or declared.shape is not None:
-            shape = state_shape(name, declared)
-            is_sharded = self.split and shape == self.context.shape  # as every value of that shape
-            own = Plain("", self.dtype) if is_sharded else OfShape("", self.dtype, shape)
-            return self.keep(name, own, initial=declared.initial)
-        codecs: list[StateCodec] = [Plain("", self.dtype)]
-        exact = self.choices[declared.exact] if isinstance(declared.exact, str) else declared.exact
-        if not exact:
-            low_bit = EightBit(
-                "", self.dtype, not declared.nonnegative, by_rows=self.signature.by_rows
-            )
-            codecs.insert(0 if self.signature.eight_bit else 1, low_bit)
-        pages = () if declared.history is None else (self.choices[declared.history],)
-        codec = self.keep(
-            name,
-            codecs[0],
-            others=tuple(codecs[1:]),
-            initial=declared.initial,
-            pages=pages,
-            sum_of=declared.sum_of,
-        )
-        return codec.at(self.count % pages[0] if pages else 0, partial(self.noise, codec.name))
-
-    def write(self, name: str, value: Value | float) -> list[Store]:
-        codec = self.accumulator(name)
+    def write(self, name: str, changed: Mapping[str, Value]) -> list[Store]:
+        codec, value = self.storage.accumulator(name), changed[name]
         if not self.definition.accumulators[name].scalar:
             self.check_shape(f"the accumulator {name!r}", value, codec.read())
-            return codec.write(value)
+            return self.storage.write(name, changed)
         new = typed(value, FLOAT64)
         if new.node.level is not Level.TENSOR:
             raise TraceError(
@@ -223,7 +155,10 @@ class _Step:
 
     def ranking(self) -> Kernel:
         kept = PerTensor("", FLOAT64, (percentile.KEPT,))
-        names = self.keep(layout.NORMS, kept).name, self.keep(layout.NORM_RANKS, kept).name
+        names = (
+            self.storage.keep(layout.NORMS, kept).name,
+            self.storage.keep(layout.NORM_RANKS, kept).name,
+        )
         percent = self.signature.percentile
         return percentile.ranking(
             self.norm_after_scaling(), percent, self.count, names, self.updating
@@ -250,8 +185,8 @@ class _Step:
         state = Fields(
             "accumulators",
             list(self.definition.accumulators),
-            lambda name: self.accumulator(name).read(),
-            as_stored=lambda name, value: self.accumulator(name).rounded(value),
+            self.storage.read,
+            as_stored=self.storage.as_stored,
         )
         names = ["lr", "step", *self.definition.hyperparameters]
         return state, Fields("hyperparameters", names, self.hyper)
@@ -265,13 +200,13 @@ class _Step:
         return cautiously(p, without(decays, g), new, without(decays, new), **forms)
 
     def average(self, new: Value) -> list[Store]:
-        codec = self.copy_of_weights(layout.AVERAGE)
+        codec = self.storage.copy_of_weights(layout.AVERAGE)
         old, weight = codec.read(), 1 - self.number(Builtin.EMA_DECAY)
         return codec.write(where(self.count == 0, new, old + weight * (new - old)))
 
     def update(self) -> tuple[list[Store], list[Store]]:
         """Return the stores for each parameter, and those for all the rule's parameters."""
-        parameter, declared = self.parameter(), self.definition.accumulators
+        parameter, declared = self.storage.parameter(), self.definition.accumulators
         p = parameter.read()
         g = self.prepared_gradient(p)
         returned, changed = self.checked(self.definition.methods.rule(p, g, *self.fields()))
@@ -279,8 +214,9 @@ class _Step:
         self.check_shape("the parameter", returned, p)
         new_p = self.cautious(p, g, typed(returned, self.dtype))
         stores = [*self.counting(), *parameter.write(new_p)]
-        for name, value in changed.items():
-            stores += [] if declared[name].per == "optimizer" else self.write(name, value)
+        self.storage.check_pairs(changed)
+        for name in changed:
+            stores += [] if declared[name].per == "optimizer" else self.write(name, changed)
         if self.signature.averaged:
             stores += self.average(new_p)
         return stores, self.shared_stores(changed)
@@ -293,9 +229,9 @@ class _Step:
 
     def evaluation(self) -> list[Store] | None:
         """Return the stores of the weights to evaluate with, if there are any."""
-        p = self.parameter().read()
+        p = self.storage.parameter().read()
         if self.signature.averaged:
-            weights: Value | None = self.copy_of_weights(layout.AVERAGE).read()
+            weights: Value | None = self.storage.copy_of_weights(layout.AVERAGE).read()
         else:
             weights = self.definition.methods.evaluation_weights(p, *self.fields())
         if weights is None:
@@ -308,8 +244,8 @@ class _Step:
         if not (names := [name for name in declared if declared[name].per == "optimizer"]):
             return []
         for name in names:
-            self.keep(name, PerTensor("", FLOAT64), initial=declared[name].initial)
-        self.keep(layout.SHARED_STEP, PerTensor("", INT64))
+            self.storage.keep(name, PerTensor("", FLOAT64), initial=declared[name].initial)
+        self.storage.keep(layout.SHARED_STEP, PerTensor("", INT64))
         self.shared = [*names, layout.SHARED_STEP]
         updates, count = over_parameters(1) > 0, cell(overall.newest_slot(layout.SHARED_STEP))
         stores = [store(count, count + updates)]
@@ -372,7 +308,7 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
     update = step.staged("update", sums.known_in(own), reports=sums.known_in(step.reports()))
     sharing = Sharing(sums.rounds, sums.known_in(shared), tuple(step.shared))
-    kept = Layout(step.quantities)
+    kept = Layout(step.storage.quantities)
     outcome = step.outcome([*own, *shared])
     return Traced(before, ranking, terms, update, kept, sharing, (*step.context.reports,), outcome)
 
@@ -398,7 +334,7 @@ def trace_evaluation(definition: Definition, signature: Signature, kept: Layout)
         raise TraceError("evaluation_weights can ask for the shape only if the rule does") from None
     if stores is None:
         return None
-    if unknown := [name for name in step.quantities if name not in kept.quantities]:
+    if unknown := [name for name in step.storage.quantities if name not in kept.quantities]:
         raise TraceError(f"evaluation_weights reads {unknown[0]!r}, which the rule never touches")
     sums = overall.Sums(step.context.overalls)
     terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
@@ -416,5 +352,7 @@ def trace_elsewhere(definition: Definition, signature: Signature, owners: Traced
         ranking=None,
         terms=[Pipeline((), {})] * len(owners.terms),
         update=stage("count", step.counting()),
-        layout=Layout(step.quantities | {name: owners.layout.quantities[name] for name in shared}),
+        layout=Layout(
+            step.storage.quantities | {name: owners.layout.quantities[name] for name in shared}
+        ),
     )

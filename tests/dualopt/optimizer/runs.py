@@ -89,6 +89,16 @@ SETUPS = {
         },
         L2Decay(0.1),
     ),
+    "bfloat16-24bit-masters-4bit": (
+        "bfloat16",
+        {"master_bits": 24, "optim_bits": 4, "min_8bit_size": 30},
+        None,
+    ),
+    "bfloat16-32bit-masters-16bit": (
+        "bfloat16",
+        {"master_bits": 32, "optim_bits": 16, "min_8bit_size": 30},
+        None,
+    ),
     "float16-masters-accumulated-scaled": (
         "float16",
         {"multi_precision": True, "accumulate_steps": 2, "grad_clip": nn.ClipGradByGlobalNorm(1.0)},

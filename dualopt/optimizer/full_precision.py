@@ -1,0 +1,87 @@
+"""Weights in full precision: taking them from an optimizer's masters, and giving them to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dualopt.eager.dispatch import EAGER, in_mode
+from dualopt.eager.ops.creation import to_tensor
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import FLOATS, HALVES, compute_dtype
+from dualopt.kernels.interrupts import uninterrupted
+from dualopt.optimizer.groups import Member
+from dualopt.optimizer.state import masters
+from dualopt.optimizer.state.layout import MASTERS, STEP, Initial
+from dualopt.optimizer.state.store import copied
+from dualopt.optimizer.state_dict import whole_state
+from dualopt.optimizer.step.engine import Engine
+
+
+def of_member(engine: Engine, member: Member) -> Tensor:
+    """Return a copy of a parameter's values, as a step would read them."""
+    weight, state = engine.placement.whole(member.parameter), whole_state(engine, member)
+    if (name := masters.held_by(weight, state)) is None:
+        return copied(weight, compute_dtype(weight.dtype), weight._device)
+    master = copied(state[name], MASTERS[name], weight._device)
+    return Tensor(masters.values_of(weight, name, master._data), weight._device)
+
+
+def take(engine: Engine) -> dict[str, Tensor]:
+    """Return all parameters' values, by their keys."""
+    with engine.lock:
+        return {m.key: of_member(engine, m) for m in engine.groups.members.values()}
+
+
+def _checked(engine: Engine, member: Member, given: Any) -> Tensor:
+    parameter, key = member.parameter, member.key
+    with in_mode(EAGER):
+        is_tensor = isinstance(given, Tensor) and given.dtype in FLOATS
+        values = given if is_tensor else to_tensor(given, compute_dtype(parameter.dtype), "cpu")
+    if values._shape != parameter._shape:
+        raise ValueError(f"{key!r} has the shape {parameter.shape}, got {values.shape}")
+    if engine.target(member).signature.master is None and parameter.dtype in HALVES:
+        raise ValueError(
+            f"{key!r} has no master to keep the low bits in: pass multi_precision or master_bits"
+        )
+    return values
+
+
+def to_member(engine: Engine, member: Member, given: Tensor) -> None:
+    """Give a parameter checked values, and its master their low bits."""
+    parameter, name = member.parameter, engine.target(member).signature.master
+    device = parameter._device
+    weight = values = copied(given, compute_dtype(parameter.dtype), device)
+    whole: dict[str, Tensor] = {}
+    if name is not None:
+        weight, whole[name] = (Tensor(x, device) for x in masters.split(values, name, parameter))
+    with in_mode(EAGER):
+        for holder in dict.fromkeys([parameter, engine.placement.whole(parameter)]):
+            holder.set_value(weight)
+    if name is None and not engine.store.of(parameter):
+        return
+    state, layout = engine.first_state(member), engine.layout(member)
+    if not int(state[STEP]):  # what starts as the weights has not started yet
+        own = layout.quantities.items()
+        whole = {key: values for key, kept in own if kept.initial is Initial.PARAMETER} | whole
+    kept = {key: tensor for key, tensor in whole.items() if key in state}
+    specs = {key: layout.arrays[key] for key in kept}
+    with in_mode(EAGER):
+        for key, part in engine.placement.cut(member, engine.owner(member), kept, specs).items():
+            if state[key].size:
+                state[key].set_value(part)
+
+
+def give(engine: Engine, weights: Any) -> None:
+    """Give some parameters values, by their keys. All is checked before anything changes."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict by the parameters' keys, got {type(weights)}")
+    members = {member.key: member for member in engine.groups.members.values()}
+    if unknown := [key for key in weights if key not in members]:
+        raise ValueError(
+            f"this optimizer has no parameter {unknown[0]!r}. Its keys are the names that it was "
+            "given, as by model.named_parameters(), or else positions."
+        )
+    checked = {key: _checked(engine, members[key], given) for key, given in weights.items()}
+    with uninterrupted(), engine.lock:
+        for key, values in checked.items():
+            to_member(engine, members[key], values)
+        engine.replace_state({})
