@@ -218,7 +218,7 @@ def test_adagrads_rate_decays_and_its_sum_starts_at_the_initial_value(kind):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optim_bits": 16}, "8 or 32"),
+        ({"optim_bits": 12}, "4, 8, 16, 32"),
         ({"optim_bits": 8, "block_wise": False}, "single large value"),
         ({"min_8bit_size": -1}, "min_8bit_size"),
         ({"percentile_clipping": 101}, "percentile_clipping"),
