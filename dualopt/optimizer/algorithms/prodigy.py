@@ -31,7 +31,7 @@ class Prodigy(Optimizer):
     `w = h * d / d0`, `s = beta3 * s + w * g` and `N = beta3 * N + sum(w * g * (p0 - p))`, `d` rises
     to `d_coef * N / sum(abs(s))`. Both sums go over all parameters whose rate is above 0, and
     nothing moves while all `s` are 0. `opt.reported()` has "d". All groups share `d`, so give
-    them the same betas, `d0`, `d_coef` and `growth_rate`: it follows the first group's.
+    them the same betas, `d0`, `d_coef` and `growth_rate`.
 
     Args:
         learning_rate: Leave it at 1, or give a schedule that peaks at 1.

@@ -1,6 +1,6 @@
 """The run-time numbers of a step. Kernels load them, so changing one compiles nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Numbers:
         self._rate: float | Tensor | None = None
         self._still_scaled: bool | None = None
         self._changes: int | None = None
+        self._equal: list[tuple[str, list[ParamGroup]]] = []
         self._on_host: dict[int, Tensor] = {}
         self._on_device: dict[int, tuple[Tensor, Array]] = {}
         self.copies: Sequence[tuple[Array, Array]] = ()
@@ -62,6 +63,20 @@ class Numbers:
         return len(self._groups.groups) == self._count and all(
             tensor._data is array for tensor, array in self._on_device.values()
         )
+
+    def hold_equal(self, names: Sequence[str | Builtin], groups: Iterable[int]) -> None:
+        """Make it an error if groups differ in numbers that decide state which they share."""
+        own = [self._groups.groups[at] for at in groups]
+        self._equal += [(name, own) for name in names if isinstance(name, str) and name != "lr"]
+
+    def _check_equal(self) -> None:
+        for name, groups in self._equal:
+            values = [group[name] for group in groups]
+            if len({id(x) if isinstance(x, Tensor) else x for x in values}) > 1:
+                raise ValueError(
+                    f"{name} decides state that all of a rule's parameters share, so its groups "
+                    f"must agree on it, got {values}"
+                )
 
     def _set(self, at: int, value: float | Tensor) -> None:
         if at in self._on_device and self._on_device[at][0] is value:
@@ -85,6 +100,7 @@ class Numbers:
     def prepare(self, rate: float | Tensor, still_scaled: bool) -> None:
         """Bring the device's copy up to date."""
         if self._changes != (changes := self._groups.changes):
+            self._check_equal()
             for number, group in enumerate(self._groups.groups):
                 first = _GROUPS + number * self._width
                 for at, value in enumerate(group_numbers(self._definition, group), first):

@@ -87,6 +87,12 @@ class Sharing(NamedTuple):
     accumulators: tuple[str, ...] = ()
 
     @property
+    def numbers(self) -> set[int]:
+        """The positions of the group's numbers that the update reads."""
+        loads = (n for n in Kernel("", self.stores).nodes if n.attr == GROUP)
+        return {int(n.args[0].number) for n in loads}
+
+    @property
     def spread(self) -> Kernel:
         """Gives a parameter the newest copies."""
         own = (cell(Slot(state_slot(name), _dtype(name))) for name in self.accumulators)

@@ -166,6 +166,8 @@ class UpdatePlan:
         sharings, steps = [traced.sharing for traced in traces], Steps()
         shared = overall.Shared(self.device, batches[0].rule.name, sharings, positions, states)
         self._held.append(shared)
+        names = [batches[0].rule.numbers[at] for at in sorted(sharings[0].numbers)]
+        self._numbers.hold_equal(names, {int(k) for a in batches for k in a.batch.columns.group})
         for alike, traced, own in zip(batches, traces, positions, strict=True):
             alike.columns.update(shared.columns(own))
             if traced.ranking is not None:

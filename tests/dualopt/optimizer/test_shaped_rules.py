@@ -185,6 +185,13 @@ def test_overall_sums_and_shared_state_span_late_missing_and_frozen_parameters()
         np.testing.assert_allclose(param.numpy(), wanted, rtol=0, atol=1e-13)
 
 
+def test_groups_must_agree_on_the_numbers_of_the_state_that_they_share():
+    a, b = parameters([(3,), (3,)])
+    opt = Together(0.5, [{"params": [a]}, {"params": [b], "keep": 0.25}])
+    with pytest.raises(ValueError, match=r"keep decides state .* got \[0.5, 0.25\]"):
+        opt.minimize((a * b).sum())
+
+
 def test_a_report_reads_the_old_state_and_costs_no_pass():
     def rule(p, g, state, hyper):
         report("ratio", hyper.step * norm(state.m + g) / norm(p))
