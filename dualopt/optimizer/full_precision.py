@@ -10,7 +10,7 @@ from dualopt.kernels.dtypes import FLOATS, HALVES, compute_dtype
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state import masters
-from dualopt.optimizer.state.layout import MASTERS, STEP, Initial
+from dualopt.optimizer.state.layout import MASTERS
 from dualopt.optimizer.state.store import copied
 from dualopt.optimizer.state_dict import whole_state
 from dualopt.optimizer.step.engine import Engine
@@ -49,25 +49,16 @@ def to_member(engine: Engine, member: Member, given: Tensor) -> None:
     """Give a parameter checked values, and its master their low bits."""
     parameter, name = member.parameter, engine.target(member).signature.master
     device = parameter._device
-    weight = values = copied(given, compute_dtype(parameter.dtype), device)
-    whole: dict[str, Tensor] = {}
+    weight, master = copied(given, compute_dtype(parameter.dtype), device), None
     if name is not None:
-        weight, whole[name] = (Tensor(x, device) for x in masters.split(values, name, parameter))
+        weight, master = (Tensor(x, device) for x in masters.split(weight, name, parameter))
     with in_mode(EAGER):
         for holder in dict.fromkeys([parameter, engine.placement.whole(parameter)]):
             holder.set_value(weight)
-    if name is None and not engine.store.of(parameter):
-        return
-    state, layout = engine.first_state(member), engine.layout(member)
-    if not int(state[STEP]):  # what starts as the weights has not started yet
-        own = layout.quantities.items()
-        whole = {key: values for key, kept in own if kept.initial is Initial.PARAMETER} | whole
-    kept = {key: tensor for key, tensor in whole.items() if key in state}
-    specs = {key: layout.arrays[key] for key in kept}
-    with in_mode(EAGER):
-        for key, part in engine.placement.cut(member, engine.owner(member), kept, specs).items():
-            if state[key].size:
-                state[key].set_value(part)
+        if name is not None and name in (state := engine.first_state(member)) and state[name].size:
+            spec = {name: engine.layout(member).arrays[name]}
+            own = engine.placement.cut(member, engine.owner(member), {name: master}, spec)
+            state[name].set_value(own[name])
 
 
 def give(engine: Engine, weights: Any) -> None:

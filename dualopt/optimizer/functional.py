@@ -1,11 +1,10 @@
 """An optimizer as a pure function of parameters, gradients and state, as in TVM."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from dualopt.eager.dispatch import EAGER, apply_write, in_mode
-from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import clone, to_tensor, zeros
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
@@ -19,7 +18,7 @@ from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import INT64
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.groups import Groups
-from dualopt.optimizer.state.layout import MASTERS, SEEN, STEP, Initial
+from dualopt.optimizer.state.layout import MASTERS, SEEN, STEP
 from dualopt.optimizer.state.store import scalar
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
@@ -111,14 +110,6 @@ class UpdateFunction:
             }
             self._outputs = self._record(*self._inputs.values())
 
-    def _starting_as_weights(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each such accumulator after its parameter. A spec had no weights to give it."""
-        for param, member in self._engine.groups.members.items():
-            if state := self._engine.store.of(param):
-                for name, kept in self._engine.layout(member).quantities.items():
-                    if kept.initial is Initial.PARAMETER and not kept.optional:
-                        yield param, state[name]
-
     def _record(
         self, params: Sequence[Tensor], grads: Sequence[Tensor], state: Sequence[Tensor]
     ) -> list[Tensor]:
@@ -127,8 +118,6 @@ class UpdateFunction:
             [*params, *state[1:]], [*self._params, *self._buffers], strict=True
         ):
             assign(value, buffer)
-        for param, buffer in self._starting_as_weights():
-            assign(where(num_steps < 1, param.astype(buffer.dtype), buffer), buffer)
         updates = num_steps // steps if steps > 1 else num_steps
         for count in self._counts:
             assign(updates, count)

@@ -13,7 +13,7 @@ from dualopt.optimizer.step import percentile
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gate import GLOBAL_NORM, gate
 from dualopt.optimizer.step.signature import NO_CLIP, Signature, Target
-from dualopt.optimizer.step.tracing import Traced
+from dualopt.optimizer.step.tracing import START, Traced
 
 _RENDERERS: dict[str, Callable[[Kernel], str]] = {
     "llvm": lambda kernel: llvm.render(kernel, host()),
@@ -37,7 +37,8 @@ def _kernels(traced: Traced) -> list[Kernel]:
 
 
 def _over_elements(traced: Traced) -> list[Kernel]:
-    return [own.kernel for own in _passes(traced) if own.kernel.over_blocks and own.size is None]
+    whole = (own.kernel for own in _passes(traced) if own.size is None)
+    return [kernel for kernel in whole if kernel.over_blocks and kernel.name != START]
 
 
 def _by_signature(targets: list[Target]) -> dict[Signature, list[Target]]:

@@ -40,7 +40,7 @@ def _codec(quantity: Quantity, *, exact: bool) -> StateCodec | None:
 
 def _low_bit(quantity: Quantity, *, by_rows: bool) -> Quantity | None:
     codec = next((c for c in (quantity.codec, *quantity.others) if isinstance(c, EightBit)), None)
-    return codec and replace(quantity, codec=replace(codec, by_rows=by_rows))
+    return None if codec is None else replace(quantity, codec=replace(codec, by_rows=by_rows))
 
 
 def _converted(

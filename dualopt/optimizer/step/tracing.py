@@ -30,7 +30,7 @@ from dualopt.optimizer.language.context import Context, Form, NeedsForm, Probe, 
 from dualopt.optimizer.language.sums import over_parameters
 from dualopt.optimizer.rules import Fields, Updated
 from dualopt.optimizer.state import layout
-from dualopt.optimizer.state.layout import Layout
+from dualopt.optimizer.state.layout import Initial, Layout
 from dualopt.optimizer.step import gate, overall, percentile, slots
 from dualopt.optimizer.step.cautious import cautiously, is_decay, without
 from dualopt.optimizer.step.gate import SQUARES
@@ -38,6 +38,9 @@ from dualopt.optimizer.step.overall import Sharing
 from dualopt.optimizer.step.signature import Signature
 from dualopt.optimizer.step.slots import cell
 from dualopt.optimizer.step.storage import Storage
+
+START = "start"
+"""The name of a pass that only a parameter's first step makes."""
 
 
 class Outcome(NamedTuple):
@@ -52,7 +55,7 @@ class Traced(NamedTuple):
     """The kernels for parameters of one signature, and the state that they use."""
 
     before_gate: list[Pipeline]
-    """The accumulation and the measuring of gradients, where there are any."""
+    """The accumulation, the measuring of gradients and the start, where there are any."""
     ranking: Kernel | None
     """The upkeep of the last norms, for percentile clipping."""
     terms: list[Pipeline]
@@ -180,6 +183,14 @@ class _Step:
             "measure", [store(at, where(wanted, value, 0)) for at, value in squares], wanted
         )
 
+    def start(self) -> list[Pipeline]:
+        """Return what copies the weights until the first update, as they may change till then."""
+        kept = self.storage.quantities.items()
+        names = [n for n, own in kept if own.initial is Initial.PARAMETER and not own.optional]
+        p = self.storage.parameter().read()
+        stores = [s for name in names for s in self.storage.accumulator(name).write(p)]
+        return [stage(START, stores, self.count == 0)] if stores else []
+
     def fields(self) -> tuple[Fields, Fields]:
         """Return a rule's `state` and `hyper`."""
         state = Fields(
@@ -304,6 +315,7 @@ def trace(definition: Definition, signature: Signature) -> Traced:
     ranking = step.ranking() if signature.percentile < 100 else None
     with Scope((tracing, step.context)):
         own, shared = step.update()
+    before += step.start()
     sums = overall.Sums(step.context.overalls)
     terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
     update = step.staged("update", sums.known_in(own), reports=sums.known_in(step.reports()))

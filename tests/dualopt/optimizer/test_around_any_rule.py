@@ -59,6 +59,15 @@ def test_a_rule_gives_its_own_weights_and_keeps_its_own_names():
         optimizer.SGD(1.0, params).averaged().__enter__()
 
 
+def test_state_starts_as_the_weights_of_the_first_update_and_not_of_a_skipped_one():
+    w = dualopt.Parameter([1.0])
+    step = Stepper(opt := Lookahead(1.0, [w]), [w], dualopt.amp.GradScaler())
+    step("eager", [np.float32([np.inf])])
+    w.set_value([5.0])
+    step("eager", [np.float32([1.0])])
+    assert opt.state_dict()["state"]["0"]["z"].item() == 6
+
+
 @pytest.mark.parametrize(("update", "decay"), [(True, False), (False, True), (True, True)])
 def test_the_cautious_forms_follow_their_formulas(update, decay):
     params, p, m, v = parameters([(700,)], "float64"), values([(700,)], "float64", 1000)[0], 0, 0
