@@ -79,7 +79,7 @@ class Fields:
     """A rule's `state` or `hyper`: values by attribute, or by `[name]`.
 
     `state.as_stored(name, value)` is what the next step will read, if this one returns `value` for
-    that accumulator. It differs from `value` only with 8-bit state.
+    that accumulator. It differs from `value` only with state of under 32 bits.
     """
 
     def __init__(
