@@ -144,6 +144,9 @@ class Optimizer(torch.optim.Optimizer):
                 continue
             for at, item in enumerate(options.items(theirs, self._value(group, theirs), len(ours))):
                 given[ours[at]] = checked(f"{theirs}[{at}]", ours[at], item)
+        if shared.pop("optim_bits", None):
+            names = self._dialect.names
+            given["optim_bits"] = options.widths(self._value(group, "optim_bits"), names)
         for name, kind in shared.items():
             given[name] = options.option(name, self._value(group, name), kind)
         for name in FOR_ALL_GROUPS:

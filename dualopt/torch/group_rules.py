@@ -32,7 +32,7 @@ class Ruled(NamedTuple):
 
 
 def _stem(name: str) -> str:
-    return name.removesuffix("8bit").removesuffix("32bit")
+    return name.removesuffix("4bit").removesuffix("8bit").removesuffix("32bit")
 
 
 def _is_class_name(value: Any) -> bool:

@@ -62,6 +62,22 @@ def option(name: str, value: Any, kind: Number | Choice | None) -> Any:
     return number(name, value, kind or Number(at_least=0), live=kind is not None)
 
 
+def widths(value: Any, names: Mapping[str, str]) -> Any:
+    """Return `optim_bits` under our names, given torch's name for each. A saved dict is pairs."""
+    if isinstance(value, list | tuple) and value and all(np.shape(x) == (2,) for x in value):
+        value = dict(value)
+    value = choice("optim_bits", value, SHARED_OPTIONS["optim_bits"])  # type: ignore[arg-type]
+    if not isinstance(value, Mapping):
+        return value
+    ours = {name: name for name in names} | {theirs: name for name, theirs in names.items()}
+    if unknown := [name for name in value if name not in ours]:
+        known = list(names.values())
+        raise ValueError(f"optim_bits names {unknown[0]!r}, but the accumulators are {known}")
+    if len(renamed := {ours[name]: bits for name, bits in value.items()}) < len(value):
+        raise ValueError(f"optim_bits names an accumulator twice, in {list(value)}")
+    return renamed
+
+
 def items(name: str, value: Any, count: int) -> list[Any]:
     """Return the numbers of an option such as `betas`, from any kind of sequence."""
     if isinstance(value, str | Mapping) or not hasattr(value, "__len__") or len(value) != count:
@@ -114,6 +130,8 @@ def saved_group(
         at_default = name in ours and type(value) is type(ours[name]) and value == ours[name]
         if at_default or name in derived or isinstance(value, Regularizer):
             saved[name] = {}
+        elif name == "optim_bits" and isinstance(value, dict):  # one value, whatever its keys
+            saved[name] = tuple(value.items()) or {}
         elif not is_loadable(value):
             saved[name] = {}
             warnings.warn(

@@ -10,14 +10,15 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state.layout import NOISE, STEP, Layout
+from dualopt.optimizer.state.widths import asked_for, for_rows_of
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gradients import Located
 from dualopt.options import Number
 from dualopt.torch import low_bit
-from dualopt.torch.link import Link
+from dualopt.torch.link import Link, row_size
 from dualopt.torch.memory import Place, StateMemory, to_torch
 from dualopt.torch.shards import is_distributed, local_of
-from dualopt.torch.translation import Dialect, Tensors, as_state, fitted, given_in, publish
+from dualopt.torch.translation import Dialect, Tensors, as_held, as_state, fitted, given_in, publish
 
 Entry = MutableMapping[Any, Any]
 Scaling = tuple[Any, Any]
@@ -72,7 +73,7 @@ class Part:
             if len(needed.quantities) < len(layout.quantities):
                 return {}  # as in torch, the first step with a momentum is not dampened
             given.setdefault(STEP, 1)
-        return fitted(link, given, needed, copy=copy)
+        return fitted(link, given, as_held(needed, given), copy=copy)
 
     def admit(self, link: Link, entry: Entry) -> list[str]:
         """Give the engine a parameter's state, fitted or made in `entry`, and return its keys."""
@@ -108,7 +109,9 @@ class Part:
             )
         }
         with self.place.on_stream(), self.place.allocating():
-            publish(link, idle, self._fitted(link, saved, layout, copy=True), layout)
+            publish(
+                link, idle, self._fitted(link, saved, layout, copy=True), as_held(layout, given)
+            )
         for name, quantity in layout.quantities.items():
             if quantity.others and torch.is_tensor(values := given.get(name)):
                 low_bit.check_not_codes(name, local_of(values))
@@ -116,13 +119,18 @@ class Part:
 
     def codes_beside(self, link: Link, entry: Entry) -> dict[str, Any]:
         """Return what a whole tensor's optimizer needs, to load state that a shard keeps wide."""
-        codes: dict[str, Any] = {}
+        assert link.box is not None
+        member, dialect = self._member(link), self._dialect(link)
+        widths = asked_for(self.engine.rule_of(member), self.engine.groups.groups[member.group])
+        quantities = dialect.renamed(self._layout(link)).quantities
+        bits = {
+            name: width
+            for ours, width in for_rows_of(row_size(link.box.whole) or 0, widths)
+            if width < 16 and (name := dialect.names[ours]) in quantities
+            if is_distributed(entry.get(name)) and not low_bit.format_in(entry, name)
+        }
         with self.place.on_stream(), self.place.allocating():
-            for name, quantity in (
-                self._dialect(link).renamed(self._layout(link)).quantities.items()
-            ):
-                if is_distributed(values := entry.get(name)) and name + RANGE not in entry:
-                    codes |= low_bit.saved_beside(link, values, name, quantity)
+            codes = low_bit.saved_beside(link.box, entry, quantities, bits)
         if codes and NOISE not in entry:
             codes[NOISE] = torch.tensor(self.engine.first_noise(self._member(link)))
         return codes

@@ -90,6 +90,12 @@ class AdamW8bit(Adam8bit):
     _fixed = ("decoupled_weight_decay",)
 
 
+class AdamW4bit(AdamW8bit):
+    """`AdamW` with 4-bit state, under the signature of `AdamW8bit`."""
+
+    _bits = 4
+
+
 class Adam32bit(Adam8bit):
     """`Adam` under bitsandbytes' signature."""
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.algorithms.soap import SOAP
 from dualopt.optimizer.state.layout import STEP
 from dualopt.torch import from_bitsandbytes, low_bit
@@ -52,11 +51,12 @@ def pack_state(
         if isinstance(step := entry.get(STEP), torch.Tensor) and not step.is_floating_point():
             entry[STEP] = step.to("cpu", torch.float32 if step < 2**24 else torch.float64)
         for name in dialect.names.values():
-            if name + RANGE in entry and name in entry and name + low_bit.CODES not in entry:
-                entry |= low_bit.saved(entry, name, parameter.dim())
+            end = low_bit.format_in(entry, name)
+            if end and name in entry and name + low_bit.CODES not in entry:
+                entry |= low_bit.saved(entry, name, end, parameter.shape)
                 del entry[name]
         large = parameter.numel() >= (group.get("min_8bit_size") or 0)
-        if is_distributed(parameter) and group.get("optim_bits") == 8 and large:
+        if is_distributed(parameter) and group.get("optim_bits", 32) not in (16, 32) and large:
             part, link = bridge().part_for(parameter)
             entry |= part.codes_beside(link, entry) if link.shard.exact else {}
 

@@ -1,16 +1,21 @@
 """A parameter's entry in torch's `state`: fitting it to an engine's layout, in torch's names."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from dualopt.kernels.codecs.codec import ArraySpec
+from dualopt.kernels.codecs.four_bit import RANGE4, SCALE
 from dualopt.kernels.codecs.low_bit import RANGE
+from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.optimizer.state.layout import (
     ACCUMULATED,
     AVERAGE,
+    MASTERS,
     NOISE,
     RESERVED,
     SEEN,
@@ -23,16 +28,19 @@ from dualopt.optimizer.state.loading import check_saved, loaded
 from dualopt.optimizer.state.store import State
 from dualopt.torch import low_bit
 from dualopt.torch.link import Link, permuted, unpermuted
-from dualopt.torch.low_bit import CODES, ORDER, SUFFIXES, Blocks
+from dualopt.torch.low_bit import BITS, CODES, ORDER, SUFFIXES, Blocks
 from dualopt.torch.memory import StateMemory, from_torch, has_memory, torch_dtype
 from dualopt.torch.options import is_blank
-from dualopt.torch.shards import is_distributed, local_of
+from dualopt.torch.shards import is_distributed, local_of, summed
 
 Tensors = dict[str, torch.Tensor]
 """Local tensors in the order of the parameter's memory, by torch's names."""
 
 _RESERVED = [name for name in RESERVED if name not in (ACCUMULATED, SEEN)]  # torch accumulates
-_RESERVED += [AVERAGE, SHARED_STEP]
+_RESERVED += [AVERAGE, SHARED_STEP, *MASTERS]
+
+_ROUNDING = {RANGE: (0.2, 2.0**-20), RANGE4: (0.6, 2.0**-6), SCALE: (0.0, 2.0**-3)}
+"""How far the nearest code may be from a value: a share of that, plus one of the largest."""
 
 
 def _is_others_noise(key: Any, value: Any) -> bool:
@@ -50,7 +58,14 @@ class Dialect(NamedTuple):
 
     def renamed(self, layout: Layout) -> Layout:
         """Return a layout under torch's names."""
-        return Layout({self.names.get(name, name): q for name, q in layout.quantities.items()})
+        return Layout(
+            {
+                self.names.get(name, name): (
+                    replace(q, relative_to=self.names[q.relative_to]) if q.relative_to else q
+                )
+                for name, q in layout.quantities.items()
+            }
+        )
 
     def owns(self, key: Any, value: Any = None) -> bool:
         """Return whether a key of an entry is ours. All others are left alone."""
@@ -69,6 +84,19 @@ def given_in(entry: Any, dialect: Dialect) -> dict[str, Any]:
         elif dialect.owns(key, value):
             given[key] = value
     return {key: value for key, value in given.items() if value is not None and not is_blank(value)}
+
+
+def as_held(layout: Layout, given: Mapping[str, Any]) -> Layout:
+    """Return a layout with the master in the form that it was given in.
+
+    Only a step converts it, since that needs the weights, which may be loaded later.
+    """
+    if len(forms := [name for name in MASTERS if name in given]) > 1:
+        raise ValueError(f"the state has both {forms[0]!r} and {forms[1]!r}. {low_bit.MIXED}")
+    if not forms or forms[0] in layout.quantities or layout.quantities.keys().isdisjoint(MASTERS):
+        return layout
+    others = {name: q for name, q in layout.quantities.items() if name not in MASTERS}
+    return Layout(others | {forms[0]: Quantity(Plain("", MASTERS[forms[0]]), optional=True)})
 
 
 def _tensor(name: str, value: Any) -> Any:
@@ -94,79 +122,104 @@ def _own_part(link: Link, value: torch.Tensor, pages: int) -> torch.Tensor:
     return box.cut(whole) if box is not None and whole.shape[pages:] == box.whole else whole
 
 
-def _own_blocks(link: Link, blocks: Blocks, pages: int) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    """Return this rank's codes and ranges and True, or the whole's if blocks cross its edges."""
-    codes, ranges, order = blocks
-    if (box := link.box) is None or order is not None:
-        return _whole(codes), _whole(ranges), False
-    if box.holds(codes, pages) and box.holds(ranges, pages + 1):
-        return local_of(codes), local_of(ranges), True
-    codes, ranges = _whole(codes), _whole(ranges)
-    own = low_bit.ranges_of_shard(link, ranges, pages) if codes.shape[pages:] == box.whole else None
-    return (codes, ranges, False) if own is None else (box.cut(codes), own, True)
+def _own_blocks(
+    link: Link, given: Mapping[str, Any], name: str, key: str, pages: int
+) -> tuple[Blocks, bool]:
+    """Return this rank's blocks and True, or the whole's if they cross its edges.
+
+    Args:
+        key: Where the accumulator's codes are.
+    """
+    codes, end = _tensor(key, given[key]), low_bit.format_in(given, name)
+    if codes.dtype != torch.uint8 or end is None:
+        raise ValueError(
+            f"{name} is {codes.dtype}, but must hold floats alone, or uint8 codes beside "
+            f"{name}{end or RANGE}. To set its values, delete that key. If a loader took codes for "
+            "moments and cast them, load with load_state_dict."
+        )
+    ranges, box = _tensor(name + end, given[name + end]), link.box
+    left_over = key == name and name + CODES in given  # then the order is the other codes'
+    listed = None if left_over else given.get(name + ORDER)
+    order = low_bit.order_of(name, codes, end, listed, link.theirs.dim())
+    own: Blocks | None
+    if box and order is None and box.holds(codes, pages) and box.holds(ranges, pages + 1):
+        blocks = own = Blocks(local_of(codes), local_of(ranges), None, end, box.sizes)
+    else:
+        blocks = Blocks(_whole(codes), _whole(ranges), order, end, tuple(link.theirs.shape))
+        blocks = (own := low_bit.of_shard(link, blocks, pages)) or blocks
+    here = blocks._replace(codes=blocks.codes.to(link.place), ranges=blocks.ranges.to(link.place))
+    return here, own is not None
 
 
-def _check_agreement(link: Link, given: Mapping[str, Any], name: str, quantity: Quantity) -> None:
+def _root_of_base(link: Link, given: Mapping[str, Any], name: str, layout: Layout) -> torch.Tensor:
+    """Return this rank's part of what an accumulator's relative codes are multiplied by."""
+    base = str(layout.quantities[name].relative_to)
+    if (key := base + CODES if base + CODES in given else base) not in given:
+        raise ValueError(f"{name} is stored relative to {base}, which the state lacks")
+    quantity = layout.quantities[base]
+    values, is_own = _tensor(key, given[key]), False
+    if key != base or low_bit.format_in(given, base):
+        blocks, is_own = _own_blocks(link, given, base, key, 0)
+        values = blocks.decoded(base, quantity)
+    if (values := values if is_own else _own_part(link, values, 0)).shape != link.shape:
+        raise ValueError(f"{base} has shape {tuple(values.shape)}, but needs {tuple(link.shape)}")
+    return values.to(link.place, low_bit.wide_dtype(quantity)).sqrt()
+
+
+def _check_agreement(link: Link, given: Mapping[str, Any], name: str, layout: Layout) -> None:
     """Raise unless an accumulator's values are those of the codes beside them.
 
     Some loaders fill in the keys that they have, and leave the optimizer's old values in the rest.
     """
-    pages = len(quantity.pages)
-    wide, codes, ranges = (_tensor(name + e, given.get(name + e)) for e in ("", CODES, RANGE))
-    order = low_bit.order_of(name, codes, given.get(name + ORDER), link.theirs.dim())
-    on_all_ranks = is_distributed(wide) and is_distributed(codes)
-    codes, ranges, is_own = _own_blocks(link, Blocks(codes, ranges, order), pages)
-    coded = Blocks(codes.to(link.place), ranges.to(link.place), order).decoded(name, quantity)
-    if on_all_ranks and not is_own:
-        values, compared = _whole(wide), coded
-    else:
-        values = _own_part(link, wide, pages)
-        compared = coded if is_own else _own_part(link, coded, pages)
-    least = 2.0**-20 * coded.abs().max() + 2.0**-126 if coded.numel() else 0  # what codes drop
-    if values.shape != compared.shape or (
-        ((values.to(compared) - compared).abs() > compared.abs() / 4 + least).any()
-    ):
+    quantity, wide = layout.quantities[name], _tensor(name, given[name])
+    blocks, is_own = _own_blocks(link, given, name, name + CODES, pages := len(quantity.pages))
+    coded, (share, floor) = blocks.decoded(name, quantity), _ROUNDING[blocks.format]
+    least = floor * coded.abs().max() + 2.0**-100 if coded.numel() else 0  # what codes drop
+    values = _own_part(link, wide, pages).to(coded)
+    coded = coded if is_own else _own_part(link, coded, pages)
+    if blocks.format == SCALE and values.shape == coded.shape:
+        root = _root_of_base(link, given, name, layout)
+        values = torch.where(root == 0, 0, values / root)
+    differs = values.shape != coded.shape or bool(
+        ((values - coded).abs() > share * values.abs().maximum(coded.abs()) + least).any()
+    )
+    if link.box is not None and (peers := link.box.peers) is not None and not is_own:
+        differs = bool(summed(coded.new_tensor(differs), peers.groups))  # so all ranks raise
+    if differs:
         raise ValueError(f"{name} and {name}{CODES} hold different values. {low_bit.MIXED}")
 
 
 def _accumulator(
-    link: Link, given: Mapping[str, Any], name: str, quantity: Quantity, *, loading: bool
+    link: Link, given: Mapping[str, Any], name: str, layout: Layout, *, loading: bool
 ) -> Tensors:
     """Return an accumulator's arrays. Codes stay codes only if their blocks are the engine's."""
-    pages, axes = len(quantity.pages), link.theirs.dim()
-    main = _tensor(name, given[name] if name in given else given[name + CODES])
-    if main.is_floating_point() and (name + RANGE not in given or name + CODES in given):
-        if name in given and name + CODES in given:
-            _check_agreement(link, given, name, quantity)
-        return {name: permuted(_own_part(link, main, pages), link.order)}
-    if main.dtype != torch.uint8 or name + RANGE not in given:
-        raise ValueError(
-            f"{name} is {main.dtype}, but must hold floats alone, or uint8 codes beside "
-            f"{name}{RANGE}. To set its values, delete that key. If a loader took codes for "
-            "moments and cast them, load with load_state_dict."
-        )
-    ranges = _tensor(name + RANGE, given[name + RANGE])
-    left_over = name in given and name + CODES in given  # then the order is the other codes'
-    order = low_bit.order_of(name, main, None if left_over else given.get(name + ORDER), axes)
-    codes, ranges, is_own = _own_blocks(link, Blocks(main, ranges, order), pages)
-    codes, ranges = codes.to(link.place), ranges.to(link.place)
-    if loading and not pages:
-        low_bit.check_blocks(name, permuted(codes, order), ranges)
+    quantity, key = layout.quantities[name], name if name in given else name + CODES
+    main, pages = _tensor(key, given[key]), len(quantity.pages)
+    if name in MASTERS and key == name:
+        return {name: permuted(_own_part(link, main, 0), link.order)}
+    if key == name and main.is_floating_point():
+        if name + CODES in given:
+            _check_agreement(link, given, name, layout)
+        if name + CODES in given or not low_bit.format_in(given, name):
+            return {name: permuted(_own_part(link, main, pages), link.order)}
+    blocks, is_own = _own_blocks(link, given, name, key, pages)
+    (codes, shape), ranges, end = blocks.walked(name, quantity.pages), blocks.ranges, blocks.format
+    if loading and not pages and end == RANGE:
+        low_bit.check_blocks(name, codes, ranges)
     by_rows = ranges.dim() == pages + 3
-    if (
-        by_rows
-        and codes.dim() > pages
-        and permuted(codes, order).shape[pages + 1 :].numel() % BLOCK == 0
-    ):
+    if by_rows and shape and math.prod(shape[1:]) % BLOCK == 0:
         ranges, by_rows = ranges.flatten(-2), False  # no block crosses a row anyway
-    if quantity.codec.by_rows and not by_rows and is_own and ranges.numel() % 2 == 0:
-        shape = quantity.arrays[RANGE].shape(link.ours._shape)  # a shard of whole columns of blocks
-        ranges, by_rows = ranges.reshape(shape), True
-    same_blocks = order == link.order and (is_own or not link.is_sharded)
-    if same_blocks and not quantity.codec.is_exact and by_rows == quantity.codec.by_rows:
-        return {name: permuted(codes, order), name + RANGE: ranges}
-    values = Blocks(codes, ranges, order).decoded(name, quantity)
-    return {name: permuted(values if is_own else _own_part(link, values, pages), link.order)}
+    if end in quantity.arrays and blocks.order == link.order and (is_own or not link.is_sharded):
+        wanted = quantity.arrays[end].shape(link.ours._shape)
+        if is_own and ranges.numel() == math.prod(wanted):  # a shard of whole columns of blocks
+            ranges, by_rows = ranges.reshape(wanted), quantity.codec.by_rows
+        if by_rows == quantity.codec.by_rows:
+            return {name: codes, name + end: ranges}
+    values = blocks.decoded(name, quantity)
+    values = values if is_own else _own_part(link, values, pages)
+    if end == SCALE:
+        values = values * _root_of_base(link, given, name, layout)
+    return {name: permuted(values, link.order)}
 
 
 def _read(link: Link, given: Mapping[str, Any], layout: Layout, *, loading: bool) -> Tensors:
@@ -178,7 +231,7 @@ def _read(link: Link, given: Mapping[str, Any], layout: Layout, *, loading: bool
             if not quantity.arrays[""].leading and value.numel() == 1:
                 found[name] = found[name].reshape(()) if value.dim() else found[name]
         elif name in given or name + CODES in given:
-            found |= _accumulator(link, given, name, quantity, loading=loading)
+            found |= _accumulator(link, given, name, layout, loading=loading)
     return found
 
 
@@ -209,7 +262,11 @@ def fitted(link: Link, given: Mapping[str, Any], layout: Layout, *, copy: bool) 
             or not all(_is_usable(link, found.get(name + e), s) for e, s in quantity.arrays.items())
         )
     }
-    keys = [name + end for name in unfit for end in ("", RANGE) if name + end in found]
+    for name, quantity in layout.quantities.items():  # one cannot be converted without the other
+        pair = {name, str(quantity.relative_to)}
+        if (SCALE in quantity.arrays or name + SCALE in found) and pair & unfit.keys():
+            unfit |= {own: layout.quantities[own] for own in pair}
+    keys = [name + end for name in unfit for end in ("", *BITS) if name + end in found]
     moved = {key: found.pop(key).detach().to(link.place).resolve_neg() for key in keys}
     memory = StateMemory(link.place)
     with memory.in_use():
@@ -219,7 +276,7 @@ def fitted(link: Link, given: Mapping[str, Any], layout: Layout, *, copy: bool) 
 
 def as_state(tensors: Tensors, ours: Layout, theirs: Layout) -> State:
     """Return an engine's state on the memory of fitted tensors."""
-    pairs = zip(ours.arrays, theirs.arrays, strict=True)
+    pairs = [*zip(ours.arrays, theirs.arrays, strict=True), *((name, name) for name in MASTERS)]
     return {name: from_torch(tensors[key]) for name, key in pairs if key in tensors}
 
 
@@ -238,8 +295,10 @@ def publish(link: Link, entry: dict[Any, Any], tensors: Tensors, layout: Layout)
     for name, quantity in layout.quantities.items():
         for end, spec in quantity.arrays.items() if name in tensors else ():
             tensor = tensors[name + end]
-            if end == RANGE:
+            if end in BITS:
                 tensor = low_bit.ranges_for_torch(link, tensor, len(quantity.pages))
+            elif spec.per == "pair":
+                tensor = low_bit.pairs_for_torch(link, tensor)
             elif spec.per == "element":
                 tensor = unpermuted(tensor, link.order)
                 tensor = (
@@ -247,7 +306,7 @@ def publish(link: Link, entry: dict[Any, Any], tensors: Tensors, layout: Layout)
                 )
             old = entry.get(name + end)
             new[name + end] = old if old is not None and _is_same_memory(old, tensor) else tensor
-        if name + RANGE in new and link.box is None and len(link.shape) > 1:  # strides may change
+        if low_bit.format_in(new, name) and link.box is None and len(link.shape) > 1:
             new[name + ORDER] = low_bit.order_tensor(link.order, new[name], len(link.shape))
     if NOISE in new and _is_others_noise(NOISE, entry.get(NOISE)):
         raise ValueError(

@@ -60,6 +60,8 @@ def _reading(value: Any, *, live: bool) -> Any:
         return value.data_ptr(), value.dtype, value.device, value.shape
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, str) or not isinstance(value, Sequence):
         return None
     readings = [_reading(item, live=live) for item in value]
