@@ -154,6 +154,20 @@ class Device(ABC):
         plan = binder.get()
         return self.empty(shape, dtype) if plan is None else plan.scratch(shape, dtype)
 
+    def offloaded_zeros(
+        self, shape: tuple[int, ...], dtype: DType, is_capturing: Callable[[], bool] | None = None
+    ) -> Array:
+        """Return `zeros` of this device that take the host's memory. They must not be empty.
+
+        Args:
+            is_capturing: Tells whether another library is capturing a graph, which a wait breaks.
+        """
+        return self.zeros(shape, dtype)
+
+    def is_offloaded(self, array: Array) -> bool:
+        """Return whether an array lies in the host's memory, though this device has its own."""
+        return False
+
     def make_room(self, nbytes: int) -> None:  # noqa: B027 - the host keeps no freed memory
         """Give back cached memory that a new array of this size could not use."""
 

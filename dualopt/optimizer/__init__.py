@@ -18,6 +18,7 @@ from dualopt.optimizer.algorithms.presets import (
     Adam8bit,
     AdamW4bit,
     AdamW8bit,
+    PagedAdamW8bit,
 )
 from dualopt.optimizer.algorithms.prodigy import Prodigy
 from dualopt.optimizer.algorithms.radam import RAdam
@@ -56,6 +57,7 @@ __all__ = [
     "NAdam",
     "Number",
     "Optimizer",
+    "PagedAdamW8bit",
     "Prodigy",
     "RAdam",
     "RMSProp",

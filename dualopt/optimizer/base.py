@@ -65,7 +65,7 @@ class Optimizer:
             `stochastic_rounding=True` instead rounds bfloat16 parameters without bias.
             `master_bits=32` or 24 keeps only the bits that a bfloat16 parameter lacks.
             `optim_bits` is 32, 16, 8 or 4, or a dict of those by accumulator, for tensors of at
-            least `min_8bit_size` values.
+            least `min_8bit_size` values. `offload=True` keeps a GPU's state in host memory.
             `percentile_clipping=k` scales a gradient down to the k-th
             percentile of its last 100 norms. `maximize=True` climbs the loss.
             `ema_decay=d` keeps a moving average of the weights, for `averaged()`. `cautious=True`
@@ -244,7 +244,8 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """Return the state of each parameter and of the scheduler. The tensors are not copies.
 
-        Sharded state is gathered into whole copies on the host, so all ranks must call this.
+        Offloaded state comes as copies on the host. So does sharded state, which is gathered, so
+        all ranks must call this.
         """
         return saving.take(self._custody.engine)
 

@@ -84,6 +84,11 @@ class UpdateFunction:
         if not (trainable := [copy for copy in copies if copy.trainable]):
             raise ValueError("init needs a trainable parameter, but all are frozen (stop_gradient)")
         engine = _engine_for(dict(zip(copies, originals, strict=True)), source)
+        if any(engine.target(engine.groups.members[p]).signature.offload for p in trainable):
+            raise ValueError(
+                "offload=True has no pure function on a GPU: the function takes and returns its "
+                "state as tensors of that device. Use step(), or an optimizer without offload."
+            )
         engine.plan_for(trainable)
         return cls(copies, engine, optimizer)
 

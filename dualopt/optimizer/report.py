@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress
 
 from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
@@ -103,7 +104,7 @@ def _moved(engine: Engine, targets: list[Target]) -> int:
 def explain(engine: Engine) -> str:
     """Return a report of a step's launches, the bytes that they move, and the state's size."""
     targets = _targets(engine)
-    lines, state = [], 0
+    lines, state, offloaded = [], 0, 0
     for signature, chosen in _by_signature(targets).items():
         traced = engine.traced(signature)
         shapes = [target.shard.tensor._shape for target in chosen]
@@ -119,10 +120,19 @@ def explain(engine: Engine) -> str:
             lines += [f"    matrix function {step.function.name}" for step in pipeline.applies]
         small = len(_passes(traced)) - len(_over_elements(traced))
         lines.append(f"    small launches, on a few numbers for each tensor or block: {small}")
-        for name, spec in traced.layout.arrays.items():
-            size = sum(math.prod(spec.shape(shape)) for shape in shapes) * spec.dtype.itemsize
-            state += size
-            lines.append(f"    state {name}: {spec.dtype.name}, {_bytes(size)}")
+        for name, quantity in traced.layout.quantities.items():
+            for end, spec in quantity.arrays.items():
+                sizes = [math.prod(spec.shape(shape)) * spec.dtype.itemsize for shape in shapes]
+                away = sum(compress(sizes, (quantity.is_offloaded(end, s) for s in shapes)))
+                state, offloaded = state + sum(sizes), offloaded + away
+                where = f", of which {_bytes(away)} in host memory" if away else ""
+                size = _bytes(sum(sizes))
+                lines.append(f"    state {name}{end}: {spec.dtype.name}, {size}{where}")
+    if offloaded:
+        lines.append(
+            f"  offload: {_bytes(offloaded)} of state in pinned host memory, "
+            f"{_bytes(state - offloaded)} on the device"
+        )
     values = sum(target.shard.tensor.size for target in targets)
     heading = f"{engine.definition.name}: {len(targets):,} tensors, {values:,} values"
     total = f"  a step moves {_bytes(_moved(engine, targets))}; the state takes {_bytes(state)}"

@@ -10,7 +10,7 @@ from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state.layout import Layout
 from dualopt.optimizer.state.loading import check_saved, loaded
 from dualopt.optimizer.state.placement import Placement
-from dualopt.optimizer.state.store import State
+from dualopt.optimizer.state.store import State, is_offloaded
 from dualopt.optimizer.step.engine import Engine
 
 _SCHEDULER, _ACCUMULATION, _RULES = "LR_Scheduler", "accumulation", "rules"
@@ -61,9 +61,16 @@ def twin(source: Engine, placement: Placement) -> Engine:
     return engine
 
 
+def _off_the_device(states: dict[str, State]) -> dict[str, State]:
+    """Return host copies of all state if some is offloaded, whose copies would fill the device."""
+    if not any(is_offloaded(t) for state in states.values() for t in state.values()):
+        return states
+    return {k: {name: Tensor(t.numpy(), CPU) for name, t in s.items()} for k, s in states.items()}
+
+
 def take(engine: Engine) -> dict[str, Any]:
     """Return `{"optimizer": kind, "state": {key: {name: tensor}}}`, and the scheduler's state."""
-    state = {member.key: whole_state(engine, member) for member in engine.groups.members.values()}
+    state = _off_the_device({m.key: whole_state(engine, m) for m in engine.groups.members.values()})
     taken: dict[str, Any] = {"optimizer": engine.definition.kind, "state": state}
     kinds = {member.key: engine.rule_of(member).kind for member in engine.groups.members.values()}
     if others := {key: kind for key, kind in kinds.items() if kind != engine.definition.kind}:

@@ -23,6 +23,7 @@ from dualopt.torch.presets import (
     AdamW8bit,
     AdamW32bit,
     Lion8bit,
+    PagedAdamW8bit,
 )
 from dualopt.torch.schedule_free import ScheduleFreeAdamW
 from dualopt.torch.standard import (
@@ -69,6 +70,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "Optimizer",
+    "PagedAdamW8bit",
     "Prodigy",
     "RAdam",
     "RMSprop",

@@ -377,6 +377,7 @@ class Optimizer(torch.optim.Optimizer):
             speakers = list(map(self._speaker, self.param_groups))
             dialects = [speaker._dialect for speaker in speakers]
             state_dicts.pack_state(packed, self.param_groups, dialects, bridge)
+            packed["state"] = state_dicts.off_the_device(packed["state"], self.param_groups)
             groups = packed["param_groups"]
             for at, speaker in enumerate(speakers):
                 rule = {} if speaker is self else {"rule": type(speaker).__name__}
@@ -434,4 +435,5 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
         rules = {"_group_rules": self._group_rules} if self._group_rules else {}
-        return {**super().__getstate__(), **rules}
+        state = state_dicts.off_the_device(self.state, self.param_groups)
+        return {**super().__getstate__(), "state": state, **rules}

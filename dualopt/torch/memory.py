@@ -1,5 +1,6 @@
 """Torch's memory as our arrays, which keep nothing alive, and torch's allocator and streams."""
 
+import math
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,7 +10,7 @@ from torch.utils.dlpack import from_dlpack
 
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import DType, as_dtype
+from dualopt.kernels.dtypes import UINT8, DType, as_dtype
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import device_at
 from dualopt.kernels.settings import Scope
@@ -88,8 +89,13 @@ class StateMemory:
         self._place = place
         self._made: dict[int, tuple[Array, torch.Tensor]] = {}
 
-    def _zeros(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
-        tensor = torch.zeros(shape, dtype=torch_dtype(dtype), device=self._place)
+    def _zeros(self, device: Device, shape: tuple[int, ...], dtype: DType, offload: bool) -> Array:
+        if offload:  # to torch it is a CUDA tensor, so whoever reads it does so in stream order
+            size, is_capturing = math.prod(shape), torch.cuda.is_current_stream_capturing
+            memory = device.offloaded_zeros((size * dtype.itemsize,), UINT8, is_capturing)
+            tensor = to_torch(memory).view(torch_dtype(dtype)).view(shape)
+        else:
+            tensor = torch.zeros(shape, dtype=torch_dtype(dtype), device=self._place)
         array = from_torch(tensor)._data
         self._made[id(array)] = array, tensor
         return array
@@ -97,6 +103,10 @@ class StateMemory:
     def in_use(self) -> Scope:
         """Return the scope in which state comes from here."""
         return Scope((allocator, self._zeros))
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Return whether one of our tensors was made here."""
+        return id(tensor._data) in self._made
 
     def owner(self, tensor: Tensor) -> torch.Tensor:
         """Return the torch tensor behind one that was made here."""

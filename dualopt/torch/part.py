@@ -86,7 +86,8 @@ class Part:
             with memory.in_use():
                 state = self.engine.first_state(self._member(link))
         for name, key in zip(ours.arrays, theirs.arrays, strict=True):
-            tensors[key] = tensors[key] if key in tensors else memory.owner(state[name])
+            if key not in tensors or memory.has_made(state[name]):  # as when `offload` moves it
+                tensors[key] = memory.owner(state[name])
         publish(link, entry, tensors, theirs)  # type: ignore[arg-type]
         return list(theirs.arrays)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from dualopt.optimizer.algorithms.presets import preset_options
+from dualopt.optimizer.algorithms.presets import paging, preset_options
 from dualopt.torch.standard import Adagrad, Adam, Betas, Lion
 
 
@@ -50,6 +50,7 @@ class Adam8bit(Adam):
 
     _bits: ClassVar[int] = 8
     _decoupled: ClassVar[bool] = False
+    _is_paged: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -67,8 +68,8 @@ class Adam8bit(Adam):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        options |= _storage(
-            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+        options |= paging(is_paged or self._is_paged, options) | _storage(
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise
         )
         decay = (0.01 if self._decoupled else 0.0) if weight_decay is None else weight_decay
         super().__init__(
@@ -94,6 +95,12 @@ class AdamW4bit(AdamW8bit):
     """`AdamW` with 4-bit state, under the signature of `AdamW8bit`."""
 
     _bits = 4
+
+
+class PagedAdamW8bit(AdamW8bit):
+    """`AdamW8bit` with `offload=True`: a GPU's state lies in host memory."""
+
+    _is_paged = True
 
 
 class Adam32bit(Adam8bit):
@@ -123,6 +130,8 @@ class Lion8bit(Lion):
         **options: Any,
     ) -> None:
         percentile = options.pop("percentile_clipping", 100)
-        storage = (args, min_8bit_size, percentile, options.pop("block_wise", True), is_paged)
-        options |= _storage(8, options.pop("optim_bits", None), *storage)
+        storage = (args, min_8bit_size, percentile, options.pop("block_wise", True))
+        options |= paging(is_paged, options) | _storage(
+            8, options.pop("optim_bits", None), *storage
+        )
         super().__init__(params, lr, betas, weight_decay, **options)

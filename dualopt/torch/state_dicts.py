@@ -1,5 +1,6 @@
 """A torch optimizer's state dict: what is saved in the place of live state, and reading it back."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,20 @@ def pack_state(
         if is_distributed(parameter) and group.get("optim_bits", 32) not in (16, 32) and large:
             part, link = bridge().part_for(parameter)
             entry |= part.codes_beside(link, entry) if link.shard.exact else {}
+
+
+def off_the_device(state: dict[Any, Any], live: Groups) -> dict[Any, Any]:
+    """Return host copies of an offloading optimizer's state, whose clones would fill the device.
+
+    A shard's state stays as it is, since collectives need it on its mesh's device.
+    """
+    if not any(group.get("offload") for group in live):
+        return state
+    copies = copy.copy(state)
+    for at, entry in state.items():
+        if isinstance(entry, dict) and not any(map(is_distributed, entry.values())):
+            copies[at] = {k: v.cpu() if torch.is_tensor(v) else v for k, v in entry.items()}
+    return copies
 
 
 def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:

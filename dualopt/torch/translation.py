@@ -96,7 +96,9 @@ def as_held(layout: Layout, given: Mapping[str, Any]) -> Layout:
     if not forms or forms[0] in layout.quantities or layout.quantities.keys().isdisjoint(MASTERS):
         return layout
     others = {name: q for name, q in layout.quantities.items() if name not in MASTERS}
-    return Layout(others | {forms[0]: Quantity(Plain("", MASTERS[forms[0]]), optional=True)})
+    offload = any(quantity.offload for quantity in layout.quantities.values())
+    held = Quantity(Plain("", MASTERS[forms[0]]), optional=True, offload=offload)
+    return Layout(others | {forms[0]: held})
 
 
 def _tensor(name: str, value: Any) -> Any:

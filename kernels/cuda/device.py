@@ -15,6 +15,7 @@ from dualopt.kernels.cuda.graphs import CudaGraph
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
 from dualopt.kernels.cuda.modules import Loader
+from dualopt.kernels.cuda.offload import HostMemory
 from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.cuda.products import Products
 from dualopt.kernels.cuda.range_checks import RangeChecks
@@ -68,6 +69,7 @@ class CudaDevice(Device):
         load, kept = Loader(self.xp, self.architecture).load, lru_cache(maxsize=_MOST_KEPT)
         self._function = kept(load)
         self._kernel = kept(lambda kernel: load(render(kernel), kernel.symbol))
+        self._host_memory = HostMemory(self.xp, index, self.active)
         self._foreign_stream = kept(self._wrapped)
         self._line_kernel = kept(lambda k, held: load(render_lines(k, held), k.symbol))
 
@@ -113,6 +115,17 @@ class CudaDevice(Device):
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with self.active():
             return self.xp.zeros(shape, dtype)
+
+    def offloaded_zeros(
+        self, shape: tuple[int, ...], dtype: DType, is_capturing: Callable[[], bool] | None = None
+    ) -> Array:
+        with self.active():
+            memory = self._host_memory.zeros(math.prod(shape) * dtype.itemsize, is_capturing)
+            return self.carve(memory, 0, shape, dtype)
+
+    def is_offloaded(self, array: Array) -> bool:
+        with self.active():
+            return array.size > 0 and self._host_memory.holds(array)
 
     def write(self, target: Array, source: HostArray | Array) -> None:
         with self.active():

@@ -1,4 +1,4 @@
-"""GPU buffers reach other ranks by way of the host."""
+"""GPU buffers reach other ranks by way of the host. The ranks offload their state."""
 
 from tests.bits import assert_same_bits
 from tests.ranks.test_training import results

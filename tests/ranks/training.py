@@ -15,6 +15,8 @@ from dualopt import amp, jit, kvstore, nn, optimizer, static
 from dualopt.distributed import distributed_optimizer, get_rank, get_world_size
 from dualopt.io import DataBatch
 from dualopt.module import Module
+from dualopt.optimizer.state import layout
+from dualopt.optimizer.state import store as state_store
 from dualopt.parallel import world
 from tests.dualopt.parallel.setups import (
     OPTIMIZERS,
@@ -50,6 +52,8 @@ def started(name, replicas, sharded, *, noisy=True, **options):
     dtype, make = (OPTIMIZERS | {"shaped": ("float32", _shaped)})[name]
     module = bound(net := network(dtype, noisy=noisy, seed=RANK), replicas)
     opt = make(net.parameters())
+    if RANKS > 1 and dualopt.get_device() != "cpu":  # the replicas keep theirs on the device
+        opt._groups.set_default("offload", True)
     module.init_optimizer("dist_sync", opt, update_on_kvstore=sharded, **options)
     dualopt.seed(1)
     return module, list(map(own, batches(SIZES, dtype)))
@@ -197,7 +201,9 @@ def main(folder, replicas, emulated=None):
     folder, replicas, results = Path(folder), int(replicas), {}
     world.BUCKET_BYTES = 4096  # so that tensors cross from one bucket into the next
     if emulated:
-        from tests.cuda.emulator import library
+        from tests.cuda.emulator import library, machine
+
+        layout.LEAST_OFFLOADED = state_store.LEAST_OFFLOADED = 512  # for small shards too
     with library.emulated() if emulated else nullcontext():
         dualopt.set_device("gpu:1" if emulated else "cpu")
         for sharded in (True, False):
@@ -211,7 +217,9 @@ def main(folder, replicas, emulated=None):
                     if source.parent.is_dir():
                         resumed = resuming(name, source, replicas, sharded)
                         results[f"resumed {name} {sharded}"] = resumed
-        if not emulated:
+        if emulated:
+            assert machine.counts["offloaded"] or RANKS == 1
+        else:
             results["owners"], results["work"] = with_owners(replicas)
             results["shaped overflow"] = with_overflow("shaped", replicas, True)
         dualopt.save(results, folder / f"rank {RANK}")

@@ -1,5 +1,6 @@
 """bitsandbytes' classes: our rules under its signatures, with the bits fixed by the name."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from dualopt.eager.arguments import checked
@@ -17,19 +18,24 @@ def preset_options(
     min_8bit_size: int,
     percentile_clipping: int,
     block_wise: bool,
-    is_paged: bool = False,
 ) -> dict[str, Any]:
     """Return the storage options that end each of bitsandbytes' signatures."""
     if optim_bits not in (None, bits):
         raise ValueError(f"this class has {bits}-bit state, got optim_bits={optim_bits!r}")
     refuse("args", args is not None, "pass each option by its name")
-    refuse("is_paged", is_paged, "state stays on its parameter's device")
     return {
         "optim_bits": bits,
         "min_8bit_size": min_8bit_size,
         "percentile_clipping": percentile_clipping,
         "block_wise": block_wise,
     }
+
+
+def paging(is_paged: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the option that bitsandbytes' paged state stands for."""
+    if is_paged and not options.get("offload", True):
+        raise ValueError(f"paged state is offloaded state, got offload={options['offload']!r}")
+    return {"offload": options.get("offload", True)} if is_paged else {}
 
 
 class _ParametersFirst(Optimizer):
@@ -83,6 +89,7 @@ class Adam8bit(_ParametersFirst, Adam):
 
     _bits: ClassVar[int] = 8
     _default_decay: ClassVar[float] = 0.0
+    _is_paged: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -100,8 +107,8 @@ class Adam8bit(_ParametersFirst, Adam):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        options |= preset_options(
-            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise, is_paged
+        options |= paging(is_paged or self._is_paged, options) | preset_options(
+            self._bits, optim_bits, args, min_8bit_size, percentile_clipping, block_wise
         )
         beta1, beta2 = betas
         decay = self._default_decay if weight_decay is None else weight_decay
@@ -112,6 +119,12 @@ class AdamW8bit(Adam8bit, AdamW):
     """`AdamW` with 8-bit state, under bitsandbytes' signature. The default decay is 0.01."""
 
     _default_decay = 0.01
+
+
+class PagedAdamW8bit(AdamW8bit):
+    """`AdamW8bit` with `offload=True`: a GPU's state lies in host memory."""
+
+    _is_paged = True
 
 
 class AdamW4bit(AdamW8bit):

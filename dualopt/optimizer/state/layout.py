@@ -1,5 +1,6 @@
 """Layouts: which quantities a parameter's state has, and which codec keeps each."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -19,6 +20,8 @@ AVERAGE, SHARED_STEP = "averaged weights", "shared step"
 """More such names. They are no identifiers, so that they take none from a rule."""
 MASTERS = {MASTER: FLOAT32, "master remainder16": INT16, "master remainder8": INT8}
 """The forms of a master: apart from the weight, or the bits that a bfloat16 lacks."""
+LEAST_OFFLOADED = 4096
+"""An array of fewer bytes than this page of memory stays on its device."""
 
 
 class Initial(Enum):
@@ -39,6 +42,7 @@ class Quantity:
         sum_of: The quantity whose pages this one adds up.
         optional: Whether a saved state may lack it.
         relative_to: The quantity that one of its codecs needs the values of.
+        offload: Whether its large arrays lie in host memory.
     """
 
     codec: StateCodec
@@ -48,12 +52,23 @@ class Quantity:
     sum_of: str | None = None
     optional: bool = False
     relative_to: str | None = None
+    offload: bool = False
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays, by the suffix that their names have after the quantity's."""
         specs = self.codec.arrays.items()
         return {end: spec._replace(leading=(*self.pages, *spec.leading)) for end, spec in specs}
+
+    def is_offloaded(self, suffix: str, of_tensor: tuple[int, ...]) -> bool:
+        """Return whether one of its arrays lies in host memory, for a tensor of some shape.
+
+        Blocks' ranges never do: each would cross the bus alone, ahead of its block's codes.
+        """
+        if not self.offload or suffix:
+            return False
+        spec = self.arrays[""]
+        return math.prod(spec.shape(of_tensor)) * spec.dtype.itemsize >= LEAST_OFFLOADED
 
     def kept_by(self, codec: StateCodec) -> "Quantity":
         """Return the same quantity in another of its codecs."""
@@ -97,7 +112,8 @@ class Layout:
             for name, quantity in self.quantities.items()
             if name in saved or not quantity.optional
         }
-        if self.quantities.keys() & MASTERS and not quantities.keys() & MASTERS:
-            forms = [name for name in MASTERS if name in saved][:1]
-            quantities |= {name: Quantity(Plain("", MASTERS[name])) for name in forms}
+        if (own := self.quantities.keys() & MASTERS) and not quantities.keys() & MASTERS:
+            offload = self.quantities[own.pop()].offload
+            for name in [name for name in MASTERS if name in saved][:1]:
+                quantities[name] = Quantity(Plain("", MASTERS[name]), offload=offload)
         return Layout(quantities)

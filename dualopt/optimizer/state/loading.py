@@ -13,7 +13,7 @@ from dualopt.kernels.codecs.conversion import Encoded, recode
 from dualopt.kernels.codecs.four_bit import RelativeFourBit
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.optimizer.state.layout import NOISE, STEP, Layout, Quantity
-from dualopt.optimizer.state.store import State, copied, zeros
+from dualopt.optimizer.state.store import State, copied_as, zeros
 
 Others: TypeAlias = tuple[Tensor | None, Tensor | None]
 """The values of the quantity that one is relative to, before and after a conversion."""
@@ -82,12 +82,11 @@ def decoded(
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
     """Return a copy of checked state, on the parameter's device and in the layout's codecs."""
-    device, olds = parameter._device, layout.as_saved(saved).quantities if saved else {}
+    olds = layout.as_saved(saved).quantities if saved else {}
     news = {name: layout.quantities.get(name, old) for name, old in olds.items()}
     given = {
         name: {
-            end: copied(_as_array(saved[name + end]), spec.dtype, device)
-            for end, spec in old.arrays.items()
+            end: copied_as(_as_array(saved[name + end]), old, end, parameter) for end in old.arrays
         }
         for name, old in olds.items()
     }
@@ -111,7 +110,7 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
         history = total.sum_of
         if history is not None and is_changed(history) and not news[history].codec.is_exact:
             pages = decoded(arrays[history], news[history], parameter).numpy()  # added in order
-            arrays[name] = {"": copied(np.asarray(sum(pages)), total.arrays[""].dtype, device)}
+            arrays[name] = {"": copied_as(np.asarray(sum(pages)), total, "", parameter)}
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
 
 

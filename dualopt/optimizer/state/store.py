@@ -11,14 +11,19 @@ from dualopt.kernels.dtypes import DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Setting
 from dualopt.optimizer.state import masters
-from dualopt.optimizer.state.layout import MASTERS, Initial, Layout, Quantity
+from dualopt.optimizer.state.layout import LEAST_OFFLOADED, MASTERS, Initial, Layout, Quantity
 
 State: TypeAlias = dict[str, Tensor]
 """A parameter's arrays of state, by name."""
 FirstValue: TypeAlias = Callable[[str | Initial], float]
 
-allocator = Setting[Callable[[Device, tuple[int, ...], DType], Array]](
-    "state's allocator", lambda device, shape, dtype: device.zeros(shape, dtype)
+
+def _zeros(device: Device, shape: tuple[int, ...], dtype: DType, offloaded: bool) -> Array:
+    return (device.offloaded_zeros if offloaded else device.zeros)(shape, dtype)
+
+
+allocator = Setting[Callable[[Device, tuple[int, ...], DType, bool], Array]](
+    "state's allocator", _zeros
 )
 """What makes the zeros that become state. Another library may own that memory."""
 
@@ -32,11 +37,11 @@ def scalar(value: float, dtype: DType, device: Device) -> Tensor:
     return Tensor(device.upload(np.array(value, dtype)), device)
 
 
-def copied(source: Any, dtype: DType, device: Device) -> Tensor:
+def copied(source: Any, dtype: DType, device: Device, offloaded: bool = False) -> Tensor:
     """Return a copy of a tensor or of a host array, in memory that suits a kernel."""
     if isinstance(source, Tensor):
         source = source._data if source._device is device else source.numpy()
-    array = allocator.get()(device, source.shape, dtype)
+    array = allocator.get()(device, source.shape, dtype, offloaded)
     with device.active():
         device.write(array, source.astype(dtype, copy=False))
     return Tensor(array, device)
@@ -44,14 +49,29 @@ def copied(source: Any, dtype: DType, device: Device) -> Tensor:
 
 def zeros(quantity: Quantity, like: Tensor) -> State:
     """Return a quantity's arrays by suffix, for a parameter of this shape and device."""
-    device, specs, make = like._device, quantity.arrays.items(), allocator.get()
-    return {end: Tensor(make(device, s.shape(like._shape), s.dtype), device) for end, s in specs}
+    device, shape, make = like._device, like._shape, allocator.get()
+    return {
+        end: Tensor(make(device, spec.shape(shape), spec.dtype, offloaded), device)
+        for end, spec in quantity.arrays.items()
+        for offloaded in [quantity.is_offloaded(end, shape)]
+    }
+
+
+def copied_as(source: Any, quantity: Quantity, suffix: str, like: Tensor) -> Tensor:
+    """Return a copy of one of a quantity's arrays, where it belongs for this parameter."""
+    offloaded = quantity.is_offloaded(suffix, like._shape)
+    return copied(source, quantity.arrays[suffix].dtype, like._device, offloaded)
+
+
+def is_offloaded(tensor: Tensor) -> bool:
+    """Return whether a tensor of state belongs to a GPU, and lies in host memory."""
+    return tensor._data.nbytes >= LEAST_OFFLOADED and tensor._device.is_offloaded(tensor._data)
 
 
 def _first(quantity: Quantity, parameter: Tensor, first_value: FirstValue) -> State:
     device, initial = parameter._device, quantity.initial
     if initial is Initial.PARAMETER:
-        return {"": copied(parameter, quantity.arrays[""].dtype, device)}
+        return {"": copied_as(parameter, quantity, "", parameter)}
     made = zeros(quantity, parameter)
     if value := first_value(initial) if isinstance(initial, str | Initial) else initial:
         with device.active():
@@ -81,7 +101,7 @@ class StateStore:
     def complete(
         self, parameter: Tensor, shard: Tensor, layout: Layout, first_value: FirstValue
     ) -> State:
-        """Make what state a parameter's shard lacks, and bring the rest to its device and dtype."""
+        """Make what state a parameter's shard lacks, and bring the rest to its place and dtype."""
         old, state = self.of(parameter), State()
         for name, quantity in layout.quantities.items():
             if name not in old:
@@ -95,12 +115,30 @@ class StateStore:
             for suffix, spec in quantity.arrays.items():
                 kept = old[name + suffix]
                 fits = kept._device is shard._device and kept.dtype == spec.dtype
-                state[name + suffix] = kept if fits else copied(kept, spec.dtype, shard._device)
+                fits = fits and is_offloaded(kept) == quantity.is_offloaded(suffix, shard._shape)
+                state[name + suffix] = kept if fits else copied_as(kept, quantity, suffix, shard)
         self.put(parameter, state)
         return state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _holding, ({parameter: self.of(parameter) for parameter in self._states},)
+        states = {
+            p: {name: _Offloaded(t) if is_offloaded(t) else t for name, t in self.of(p).items()}
+            for p in self._states
+        }
+        return _holding, (states,)
+
+
+class _Offloaded:
+    """Stands for a tensor that is being copied or pickled, whose copy must stay off the device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copied(self._tensor, self._tensor.dtype, self._tensor._device, True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied, (self._tensor.numpy(), self._tensor.dtype, self._tensor._device, True)
 
 
 def _holding(states: Mapping[Tensor, State]) -> StateStore:

@@ -48,6 +48,8 @@ class Signature:
     averaged: bool = False
     cautious: bool = False
     cautious_decay: bool = False
+    offload: bool = False
+    """Whether its state lies in host memory. The kernels are the same, but the layout is not."""
     rule: Definition | None = None
     """The group's rule, where that is not the optimizer's."""
     form: Form | None = None
@@ -76,6 +78,7 @@ class Signature:
             "averaged": self.averaged,
             "cautious": self.cautious,
             "cautious decay": self.cautious_decay,
+            "offloaded": self.offload,
         }
         parts = [] if self.rule is None else [self.rule.name]
         parts += [self.dtype.name + ("" if self.form is None else str(list(self.form.shape)))]
@@ -180,6 +183,7 @@ def target_of(
         averaged=group.uses("ema_decay"),
         cautious=group.shared("cautious"),
         cautious_decay=group.shared("cautious_decay"),
+        offload=group.shared("offload") and not shard.tensor._device.is_host,
         rule=None if group.rule is None else definition,
     )
     whose = member.group if group.has_own_clip else OPTIMIZERS_CLIP

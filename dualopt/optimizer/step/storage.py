@@ -37,7 +37,10 @@ class Storage:
 
     def keep(self, name: str, codec: StateCodec, **described: Any) -> StateCodec:
         """Add a quantity to the state, and return its codec in the slots that the plan fills."""
-        self.quantities[name] = Quantity(codec, **described)
+        declared = self._definition.accumulators.get(name)
+        is_broadcast = declared is not None and declared.per != "element"  # so it is read often
+        offload = self._signature.offload and not is_broadcast
+        self.quantities[name] = Quantity(codec, offload=offload, **described)
         return codec.named(slots.state_slot(name))
 
     def _noise(self, stream: str) -> Value:

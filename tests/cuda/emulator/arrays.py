@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from tests.cuda.emulator import machine
-from tests.cuda.emulator.machine import RefusedError, counts
+from tests.cuda.emulator.machine import RefusedError
 from tests.cuda.emulator.signatures import check_keywords, find
 
 _VIEWS = {"view", "transpose", "swapaxes", "squeeze", "broadcast_to", "expand_dims", "moveaxis"}
@@ -43,7 +43,7 @@ def _wrap(result, operands):
     for operand in operands:
         if _allocation(result) is _allocation(operand._values):
             return operand if result is operand._values else Array(result, operand._index)
-    counts["allocations"] += result.size > 0
+    machine.allocate(_allocation(result))
     return Array(result, machine.Device().id)
 
 
@@ -77,16 +77,30 @@ def checked_call(real, name, function, /, *args, **keywords):
     return call(name, function, *args, **keywords)
 
 
+def _at(shape, dtype, memptr):
+    memory, offset = memptr
+    return np.ndarray(shape, dtype, np.asarray(memory), offset), memory.device_id
+
+
+def _uploaded(values):
+    return _wrap(values, [])
+
+
 class Array:
     __slots__ = ("__weakref__", "_index", "_values")
     __array_ufunc__ = None
     __hash__ = None
 
-    def __init__(self, values, index):
-        self._values, self._index = values, index
+    def __init__(self, *arguments):
+        """Take values and their GPU's number, or CuPy's `shape, dtype, memptr`."""
+        self._values, self._index = arguments if len(arguments) == 2 else _at(*arguments)
 
-    def __del__(self, release=machine.release):
-        release(self._values)
+    def __del__(self, release=machine.release, allocation=_allocation):
+        if not isinstance(allocation(self._values).base, machine.UnownedMemory):
+            release(self._values)
+
+    def __reduce__(self):
+        return _uploaded, (self.get(),)
 
     def __getattr__(self, name):
         real = find(cupy.ndarray, name)

@@ -56,8 +56,11 @@ class EmulatedCupy:
     cuda = SimpleNamespace(
         Device=machine.Device,
         Event=machine.Event,
+        MemoryPointer=lambda memory, offset: (memory, offset),
         Module=modules.Module,
+        PinnedMemory=machine.PinnedMemory,
         Stream=machine.Stream,
+        UnownedMemory=machine.UnownedMemory,
         alloc_pinned_memory=machine.alloc_pinned_memory,
         get_current_stream=machine.get_current_stream,
         using_allocator=lambda allocator: nullcontext(),  # a capture refuses allocations itself

@@ -13,6 +13,7 @@ import numpy as np
 counts = Counter()
 """Counts of "allocations", "pinned" allocations, host "waits", "copies", "launches" and "graphs".
 
+"offloaded" are bytes of `PinnedMemory`, and "early frees" those of it that work might still use.
 What a capture records is not counted: each launch of its graph counts once, under "graphs".
 """
 
@@ -227,6 +228,55 @@ def alloc_pinned_memory(size):
 
 
 _pinned = weakref.WeakValueDictionary()
+
+
+class PinnedMemory:
+    """An allocation of exactly its size, outside any pool. Freeing it waits for nothing."""
+
+    living = weakref.WeakSet()
+
+    def __init__(self, size):
+        refuse_in_capture("an allocation of pinned memory")
+        self._memory = alloc_pinned_memory(size)
+        self.ptr, self.size = np.asarray(self._memory).ctypes.data, size
+        PinnedMemory.living.add(self)
+        counts["offloaded"] += size
+
+    def __del__(self):
+        counts["early frees"] += is_capturing() or any(stream.queue for stream in _busy)
+        release(self._memory)
+
+
+class UnownedMemory:
+    """Pinned memory under a GPU's address. It keeps only its owner alive."""
+
+    def __init__(self, ptr, size, owner, device_id):
+        if not all(pointer_attributes(at).type for at in (ptr, ptr + size - 1)):
+            raise RefusedError("a GPU reaches host memory only where that is pinned")
+        self.ptr, self.size, self.device_id, self._owner = ptr, size, device_id, owner
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (ptr, False)}
+
+
+_gauges = []
+
+
+def allocate(memory):
+    """Count a new array of the device."""
+    counts["allocations"] += memory.size > 0
+    for gauge in _gauges:
+        gauge.update(held=memory.nbytes)
+        gauge["peak"] = max(gauge["peak"], gauge["held"])
+        weakref.finalize(memory, gauge.subtract, held=memory.nbytes)
+
+
+@contextmanager
+def device_bytes():
+    """Give a counter of the bytes that the body's arrays have "held", and of their "peak"."""
+    _gauges.append(Counter())
+    try:
+        yield _gauges[-1]
+    finally:
+        _gauges.pop()
 
 
 def pointer_attributes(ptr):

@@ -232,7 +232,7 @@ def test_bad_storage_options_are_refused_for_an_optimizer_and_a_group(options, m
         optimizer.Adam(parameters=[{"params": parameters(), **options}])
 
 
-@pytest.mark.parametrize(("name", "value"), [("optim_bits", 32), ("args", {}), ("is_paged", True)])
+@pytest.mark.parametrize(("name", "value"), [("optim_bits", 32), ("args", {})])
 def test_a_preset_refuses_what_it_cannot_honour(name, value):
     with pytest.raises(ValueError, match=name):
         optimizer.Adam8bit(parameters(), **{name: value})
