@@ -28,6 +28,11 @@ class Workspace:
         self._buffer = device.empty((0,), UINT8)
         self._users: weakref.WeakSet[_User] = weakref.WeakSet()
 
+    @property
+    def size(self) -> int:
+        """The buffer's bytes."""
+        return int(self._buffer.size)
+
     def lend(self, user: _User, size: int) -> Array:
         """Return at least `size` bytes. If the buffer has to grow, earlier users lose it."""
         if size > self._buffer.size:

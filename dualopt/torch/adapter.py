@@ -19,12 +19,14 @@ from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.lr.source import RateSource
 from dualopt.optimizer.state.placement import Placement
+from dualopt.optimizer.step.buckets import BUCKET_BYTES, Handle, already_on_error
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import RATE, Choice, Number, refuse
 from dualopt.torch import from_bitsandbytes, group_rules, options, state_dicts
 from dualopt.torch.averaging import swapped
 from dualopt.torch.bridge import Bridge, Group, Setup
 from dualopt.torch.capture import check_capture
+from dualopt.torch.in_backward import InBackward, scaler_error
 from dualopt.torch.options import ANY_RATE, FOR_ALL_GROUPS, OURS
 from dualopt.torch.translation import Dialect
 from dualopt.torch.watching import GroupValues
@@ -83,6 +85,7 @@ class Optimizer(torch.optim.Optimizer):
     _bridge: Bridge | None = None
     _group_rules: Sequence[group_rules.Ruled] = ()
     _is_swapped = False
+    _in_backward: InBackward | None = None
     _seen: Sequence[GroupValues] = ()
     _captured: Sequence[object] = ()
     """What the launches in CUDA graphs work in."""
@@ -238,9 +241,44 @@ class Optimizer(torch.optim.Optimizer):
             self._seen[number].note(group, changed)
         return True
 
+    def _fitting_bridge(self, *, anew: bool = False) -> Bridge:
+        """Return the bridge for a step without a scaler, which is built anew after a change."""
+        self._settle()
+        bridge, self._bridge, groups = None if anew else self._bridge, None, self.param_groups
+        fits = bridge is not None and not bridge.scaled and bridge.fits(groups, self.state)
+        if bridge is None or not (fits and self._follow_options(bridge)):
+            self._seen = [self._speaker(group)._watched(group) for group in groups]
+            bridge = self._new_bridge(groups)
+        self._bridge = bridge
+        return bridge
+
+    def step_in_backward(self, bucket_bytes: int = BUCKET_BYTES) -> Handle:
+        """From now on, update each parameter during `backward()`, and free its gradient there.
+
+        The result has the bits of an ordinary step. Go on calling `step()` after each `backward()`.
+        Code between the two finds no gradients, so `clip_grad_norm_` does nothing there. An error
+        during `backward()` leaves some parameters updated.
+
+        Args:
+            bucket_bytes: Complete gradients wait until they have this size, to share a launch.
+
+        Returns:
+            A handle, whose `remove()`, or the end of whose `with` block, turns this off.
+        """
+        if self._in_backward is not None:
+            raise already_on_error()
+        self._in_backward = InBackward(self, bucket_bytes)
+        return Handle(lambda: vars(self).pop("_in_backward").unhook())
+
+    def _refuse_step(self) -> None:
+        """Raise if the parameters do not hold the weights to train."""
+        self._refuse_if_swapped()
+
     def _update(self) -> None:
         if self._is_swapped:
             self._refuse_if_swapped()
+        if self._in_backward is not None:
+            return self._in_backward.finish()
         own = self.__dict__
         for ruled in self._group_rules:
             if ruled.speaker._derived:
@@ -262,6 +300,7 @@ class Optimizer(torch.optim.Optimizer):
             bridge = self._new_bridge(self.param_groups)
             bridge.step(self.state, scaling)
         self._bridge = bridge
+        return None
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -302,6 +341,8 @@ class Optimizer(torch.optim.Optimizer):
         told yes. Hooks and replaced steps may read gradients, and expect no call on an overflow.
         """
         asker = sys._getframe(1).f_code
+        if self._in_backward is not None and asker is torch.amp.GradScaler.step.__code__:
+            raise scaler_error()
         if asker is not torch.amp.GradScaler.step.__code__ or not self._is_step_plain():
             return False
         return not self._has_hooks() and self.defaults.get("fused") is not False

@@ -273,6 +273,23 @@ class Bridge:
                 "parameter. Give each a clone."
             )
 
+    def admitted(
+        self, parameters: Sequence[torch.Tensor], state: TorchState
+    ) -> dict[Part, list[Link]] | None:
+        """Take in some parameters' state, and return their links, or None for a new bridge."""
+        links = [self._links[id(p)] for p in parameters if id(p) in self._links]
+        if len(links) < len(parameters) or any(
+            link.wanted_gradient_dtype() != link.gradient_dtype for link in links
+        ):
+            return None
+        if any(id(parameter) not in self._keys for parameter in parameters):
+            self._admit(links, state)
+        self._selection = None  # whose plans the engines are about to drop
+        found: dict[Part, list[Link]] = {}
+        for link in links:
+            found.setdefault(self.parts[link.place], []).append(link)
+        return found
+
     def make_state(self, state: TorchState) -> None:
         """Give every parameter its state, without waiting for a gradient."""
         self._admit(list(self._links.values()), state)

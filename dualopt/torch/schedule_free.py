@@ -102,6 +102,10 @@ class ScheduleFreeAdamW(Optimizer):
                     "the parameters hold the averaged weights: call opt.train() first"
                 )
 
+    def _refuse_step(self) -> None:
+        self._refuse_in_eval_mode()
+        super()._refuse_step()
+
     def _update(self) -> None:
         self._refuse_in_eval_mode()
         super()._update()

@@ -27,9 +27,11 @@ from dualopt.optimizer.state.layout import SEEN, Initial, Layout
 from dualopt.optimizer.state.loading import recut
 from dualopt.optimizer.state.placement import IN_PLACE, Placement
 from dualopt.optimizer.state.store import State, StateStore
+from dualopt.optimizer.step.buckets import check_separable, refusal
+from dualopt.optimizer.step.commons import Commons
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gate import UNSCALED, GateState, LossScale, Scaling
-from dualopt.optimizer.step.gradients import Gradients
+from dualopt.optimizer.step.gradients import Gradients, some_of
 from dualopt.optimizer.step.interpreter import interpret, stand_ins
 from dualopt.optimizer.step.numbers import group_numbers
 from dualopt.optimizer.step.plan import UpdatePlan
@@ -41,7 +43,7 @@ is_frozen = attrgetter("stop_gradient")
 
 
 class Engine:
-    """Steps some groups of parameters by one definition. Every update goes through `step`.
+    """Steps some groups of parameters by one definition. Every update goes through a `step`.
 
     Args:
         seed: The seed of the rounding noise.
@@ -78,6 +80,10 @@ class Engine:
         self._signatures_at: int | None = None
         self._warned = False
         self._held_by: str | None = None
+        self._commons: Commons | None = None
+        self._buckets: dict[Tensor, _OfBucket] = {}
+        """For each parameter that was updated in a bucket, the engine of its first one."""
+        self._separable_at: tuple[int, int] | None = None
 
     def step(
         self,
@@ -106,6 +112,55 @@ class Engine:
         if plan is None or interpreting.get():
             return None
         return plan.prepare(device, gradients, self.rate.current(), scaling.still_scaled)
+
+    def check_buckets(self) -> None:
+        """Raise unless the parameters can be updated in any order, some at a time."""
+        self._refuse_if_held()
+        if (now := (Revision.number, self.groups.layout_changes)) == self._separable_at:
+            return
+        if self.definition.accumulate_steps > 1:
+            raise refusal("accumulate_steps", "Its sums take the memory that this would save.")
+        claims = None
+        for member in self.groups.members.values():
+            if member.parameter.stop_gradient:
+                continue
+            try:
+                target = self.target(member)
+            except ValueError:  # which is an error only once it has a gradient
+                continue
+            check_separable(self.rule_of(member).name, target, self.traced(target.signature))
+            (claims := claims or Entries(target)).claim(target)
+        self._separable_at = now
+
+    def step_bucket(
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients
+    ) -> None:
+        """Do as `step` for a part of a step, in a time that depends on that part alone."""
+        with self.lock:
+            for engine, own in self._by_bucket(parameters).items():
+                engine.step(device, [parameters[at] for at in own], some_of(gradients, own))
+
+    def prepare_bucket(
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients
+    ) -> Call | None:
+        """Do as `prepare_ahead`, for `step_bucket`."""
+        first, *others = self._by_bucket(parameters)
+        return None if others else first.prepare_ahead(device, parameters, gradients, UNSCALED)
+
+    def _by_bucket(self, parameters: Sequence[Tensor]) -> dict["_OfBucket", list[int]]:
+        """Return the parameters' indices for each engine. Buckets may vary without a new plan."""
+        if self._peeked and not interpreting.get():
+            self._trace_anew()
+        self.check_buckets()
+        if new := [p for p in parameters if p not in self._buckets]:
+            self._warn_of_lost_updates([self.target(self.groups.members[p]) for p in new])
+            self._entries = self._plan = None  # a bucket may give a parameter other state
+            self._commons = self._commons or Commons()
+            self._buckets |= dict.fromkeys(new, _OfBucket(self, self._commons))
+        found: dict[_OfBucket, list[int]] = {}
+        for at, parameter in enumerate(parameters):
+            found.setdefault(self._buckets[parameter], []).append(at)
+        return found
 
     def plan_for(
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
@@ -138,6 +193,7 @@ class Engine:
         for target in self._peeked:
             traces.fitted(target)
         self._traces, self._entries, self._plan, self._peeked = traces, None, None, []
+        self._buckets = {}
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""
@@ -167,6 +223,7 @@ class Engine:
     def _replan(self, parameters: Sequence[Tensor]) -> UpdatePlan:
         entries, members = self._entries, self.groups.members
         self._entries = self._plan = None  # until all is whole again
+        commons = self._commons_of_plan()
         if entries is None:
             joining = self._start_over(parameters)
         else:
@@ -181,10 +238,15 @@ class Engine:
         entries.add(list(zip(targets, kernels, states, strict=True)))
         gate_tensors = self._gate_tensors(entries.device)
         shared = self.definition, self.groups, self.placement, self.store
-        plan = UpdatePlan(*shared, entries, gate_tensors)
+        plan = UpdatePlan(*shared, entries, gate_tensors, commons)
         plan.select(parameters)
         self._entries, self._plan = entries, plan
         return plan
+
+    def _commons_of_plan(self) -> Commons | None:
+        """Return what a new plan shares. One for whole steps replaces those of buckets."""
+        self._buckets, self._commons = {}, None
+        return None
 
     def _start_over(self, updating: Sequence[Tensor]) -> list[Member]:
         """Return the members to plan for: these, and the others that have state and may be next."""
@@ -289,6 +351,8 @@ class Engine:
     def grad_norm(self) -> Tensor:
         """Return a copy of the last update's global norm."""
         with self.lock:
+            if self._buckets:
+                raise refusal("grad_norm()", "It measures no global norm.")
             if self._plan is None:
                 raise RuntimeError("there is no norm yet: call grad_norm() after a step")
             return self._plan.last_norm()
@@ -311,7 +375,10 @@ class Engine:
     def reported(self) -> dict[str, dict[str, Tensor]]:
         """Return a copy of the rules' reports, by their names and the members' keys."""
         with self.lock:
-            taken = {} if self._plan is None else self._plan.reports.taken()
+            taken: dict[str, dict[int, Tensor]] = {}
+            for plan in filter(None, {engine._plan for engine in (self, *self._buckets.values())}):
+                for name, own in plan.reports.taken().items():
+                    taken.setdefault(name, {}).update(own)
             keys = [member.key for member in self.groups.members.values()]
         return {name: {keys[at]: own[at] for at in sorted(own)} for name, own in taken.items()}
 
@@ -326,6 +393,7 @@ class Engine:
         """Give parameters other state."""
         with self.lock:
             self._entries, self._plan, self.loads = None, None, self.loads + 1
+            self._buckets = {}
             for parameter, state in states.items():
                 self.store.put(parameter, state)
 
@@ -350,3 +418,37 @@ class Engine:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Engine.__init__(self, *state[1:])
         self.store = state[0]
+
+
+class _OfBucket(Engine):
+    """Has the plan for one bucket of another engine's parameters, on that engine's state."""
+
+    def __init__(self, whole: Engine, commons: Commons) -> None:
+        shared = whole.definition, whole.groups, whole.rate, whole.seed
+        super().__init__(*shared, whole.placement, whole._multipliers)
+        self.store, self.lock, self._traces = whole.store, whole.lock, whole._traces
+        self._peeked, self._warned = whole._peeked, True
+        self._shared, self._room = commons, commons.room
+
+    def _current_plan(
+        self, parameters: Sequence[Tensor], loss_scale: LossScale | None
+    ) -> UpdatePlan | None:
+        plan = super()._current_plan(parameters, loss_scale)
+        return plan if self._room == self._shared.room else None
+
+    def _replan(self, parameters: Sequence[Tensor]) -> UpdatePlan:
+        plan = super()._replan(parameters)
+        self._room = self._shared.room
+        return plan
+
+    def _commons_of_plan(self) -> Commons:
+        return self._shared
+
+    def _start_over(self, updating: Sequence[Tensor]) -> list[Member]:
+        self._signatures_at = self.groups.signature_changes
+        return [self.groups.members[parameter] for parameter in updating]
+
+    def target(self, member: Member) -> Target:
+        target = super().target(member)  # it may have been frozen when the others were checked
+        check_separable(self.rule_of(member).name, target, self.traced(target.signature))
+        return target

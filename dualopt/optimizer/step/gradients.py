@@ -21,6 +21,13 @@ class Located(NamedTuple):
 Gradients: TypeAlias = list[Array] | Located
 
 
+def some_of(gradients: Gradients, indices: Sequence[int]) -> Gradients:
+    """Return the gradients at these indices."""
+    if isinstance(gradients, list):
+        return [gradients[at] for at in indices]
+    return gradients._replace(addresses=[gradients.addresses[at] for at in indices])
+
+
 def misfit_error() -> ValueError:
     """Return the error for gradients that the kernels would misread."""
     return ValueError(
@@ -30,18 +37,21 @@ def misfit_error() -> ValueError:
 
 
 class Selection:
-    """The parameters that have a gradient in one step, and most often in the next."""
+    """The parameters that have a gradient in one step, and most often in the next.
 
-    def __init__(self, entries: Entries, parameters: Sequence[Tensor], members: int) -> None:
-        self._device, self._members = entries.device, members
+    Args:
+        planned: The positions of all the entries' members, in ascending order.
+    """
+
+    def __init__(self, entries: Entries, parameters: Sequence[Tensor], planned: Words) -> None:
+        self._device, self._count = entries.device, len(planned)
         self._entries = [entries.by_parameter[parameter] for parameter in parameters]
         self._locate = self._device.locator([entry.dense for entry in self._entries])
         positions = [entry.target.member.position for entry in self._entries]
-        is_whole = len(positions) == members and positions == list(range(members))
-        self._positions = None if is_whole else np.array(positions, np.intp)
+        self._positions = None if positions == planned.tolist() else planned.searchsorted(positions)
 
     def addresses(self, gradients: Gradients, copies: list[Array]) -> list[int] | Words:
-        """Return each member's gradient's address, or 0 for none, which the kernels skip.
+        """Return each entry's gradient's address, or 0 for none, which the kernels skip.
 
         The addresses of an outside scaling follow. A strided gradient is copied,
         and the copy is appended to `copies`.
@@ -54,8 +64,8 @@ class Selection:
             found = self._checked(gradients, copies)
         if self._positions is None:
             return [*found, *scaling] if scaling else found
-        spread = np.zeros(self._members + len(scaling), np.int64)
-        spread[self._positions], spread[self._members :] = found, scaling
+        spread = np.zeros(self._count + len(scaling), np.int64)
+        spread[self._positions], spread[self._count :] = found, scaling
         return spread
 
     def _checked(self, gradients: list[Array], copies: list[Array]) -> list[int]:

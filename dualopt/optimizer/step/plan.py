@@ -21,13 +21,13 @@ from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.state.store import State, StateStore
 from dualopt.optimizer.step import overall, percentile, slots
+from dualopt.optimizer.step.commons import Commons
 from dualopt.optimizer.step.entries import Batch, Entries
 from dualopt.optimizer.step.gate import gate
 from dualopt.optimizer.step.gathering import Split
 from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.norms import Norms, Steps, by_name
-from dualopt.optimizer.step.numbers import Numbers
 from dualopt.optimizer.step.owners import FromOwners
 from dualopt.optimizer.step.reports import Reports
 from dualopt.optimizer.step.signature import Signature
@@ -71,6 +71,7 @@ class UpdatePlan:
 
     Args:
         gate_tensors: The gate's state and the loss scale. Without them the step has no gate.
+        commons: What it shares with other buckets' plans, if it is a bucket's.
     """
 
     def __init__(
@@ -81,13 +82,15 @@ class UpdatePlan:
         store: StateStore,
         entries: Entries,
         gate_tensors: Mapping[Slot, Tensor],
+        commons: Commons | None = None,
     ) -> None:
         self.device = device = entries.device
-        self._entries, self._members, self._ranks = entries, len(groups.members), placement.ranks
-        self._numbers = Numbers(device, definition, groups)
+        self._entries, self._ranks, commons = entries, placement.ranks, commons or Commons()
+        self._numbers = commons.numbers(device, definition, groups)
         self._norms = Norms(entries, groups, placement.norms)
         positions = {key: batch.columns.position for key, batch in entries.batches.items()}
-        self._owners = FromOwners(device, placement.ranks, positions, self._members)
+        self._planned = np.sort(np.concatenate(list(positions.values())))
+        self._owners = FromOwners(device, placement.ranks, positions, len(groups.members))
         self._gate_tensors = gate_tensors
         self._gate = {slot: tensor._data for slot, tensor in gate_tensors.items()}
         if gate_tensors:
@@ -101,7 +104,8 @@ class UpdatePlan:
             _Alike(signature, signature.rule or definition, batch, self._columns(batch))
             for signature, batch in entries.batches.items()
         ]
-        self._stacks = Stacks(device, [own for alike in batches for own in alike.pipelines])
+        pipelines = [own for alike in batches for own in alike.pipelines]
+        self._stacks = Stacks(device, pipelines, commons.workspaces(device))
         measures, updates, self._early = Steps(), Steps(), Steps()
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
@@ -138,10 +142,13 @@ class UpdatePlan:
         offsets = multipliers.strides[0] * np.arange(len(multipliers))
         columns = by_name(self._shared(own.group) | self._norms.columns_of(own.position))
         columns[slots.MULTIPLIERS.name] = device.address(multipliers) + offsets
-        columns |= {slots.PARAMETER: own.parameter, slots.GRADIENT: Live(own.position)}
+        gradients = Live(self._planned.searchsorted(own.position))
+        columns |= {slots.PARAMETER: own.parameter, slots.GRADIENT: gradients}
         columns |= zip(map(slots.state_slot, traced.layout.arrays), own.state, strict=True)
         columns |= {ROW_SIZE.name: own.row_size, slots.WHOLE_ROW_SIZE.name: own.whole_row_size}
-        for at, slot in enumerate((slots.OUTSIDE_SCALE, slots.OUTSIDE_OVERFLOW), self._members):
+        for at, slot in enumerate(
+            (slots.OUTSIDE_SCALE, slots.OUTSIDE_OVERFLOW), len(self._planned)
+        ):
             columns[slot.name] = Live(np.full_like(own.size, at))
         return columns | self.reports.columns(traced.reports, own.position)
 
@@ -218,7 +225,7 @@ class UpdatePlan:
             if not all(map(self._entries.by_parameter.__contains__, parameters)):
                 return False
             self.selected = ()  # so that an interrupt cannot leave the two apart
-            self._selection = Selection(self._entries, parameters, self._members)
+            self._selection = Selection(self._entries, parameters, self._planned)
         self.selected = parameters
         return True
 

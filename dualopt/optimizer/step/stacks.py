@@ -3,7 +3,7 @@
 Each stack does its whole update before the next begins, so all work in the same memory.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -35,11 +35,14 @@ class Stacks:
     """
 
     def __init__(
-        self, device: Device, pipelines: Sequence[tuple[Pipeline, int, Split | None]]
+        self,
+        device: Device,
+        pipelines: Sequence[tuple[Pipeline, int, Split | None]],
+        workspaces: Mapping[int, Workspace],
     ) -> None:
         self._device = device
         # One pipeline's functions lie apart, since a kernel may read the results of all.
-        self._workspaces: dict[int, Workspace] = defaultdict(partial(Workspace, device))
+        self._workspaces = workspaces
         self._plans: dict[tuple[int, MatrixFunction, int], Plan] = {}
         self._held: list[Array] = []
         self._gatherings: dict[tuple[int, int], Gathering] = {}
