@@ -1,7 +1,8 @@
 """The one reverse walk, and the gradients that it leaves on tensors."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dualopt.eager.arguments import checked
@@ -10,6 +11,7 @@ from dualopt.eager.dispatch import EAGER, Mode, Origin, changed_error, mode
 from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.shapes import differ
+from dualopt.eager.takers import Take, Taker, look_ahead, takers
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import tracking
 from dualopt.kernels.interrupts import to_the_end
@@ -33,8 +35,12 @@ def propagate(
 
 
 def _propagate(
-    seeds: Iterable[tuple[Tensor, Tensor]], to_leaf: Callable[[Tensor, Tensor], None], current: Mode
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    to_leaf: Callable[[Tensor, Tensor], None],
+    current: Mode,
+    arrive: Callable[[int], None] | None = None,
 ) -> list[Origin]:
+    """Do `propagate`. `arrive` gets the time of each op before it is visited, and at last 0."""
     pending: dict[Origin, Tensor] = {}
     latest: list[tuple[int, Origin]] = []
     visited: list[Origin] = []
@@ -49,6 +55,9 @@ def _propagate(
             else:
                 pending[origin] = gradient
                 heapq.heappush(latest, (-origin.time, origin))
+            del gradient  # or it would outlive the update that takes it
+        if arrive is not None:
+            arrive(latest[0][1].time if latest else 0)
         if not latest:
             return visited
         visited.append(heapq.heappop(latest)[1])
@@ -59,6 +68,7 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
     """Add the gradient of `loss` to each leaf that it depends on, and return those leaves.
 
     No leaf is touched until all new gradients exist, so a failure changes all of them or none.
+    The exception is a leaf with a taker, which gets its gradient as early as can be.
     """
     current, began = mode.get(), tick()
     current.check_loss(loss)
@@ -68,22 +78,53 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
             "stop_gradient=True, or it was computed under no_grad()."
         )
     leaves: dict[Tensor, Tensor] = {}
+    taken: list[Tensor] = []
 
     def add(leaf: Tensor, gradient: Tensor) -> None:
         leaves[leaf] = leaves[leaf] + gradient if leaf in leaves else gradient
 
     with _walking():
         first = ones_like(loss) if seed is None else clone(seed)
-        visited = _propagate([(loss, first)], add, current)
+        if wanting := takers.current():
+            with _handing_over(loss, wanting, leaves, taken) as arrive:
+                visited = _propagate([(loss, first)], add, current, arrive)
+        else:
+            visited = _propagate([(loss, first)], add, current)
         _add_earlier(leaves, current)
 
     def deposit() -> None:
         for leaf, gradient in leaves.items():
             current.set_gradient(leaf, gradient)
-        current.end_walk(loss, list(leaves), began, () if retain_graph else visited)
+        current.end_walk(loss, [*taken, *leaves], began, () if retain_graph else visited)
 
     to_the_end(deposit)
-    return list(leaves)
+    return [*taken, *leaves]
+
+
+@contextmanager
+def _handing_over(
+    loss: Tensor, wanting: list[Taker], leaves: dict[Tensor, Tensor], taken: list[Tensor]
+) -> Iterator[Callable[[int], None]]:
+    """Yield the call that moves to their takers the `leaves` that only ops after some time use."""
+    ahead, current = look_ahead(loss), mode.get()
+    due: list[tuple[Tensor, Take]] = []
+
+    def arrive(time: int) -> None:
+        while due and ahead.leaves[due[-1][0]] > time:
+            leaf, take = due.pop()
+            if leaf in leaves:
+                _add_earlier(whole := {leaf: leaves.pop(leaf)}, current)
+                current.clear_gradients([leaf], set_to_zero=False)
+                taken.append(leaf)
+                take(leaf, whole.pop(leaf))
+
+    with ExitStack() as blocks:
+        for taker in wanting:
+            if own := list(filter(taker.wants, ahead.leaves)):
+                take = blocks.enter_context(taker.taking(own, scaled=ahead.scaled))
+                due += [(leaf, take) for leaf in own]
+        due.sort(key=lambda item: ahead.leaves[item[0]])
+        yield arrive
 
 
 def _add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:

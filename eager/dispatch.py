@@ -45,6 +45,15 @@ class Origin:
             if self.wanted[k] and not tensor.stop_gradient:
                 yield tensor, op.gradient(k, gradient, self.result, *inputs, **self.attrs)
 
+    def sources(self) -> list[Tensor]:
+        """Return the tensors to which `contributions` may give a share."""
+        pairs = zip(self.wanted, self.inputs, strict=False)  # once it is freed, it has no inputs
+        return [tensor for wanted, tensor in pairs if wanted and not tensor.stop_gradient]
+
+    def uses(self) -> Sequence[Tensor]:
+        """Return those, and the other tensors that `contributions` may read, beside the results."""
+        return self.inputs
+
     def _check(self, current: Mode, *results: Any) -> None:
         """Raise unless the op's inputs and these results are still there, as they were."""
         if self.result is None:

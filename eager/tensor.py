@@ -29,6 +29,7 @@ class Memory:
 
     written = 0
     holds_parameter = False
+    holds_loss_scale = False
     conversions = 0
 
     def __getstate__(self) -> dict[str, Any]:

@@ -93,6 +93,16 @@ class Call:
         self._origins[position] = weakref.ref(origin)
         return origin
 
+    def sources(self) -> list[Tensor]:
+        """Return the tensors to which `contributions` may give a share."""
+        leaves = self._reverse.backward(self._reverse.usable).leaves
+        found = (self._arguments.get(leaf, leaf) for leaf in leaves)
+        return [t for t in found if not (t.stop_gradient or isinstance(t, Variable))]
+
+    def uses(self) -> list[Tensor]:
+        """Return those, and what `contributions` may read."""
+        return [*self.sources(), *self._reverse.backward(self._reverse.usable).reads]
+
     def _check_unchanged(self, reads: Sequence[Tensor], current: Mode) -> None:
         changed: dict[Memory, Tensor] = {
             t._memory: t for t in reads if current.last_write(t._memory) > self._time
@@ -141,6 +151,12 @@ class _Output(Origin):
         if self._call is None:
             return super().contributions(pending, current)  # says that it has been freed
         return self._call.contributions(pending, current) if self in pending else iter(())
+
+    def sources(self) -> list[Tensor]:
+        return [] if self._call is None else self._call.sources()
+
+    def uses(self) -> list[Tensor]:
+        return [] if self._call is None else self._call.uses()
 
     def free(self) -> None:
         self._call = None

@@ -27,9 +27,11 @@ from dualopt.optimizer.groups import GroupRule, Groups, ParamGroup
 from dualopt.optimizer.lr import LRScheduler
 from dualopt.optimizer.lr.source import Rate, RateSource
 from dualopt.optimizer.rules import Fields, Updated, Value
+from dualopt.optimizer.step.buckets import BUCKET_BYTES, Handle
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gate import UNSCALED, Scaling
+from dualopt.optimizer.step.in_backward import InBackward, scaler_error
 from dualopt.optimizer.step.last_norm import last_norm
 from dualopt.optimizer.step.op import FUSED_UPDATE, Update
 from dualopt.options import RATE, Choice, Number
@@ -83,6 +85,7 @@ class Optimizer:
 
     hyperparameters: ClassVar[Mapping[str, Number | Choice]] = {}
     accumulators: ClassVar[Mapping[str, Accumulator]] = {}
+    _in_backward: InBackward | None = None
 
     def __init__(
         self,
@@ -159,9 +162,43 @@ class Optimizer:
 
     def _apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         depend_on(self._groups, "layout_changes")
-        if gradients or self._custody.claim is not None:  # other ranks wait for this one
+        if (early := self._early()) is not None:
+            early.finish(parameters, gradients)
+        elif gradients or self._custody.claim is not None:  # other ranks wait for this one
             update = Update(self._custody, parameters, self, self._scalings.current())
             apply_write(FUSED_UPDATE, gradients, update=update)
+
+    def step_in_backward(self, bucket_bytes: int = BUCKET_BYTES) -> Handle:
+        """From now on, update each parameter during `backward()`, and free its gradient there.
+
+        The result has the bits of an ordinary step. Go on calling `step()` after each `backward()`.
+        Code between the two finds no gradients. An error during `backward()` leaves some parameters
+        updated. A program keeps the kind of step that it was recorded with.
+
+        Args:
+            bucket_bytes: Complete gradients wait until they have this size, to share a launch.
+
+        Returns:
+            A handle, whose `remove()`, or the end of whose `with` block, turns this off.
+
+        >>> w = dualopt.Parameter([1.0])
+        >>> opt = optimizer.SGD(0.25, [w])
+        >>> with opt.step_in_backward():
+        ...     (w * w).sum().backward()
+        ...     opt.step()
+        >>> w.item(), w.grad
+        (0.5, None)
+        """
+        refuse_in_capture("step_in_backward()", "Call it outside.")
+        self._in_backward = InBackward(self, self._custody, bucket_bytes)
+        return Handle(lambda: vars(self).pop("_in_backward").turn_off())
+
+    def _early(self) -> InBackward | None:
+        """Return what steps during `backward()`, if that is on."""
+        depend_on(self, "_in_backward")
+        if self._in_backward is not None and self._scalings.current().loss_scale is not None:
+            raise scaler_error()
+        return self._in_backward
 
     def minimize(
         self,
@@ -182,6 +219,11 @@ class Optimizer:
             An empty list, where Paddle has its ops, and the `(parameter, gradient)` pairs.
         """
         listed, left_out = (None if x is None else list(x) for x in (parameters, no_grad_set))
+        if (early := self._early()) is not None and (listed is not None or left_out):
+            raise ValueError(
+                "under step_in_backward(), minimize takes neither parameters nor no_grad_set: the "
+                "walk updates all that it reaches. Set stop_gradient=True on the others."
+            )
         pairs = dict(parameter_gradients(loss, listed, left_out))
         members = self._groups.members
         if strangers := [p for p in pairs if p not in members]:
@@ -191,7 +233,8 @@ class Optimizer:
                 raise ValueError("minimize was given a parameter that this optimizer does not have")
         if listed is None:  # as in step(), a gradient from an earlier backward() counts too
             pairs.update(parameter_gradients(loss, members, left_out))
-        if self._custody.claim is None and not any(p in members for p in pairs):
+        others_update = self._custody.claim is not None or (early and early.has_updated)
+        if not (others_update or any(p in members for p in pairs)):
             warnings.warn(
                 "minimize updates nothing: the loss depends on no trainable parameter of this "
                 "optimizer",

@@ -12,6 +12,7 @@ from dualopt.eager.tensor import Revision, Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
+from dualopt.optimizer.step.buckets import refusal
 from dualopt.optimizer.step.engine import Engine, is_frozen
 from dualopt.optimizer.step.gate import Scaling
 
@@ -41,8 +42,16 @@ class Claim:
     wrapper: Wrapper | None = None
 
 
+def _claim_error(claim: Claim | None) -> RuntimeError:
+    holder = "a Module" if claim is None else claim.holder
+    return refusal(holder, "Ranks, stores and Modules gather all gradients first.")
+
+
 class Custody:
     """An optimizer's engine, and the claim on it. Recorded updates follow a change of either."""
+
+    in_buckets = False
+    """Whether `step_in_backward` is on."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -50,11 +59,15 @@ class Custody:
 
     def hand_over(self, engine: Engine, claim: Claim | None) -> None:
         """Replace the engine with one that has its state, and say who steps that."""
+        if self.in_buckets:
+            raise _claim_error(claim)
         self.engine, self.claim = engine, claim
         Revision.number += 1  # a recorded update may now write other tensors
 
     def engine_under(self, claim: Claim | None) -> Engine:
         """Return the engine to the holder of a claim, unless another has taken it since."""
+        if self.in_buckets:
+            raise _claim_error(claim)
         if self.claim is claim:
             return self.engine
         later = "a Module on one device" if self.claim is None else self.claim.holder
@@ -62,6 +75,17 @@ class Custody:
             f"this optimizer has since been given to {later}, and can serve only one. "
             "Build an optimizer for each."
         )
+
+    def split_steps(self, *, into_buckets: bool) -> None:
+        """Turn `step_in_backward` on, if nothing needs all gradients first, or off."""
+        if into_buckets:
+            self._unclaimed().check_buckets()
+        self.in_buckets = into_buckets
+
+    def _unclaimed(self) -> Engine:
+        if self.claim is not None:
+            raise _claim_error(self.claim)
+        return self.engine
 
     def refuse_elsewhere(self, call: str) -> None:
         """Raise if the weights that are trained are not just the optimizer's own parameters."""
@@ -117,10 +141,24 @@ class Custody:
                 "To go on without that, load its state_dict() into a new optimizer."
             )
 
+    def prepare_bucket(
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]
+    ) -> Call | None:
+        """Do as `prepare`, for `step_bucket`."""
+        parameters, gradients = self._moving(parameters, gradients)
+        engine = self._unclaimed()
+        return engine.prepare_bucket(device, parameters, gradients) if parameters else None
+
+    def step_bucket(
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]
+    ) -> None:
+        """Do as `step`, for a part of a step."""
+        self._unclaimed().step_bucket(device, *self._moving(parameters, gradients))
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.claim is not None:
             raise TypeError(
                 f"this optimizer serves {self.claim.holder}, so a copy could not go on alone. "
                 "Build another, and give it this one's state_dict()."
             )
-        return object.__new__, (Custody,), vars(self)
+        return object.__new__, (Custody,), vars(self) | {"in_buckets": False}

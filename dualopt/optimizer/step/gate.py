@@ -50,6 +50,9 @@ class LossScale:
     """Whether a gradient was non-finite since the scaler's last update."""
     skipped: Tensor
 
+    def __post_init__(self) -> None:
+        self.scale._memory.holds_loss_scale = True
+
     def by_slot(self) -> dict[Slot, Tensor]:
         """Return the tensors, by the slots in which the gate finds them."""
         return {

@@ -1,4 +1,4 @@
-"""The op `fused_update`: a whole step, so that no optimizer knows which mode it is in."""
+"""The op `fused_update`: a step or a bucket, so that no optimizer knows which mode it is in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,21 @@ class Update:
     optimizer: object
     """Kept alive for its rule, for as long as a program holds the op."""
     scaling: Scaling = UNSCALED
+    is_bucket: bool = False
+    """Whether this is one of several parts of a step, which then has no scaling."""
+
+    def run(self, device: Device, gradients: list[Array]) -> None:
+        """Do the update."""
+        if self.is_bucket:
+            self.custody.step_bucket(device, self.parameters, gradients)
+        else:
+            self.custody.step(device, self.parameters, gradients, self.scaling)
+
+    def prepare(self, device: Device, gradients: list[Array]) -> Call | None:
+        """Do the host's part of `run` ahead of time, and return the launches, if that can be."""
+        if self.is_bucket:
+            return self.custody.prepare_bucket(device, self.parameters, gradients)
+        return self.custody.prepare(device, self.parameters, gradients, self.scaling)
 
     def __str__(self) -> str:
         names = ", ".join(repr(getattr(p, "name", "tensor")) for p in self.parameters)
@@ -36,7 +51,7 @@ def _written(*gradients: Tensor, update: Update) -> Sequence[Tensor]:
 
 
 def _fused_update(device: Device, out: None, *gradients: Array, update: Update) -> None:
-    update.custody.step(device, update.parameters, list(gradients), update.scaling)
+    update.run(device, list(gradients))
 
 
 class _BoundUpdate(Prepared):
@@ -44,15 +59,15 @@ class _BoundUpdate(Prepared):
 
     def __init__(self, device: Device, out: None, *gradients: Array, update: Update) -> None:
         self._custody, self._engine = update.custody, update.custody.engine
-        self._arguments = device, update.parameters, list(gradients), update.scaling
-        self._whole_step = partial(update.custody.step, *self._arguments)
+        self._prepare = partial(update.prepare, device, list(gradients))
+        self._whole_step = partial(update.run, device, list(gradients))
         self.lock = self._engine.lock
 
     def prepare(self) -> Call:
         if self._custody.engine is not self._engine:
             return self._whole_step
         try:
-            launches = self._custody.prepare(*self._arguments)
+            launches = self._prepare()
         except (ValueError, TypeError):  # the step raises it again in its turn, as in eager mode
             return self._whole_step
         return launches if isinstance(launches, Joinable) else self._whole_step
