@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from dualopt.eager.dispatch import EAGER, apply_write, in_mode
+from dualopt.eager.dispatch import EAGER, apply_write, in_mode, mode
 from dualopt.eager.ops.creation import clone, to_tensor, zeros
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
@@ -19,7 +19,7 @@ from dualopt.kernels.dtypes import INT64
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.state.layout import MASTERS, SEEN, STEP
-from dualopt.optimizer.state.store import scalar
+from dualopt.optimizer.state.store import copied, is_offloaded, scalar
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.op import FUSED_UPDATE, Update
@@ -44,6 +44,12 @@ def _working_copy(given: Any) -> Parameter:
         copy.optimize_attr = given.optimize_attr
         copy.regularizer, copy.need_clip = given.regularizer, given.need_clip
     return copy
+
+
+def _copy_of(buffer: Tensor) -> Tensor:
+    if is_offloaded(buffer):
+        return copied(buffer, buffer.dtype, buffer._device, offloaded=True)
+    return clone(buffer)
 
 
 def _engine_for(copies: Mapping[Tensor, Any], source: Engine) -> Engine:
@@ -84,11 +90,6 @@ class UpdateFunction:
         if not (trainable := [copy for copy in copies if copy.trainable]):
             raise ValueError("init needs a trainable parameter, but all are frozen (stop_gradient)")
         engine = _engine_for(dict(zip(copies, originals, strict=True)), source)
-        if any(engine.target(engine.groups.members[p]).signature.offload for p in trainable):
-            raise ValueError(
-                "offload=True has no pure function on a GPU: the function takes and returns its "
-                "state as tensors of that device. Use step(), or an optimizer without offload."
-            )
         engine.plan_for(trainable)
         return cls(copies, engine, optimizer)
 
@@ -101,10 +102,12 @@ class UpdateFunction:
         derived = (STEP, SEEN)  # each is a function of num_steps
         order = sorted((name for name in names if name not in derived), key=MASTERS.__contains__)
         self._buffers = [state[name] for name in order for state in states if name in state]
+        self._offloaded = {at: own for at, own in enumerate(self._buffers) if is_offloaded(own)}
+        """Those that a call copies out itself, since a program's results lie on the device."""
         self._counts, self._seen = ([s[name] for s in states if name in s] for name in derived)
         with in_mode(EAGER):
             num_steps = scalar(0, INT64, self._params[0]._device)
-            self.initial_state: Tensors = (num_steps, *map(clone, self._buffers))
+            self.initial_state: Tensors = (num_steps, *map(_copy_of, self._buffers))
 
         self.program = Program()
         with program_guard(self.program), no_grad():
@@ -132,7 +135,8 @@ class UpdateFunction:
                 assign(calls > 0, seen)
         update = Update(Custody(self._engine), self._params, self._optimizer)
         apply_write(FUSED_UPDATE, grads, update=update)
-        return [*map(clone, self._params), num_steps + 1, *map(clone, self._buffers)]
+        kept = (own for at, own in enumerate(self._buffers) if at not in self._offloaded)
+        return [*map(clone, self._params), num_steps + 1, *map(clone, kept)]
 
     def _bound(self, kind: str, given: Any) -> dict[Tensor, Tensor]:
         declared, values = self._inputs[kind], _listed(given)
@@ -158,11 +162,18 @@ class UpdateFunction:
 
     def __call__(self, params: Any, grads: Any, state: Any) -> tuple[Tensors, Tensors]:
         """Return the parameters and the state after one step."""
+        if self._offloaded and mode.get() is not EAGER:
+            raise RuntimeError(
+                "the pure function cannot be recorded with offload=True, since a program's results "
+                "lie on the device. Call it eagerly, or record step()."
+            )
         inputs = (
             self._bound("param", params) | self._bound("grad", grads) | self._bound("state", state)
         )
         with self._calling, no_grad():
             outputs = replay(self.program, inputs, self._outputs)
+            for at, buffer in self._offloaded.items():
+                outputs.insert(len(self._params) + 1 + at, _copy_of(buffer))
         return tuple(outputs[: len(self._params)]), tuple(outputs[len(self._params) :])
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -70,12 +70,9 @@ def test_both_modes_keep_their_bits_and_pin_no_more_than_the_state(options, byte
 
 
 def test_matrix_state_is_offloaded_but_not_what_every_element_of_a_row_reads():
-    def run(offload):
-        tall, square = parameters([(1100, 2), (32, 32)])
-        groups = [{"params": [tall]}, {"params": [square], "rule": optimizer.SOAP}]
-        return optimizer.Adafactor(0.01, parameters=groups, offload=offload)
-
-    opt = run(offload=True)
+    tall, square = parameters([(1100, 2), (32, 32)])
+    groups = [{"params": [tall]}, {"params": [square], "rule": optimizer.SOAP}]
+    opt = optimizer.Adafactor(0.01, parameters=groups, offload=True)
     engine = custody_of(opt).engine
     states = [engine.first_state(member) for member in engine.groups.members.values()]
     large = [{name for name, t in state.items() if t.size >= 1024} for state in states]
@@ -202,6 +199,18 @@ def test_a_load_that_cannot_pin_says_so_and_changes_nothing(emulated_cupy, monke
     assert_same_bits(everything(opt), expected)
 
 
-def test_the_pure_function_is_refused_by_name():
-    with pytest.raises(ValueError, match="offload=True has no pure function on a GPU"):
-        adamw(None, offload=True).init(parameters(SHAPES))
+def test_the_pure_function_returns_offloaded_state_and_is_not_recorded():
+    def run(**options):
+        opt = adamw(None, **WIDE, **options).init(params := parameters(SHAPES, "bfloat16"))
+        function, states = opt.get_function(), [opt.state]
+        for seed in range(2):
+            params, state = function(params, values(SHAPES, "bfloat16", seed), states[-1])
+            states.append(state)
+        return function, params, states
+
+    function, params, states = run(offload=True)
+    assert [sum(map(is_offloaded, state)) for state in states] == [6, 6, 6]
+    ends = ([t.numpy() for own in (p, *s) for t in own] for p, s in [(params, states), run()[1:]])
+    assert_same_bits(*ends)
+    with pytest.raises(RuntimeError, match="recorded with offload=True"):
+        jit.to_static(lambda: function(params, params, states[0]))()
