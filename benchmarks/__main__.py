@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import dualopt
-from benchmarks import memory, models, muon, on_gpu, ranks, startup, step
+from benchmarks import gpu_formats, memory, models, muon, on_gpu, ranks, startup, step
 from benchmarks.gpu_steps import contest
 from benchmarks.gpu_steps.models import MODELS as GPU_MODELS
 from benchmarks.tables import Table, show
@@ -61,6 +61,7 @@ GPU_TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     ),
     "models": lambda options, rounds: contest.table(options.models, options.libraries, rounds),
     "muon": lambda options, rounds: muon.gpu_table(rounds, muon.hidden(options.sizes)),
+    "formats": lambda options, rounds: gpu_formats.table(options.sizes[-1], rounds),
 }
 CHOICES = {
     "cpu": {"tables": list(TABLES), "models": list(models.TITLES), "libraries": []},

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import on_gpu
+from benchmarks import gpu_formats, on_gpu
 from benchmarks.workloads import Workload
 
 
@@ -20,3 +20,10 @@ def test_without_torch_only_the_copys_target_is_judged(size, copy, verdict):
     assert len(cells) == len(on_gpu.HEADER.split("|"))
     assert cells[-2] == "absent"
     assert cells[-1].endswith(verdict)
+
+
+def test_a_formats_rows_set_each_installed_peer_beside_ours():
+    ours, peer = "dualopt.torch.AdamW", "bitsandbytes.optim.AdamW8bit"
+    rows = gpu_formats.rows("8 bits, no masters", {ours: 2, peer: 7}, {ours: 2.0625, peer: 2.03})
+    expected = [("2", "2.06", "1.00×"), ("7", "2.03", "3.50×"), ("absent", "", "")]
+    assert [row[2:] for row in rows] == expected

@@ -1,5 +1,6 @@
 """dualopt.torch on a real GPU, with `--device gpu`: streams, graphs, the allocator and moves."""
 
+import copy
 import gc
 
 import pytest
@@ -47,6 +48,7 @@ def trained(kind, *, graphed, scaled=False, **options):
         (ours.SGD, {"momentum": 0.9}),
         (ours.AdamW, {"capturable": True, "scaled": True}),
         (ours.AdamW8bit, {"capturable": True, "max_grad_norm": 0.1}),
+        (ours.PagedAdamW8bit, {"capturable": True, "max_grad_norm": 0.1}),
     ],
 )
 def test_replays_follow_a_tensor_rate_and_mix_with_eager_steps(kind, options):
@@ -149,3 +151,65 @@ def test_a_mix_of_rules_averages_and_measures_as_on_the_cpu():
         return average, [p.cpu() for p in model.parameters()], opt.grad_norm().cpu()
 
     torch.testing.assert_close(run("cuda"), run("cpu"))
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def halves(**options):
+    torch.manual_seed(0)
+    w = torch.nn.Parameter(torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda"))
+    w.grad = torch.randn_like(w)
+    return w, ours.AdamW([w], max_grad_norm=1.0, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"multi_precision": True, "ema_decay": 0.9},
+        {"master_bits": 24, "optim_bits": {"exp_avg": 4, "exp_avg_sq": 8}},
+    ],
+)
+def test_offloaded_state_stays_off_the_card_through_a_load_and_a_copy(options):
+    (w, opt), (plain_w, plain) = halves(offload=True, **options), halves(**options)
+    for _ in range(3):
+        plain.step()
+    before = allocated()
+    opt.step()
+    opt.load_state_dict(saved := opt.state_dict())
+    opt.step()
+    twin = copy.deepcopy(opt, {id(w): w})
+    twin.step()
+    assert allocated() - before < w.numel()  # the plain one keeps 2.5 bytes a value, or 16
+    assert not any(tensor.is_cuda for tensor in saved["state"][0].values())
+    found, expected = (w, twin.state[w]), (plain_w, plain.state[plain_w])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_offloaded_state_is_read_and_freed_after_the_steps_that_are_queued():
+    w = ones(1 << 20)
+    opt = ours.SGD([w], lr=1.0, momentum=1.0, offload=True)
+    opt.step()
+    torch.cuda._sleep(200_000_000)
+    opt.step()
+    assert opt.state[w]["momentum_buffer"].unique().tolist() == [2.0]
+    torch.cuda._sleep(200_000_000)
+    opt.step()
+    assert opt.state_dict()["state"][0]["momentum_buffer"].unique().tolist() == [3.0]
+    torch.cuda._sleep(200_000_000)
+    opt.step()
+    del opt
+    gc.collect()
+    assert w.unique().tolist() == [-10.0]
+
+
+def test_a_groups_state_moves_when_its_offload_changes():
+    w = ones(1 << 20)
+    opt, taken, before = ours.SGD([w], lr=1.0, momentum=1.0), [], allocated()
+    for offload in (False, True, False):
+        opt.param_groups[0]["offload"] = offload
+        opt.step()
+        taken.append(round((allocated() - before) / w.nbytes))
+    assert taken == [1, 0, 1] and w.unique().tolist() == [-6.0]
