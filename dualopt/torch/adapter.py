@@ -22,7 +22,7 @@ from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.buckets import BUCKET_BYTES, Handle, already_on_error
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import RATE, Choice, Number, refuse
-from dualopt.torch import from_bitsandbytes, group_rules, options, state_dicts
+from dualopt.torch import from_bitsandbytes, group_rules, masters, options, state_dicts
 from dualopt.torch.averaging import swapped
 from dualopt.torch.bridge import Bridge, Group, Setup
 from dualopt.torch.capture import check_capture
@@ -47,7 +47,7 @@ def _clip(max_grad_norm: Any) -> ClipGradByGlobalNorm | None:
 class Optimizer(torch.optim.Optimizer):
     """A torch optimizer whose step is one of dualopt's fused kernels.
 
-    Beside torch's arguments, each class and each group takes `multi_precision`,
+    Beside torch's arguments, each class and each group takes `multi_precision`, `master_bits`,
     `stochastic_rounding`, `optim_bits`, `min_8bit_size`, `percentile_clipping`, `ema_decay`,
     `cautious` and `cautious_decay`, as `dualopt.optimizer.Optimizer` does, and `max_grad_norm`, a
     fused clip by the global norm that leaves `p.grad` as it was. `foreach` and `fused` choose among
@@ -59,7 +59,7 @@ class Optimizer(torch.optim.Optimizer):
     and outputs that the group's weights are `[in, out]`.
 
     Two options hold for all groups. `rounding_seed` keys the noise of stochastic rounding and of
-    8-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
+    low-bit state. `sharded_over=True`, or a process group's `group_name`, tells the clip that other
     ranks hold the other parameters, as under ZeRO.
     """
 
@@ -377,6 +377,33 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._is_swapped = False
 
+    def master_weights(self, model: torch.nn.Module | None = None) -> dict[Any, Any]:
+        """Return a copy of each parameter in full precision, for export.
+
+        Half precision without a master is widened, and a `DTensor` stays sharded.
+
+        Args:
+            model: If given, the result is its state dict, with those copies in it. Otherwise the
+                keys are the parameters' names if they were given any, and else their positions.
+        """
+        self._refuse_step()
+        return masters.take(self.param_groups, self.state, model)
+
+    def set_master_weights(
+        self, weights: Mapping[Any, torch.Tensor], model: torch.nn.Module | None = None
+    ) -> None:
+        """Give parameters these values, and keep the low bits in their masters.
+
+        Args:
+            weights: Some or all of what `master_weights` returns. A `DTensor` may be given whole.
+            model: If given, the keys are those of its state dict. Its buffers, and parameters that
+                are not this optimizer's, stay as they are: `load_state_dict` sets those.
+        """
+        self._refuse_step()
+        self._settle()
+        groups = self.param_groups
+        masters.give(self._new_bridge(groups), groups, self.state, weights, model)
+
     def grad_norm(self) -> torch.Tensor:
         """Return the global norm that the last step's `max_grad_norm` saw, without waiting.
 
@@ -410,7 +437,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does. In 32 bits, it loads into torch's class of this name.
 
-        With 8 bits and `DTensor` parameters, all ranks must call this.
+        With 8 or 4 bits and `DTensor` parameters, all ranks must call this.
         """
 
         def pack(_: Any, packed: dict[str, Any]) -> None:

@@ -290,9 +290,10 @@ class Bridge:
             found.setdefault(self.parts[link.place], []).append(link)
         return found
 
-    def make_state(self, state: TorchState) -> None:
-        """Give every parameter its state, without waiting for a gradient."""
-        self._admit(list(self._links.values()), state)
+    def make_state(self, state: TorchState, only: Sequence[torch.Tensor] | None = None) -> None:
+        """Give every parameter its state, or only some, without waiting for a gradient."""
+        chosen = self._linked_parameters if only is None else only
+        self._admit([self._links[id(parameter)] for parameter in chosen], state)
 
     def take_state(self, state: TorchState) -> None:
         """Take in all the state that there is, and make none for the other parameters."""

@@ -69,7 +69,11 @@ def _inherited(opt: "Optimizer", speaker: "Optimizer") -> dict[str, Any]:
     shared |= {"lr", "maximize", "capturable"}
     if _decouples(opt) is not None and _decouples(opt) == _decouples(speaker):
         shared.add("weight_decay")
-    return {name: opt.defaults[name] for name in shared if name in opt.defaults}
+    taken = {name: opt.defaults[name] for name in shared if name in opt.defaults}
+    if isinstance(bits := taken.get("optim_bits"), Mapping):  # another rule takes what it knows
+        known = {*speaker._dialect.names, *speaker._dialect.names.values()}
+        taken["optim_bits"] = {name: bits[name] for name in bits if name in known} or 32
+    return taken
 
 
 def speaker_for(opt: "Optimizer", group: Any) -> "Optimizer | None":

@@ -108,7 +108,7 @@ class Blocks(NamedTuple):
         return self.codes.flatten(len(pages)), shape
 
     def decoded(self, name: str, quantity: Quantity) -> torch.Tensor:
-        """Return the values that the codes stand for. Relative ones still lack their base's root."""
+        """Return the values that the codes stand for. Relative ones lack their base's root."""
         by_rows, end = self.ranges.dim() == len(quantity.pages) + 3, self.format
         if (old := _coded(quantity, by_rows=by_rows).get(end)) is None:
             kept = "never keeps it so" if quantity.others else "keeps it only wide"
@@ -183,7 +183,9 @@ def saved_beside(
         end = next(end for end in coded if BITS[end] == bits[name])
         base = as_stored(str(quantity.relative_to)) if end == SCALE else None
         made = _converted({"": as_stored(name)}, _wide(quantity), coded[end], box.whole, base)
-        codes = made[""] if bits[name] == 8 else made[""].unflatten(-1, _paired(box.whole))
+        codes = made[""].view(
+            *quantity.pages, *(_paired(box.whole) if bits[name] == 4 else box.whole)
+        )
         blocks[name] = Blocks(codes, made[end], None, end, box.whole)
         if bits[name] == 8:  # pairs may cross the edges too, and so stay whole
             codes = box.distributed(box.cut(codes).clone(), box.whole)

@@ -9,7 +9,7 @@ import torch
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.optimizer.groups import Member
-from dualopt.optimizer.state.layout import NOISE, STEP, Layout
+from dualopt.optimizer.state.layout import MASTERS, NOISE, STEP, Layout
 from dualopt.optimizer.state.widths import asked_for, for_rows_of
 from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gradients import Located
@@ -48,6 +48,10 @@ class Part:
         """Return whether a parameter's rule adds up over all parameters. Raise if it is unfit."""
         return bool(self.engine.traced(self.engine.target(self._member(link)).signature).terms)
 
+    def has_master(self, link: Link) -> bool:
+        """Return whether a parameter's options give it a master."""
+        return self.engine.target(self._member(link)).signature.master is not None
+
     def _layout(self, link: Link, **changes: Any) -> Layout:
         """Return a parameter's layout, or what it would be under another signature."""
         signature = self.engine.target(self._member(link)).signature
@@ -71,7 +75,11 @@ class Part:
         needed = self._without_late(link, layout, given)
         if not self._dialect(link).counts:
             if len(needed.quantities) < len(layout.quantities):
-                return {}  # as in torch, the first step with a momentum is not dampened
+                # As in torch, the first step with a momentum is not dampened. A master stays.
+                if not (given := {name: given[name] for name in MASTERS if name in given}):
+                    return {}
+                given[STEP], kept = 0, {STEP, *MASTERS}
+                needed = Layout({k: q for k, q in layout.quantities.items() if k in kept})
             given.setdefault(STEP, 1)
         return fitted(link, given, as_held(needed, given), copy=copy)
 

@@ -10,6 +10,7 @@ from dualopt import optimizer
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.state.layout import MASTER
 from dualopt.torch.adapter import Optimizer
+from dualopt.torch.masters import with_master
 from dualopt.torch.standard import MOMENTS, Betas, as_defaults, option_names
 
 TRAINING_WEIGHTS = "training weights"
@@ -18,10 +19,7 @@ TRAINING_WEIGHTS = "training weights"
 
 def _towards_z(weights: torch.Tensor, entry: Mapping[str, Any], share: float) -> torch.Tensor:
     """Return weights that have moved by a share of the way to `z`, as a kernel would move them."""
-    wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
-    if (master := entry.get(MASTER)) is not None:
-        master = master.to(wide)
-        wide = torch.where(master.to(weights.dtype) == weights, master, wide)
+    wide = with_master(weights, entry)
     moved: torch.Tensor = wide + share * (entry["z"].to(wide) - wide)
     return moved.to(weights.dtype)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from dualopt.optimizer.algorithms.soap import SOAP
-from dualopt.optimizer.state.layout import STEP
+from dualopt.optimizer.state.layout import MASTERS, STEP
 from dualopt.torch import from_bitsandbytes, low_bit
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.options import is_blank, is_loadable, plain
 from dualopt.torch.shards import is_distributed
-from dualopt.torch.translation import Dialect
+from dualopt.torch.translation import Dialect, as_bytes
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -51,6 +51,9 @@ def pack_state(
             continue
         if isinstance(step := entry.get(STEP), torch.Tensor) and not step.is_floating_point():
             entry[STEP] = step.to("cpu", torch.float32 if step < 2**24 else torch.float64)
+        for name in MASTERS:
+            if getattr(entry.get(name), "dtype", None) == torch.int16:
+                entry[name] = as_bytes(entry[name])
         for name in dialect.names.values():
             end = low_bit.format_in(entry, name)
             if end and name in entry and name + low_bit.CODES not in entry:

@@ -11,6 +11,7 @@ from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.four_bit import RANGE4, SCALE
 from dualopt.kernels.codecs.low_bit import RANGE
 from dualopt.kernels.codecs.plain import Plain
+from dualopt.kernels.dtypes import INT16
 from dualopt.kernels.ir.nodes import BLOCK
 from dualopt.optimizer.state.layout import (
     ACCUMULATED,
@@ -31,7 +32,7 @@ from dualopt.torch.link import Link, permuted, unpermuted
 from dualopt.torch.low_bit import BITS, CODES, ORDER, SUFFIXES, Blocks
 from dualopt.torch.memory import StateMemory, from_torch, has_memory, torch_dtype
 from dualopt.torch.options import is_blank
-from dualopt.torch.shards import is_distributed, local_of, summed
+from dualopt.torch.shards import Box, is_distributed, local_of, summed
 
 Tensors = dict[str, torch.Tensor]
 """Local tensors in the order of the parameter's memory, by torch's names."""
@@ -116,12 +117,31 @@ def _whole(value: Any) -> torch.Tensor:
     return found
 
 
-def _own_part(link: Link, value: torch.Tensor, pages: int) -> torch.Tensor:
+def own_part(link: Link, value: torch.Tensor, pages: int) -> torch.Tensor:
     """Return this rank's shard of a tensor of the parameter's shape, from a shard or the whole."""
     if (box := link.box) is not None and box.holds(value, pages):
         return local_of(value)
     whole = _whole(value)
     return box.cut(whole) if box is not None and whole.shape[pages:] == box.whole else whole
+
+
+def as_bytes(remainder: torch.Tensor) -> torch.Tensor:
+    """Return int16 as it is saved, with a last axis of two bytes: collectives lack that dtype."""
+    local = local_of(remainder).unsqueeze(-1).view(torch.uint8)
+    if not is_distributed(remainder):
+        return local
+    return Box.of(remainder).distributed(local, (*remainder.shape, 2))
+
+
+def master_in(link: Link, name: str, value: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a master, live or saved."""
+    if (MASTERS[name], value.dtype, value.shape[-1:]) != (INT16, torch.uint8, (2,)):
+        return own_part(link, value, 0)
+    is_own = link.box is not None and link.box.holds(value, 0)
+    pairs = local_of(value) if is_own else _whole(value)
+    remainder = pairs.new_empty(pairs.shape[:-1], dtype=torch.int16)
+    as_bytes(remainder).copy_(pairs)
+    return remainder if is_own else own_part(link, remainder, 0)
 
 
 def _own_blocks(
@@ -163,9 +183,10 @@ def _root_of_base(link: Link, given: Mapping[str, Any], name: str, layout: Layou
     if key != base or low_bit.format_in(given, base):
         blocks, is_own = _own_blocks(link, given, base, key, 0)
         values = blocks.decoded(base, quantity)
-    if (values := values if is_own else _own_part(link, values, 0)).shape != link.shape:
+    if (values := values if is_own else own_part(link, values, 0)).shape != link.shape:
         raise ValueError(f"{base} has shape {tuple(values.shape)}, but needs {tuple(link.shape)}")
-    return values.to(link.place, low_bit.wide_dtype(quantity)).sqrt()
+    root = values.to(link.place, torch.float64).sqrt()  # torch's float32 root may be a bit off
+    return root.to(low_bit.wide_dtype(quantity))
 
 
 def _check_agreement(link: Link, given: Mapping[str, Any], name: str, layout: Layout) -> None:
@@ -177,8 +198,8 @@ def _check_agreement(link: Link, given: Mapping[str, Any], name: str, layout: La
     blocks, is_own = _own_blocks(link, given, name, name + CODES, pages := len(quantity.pages))
     coded, (share, floor) = blocks.decoded(name, quantity), _ROUNDING[blocks.format]
     least = floor * coded.abs().max() + 2.0**-100 if coded.numel() else 0  # what codes drop
-    values = _own_part(link, wide, pages).to(coded)
-    coded = coded if is_own else _own_part(link, coded, pages)
+    values = own_part(link, wide, pages).to(coded)
+    coded = coded if is_own else own_part(link, coded, pages)
     if blocks.format == SCALE and values.shape == coded.shape:
         root = _root_of_base(link, given, name, layout)
         values = torch.where(root == 0, 0, values / root)
@@ -198,12 +219,12 @@ def _accumulator(
     quantity, key = layout.quantities[name], name if name in given else name + CODES
     main, pages = _tensor(key, given[key]), len(quantity.pages)
     if name in MASTERS and key == name:
-        return {name: permuted(_own_part(link, main, 0), link.order)}
+        return {name: permuted(master_in(link, name, main), link.order)}
     if key == name and main.is_floating_point():
         if name + CODES in given:
             _check_agreement(link, given, name, layout)
         if name + CODES in given or not low_bit.format_in(given, name):
-            return {name: permuted(_own_part(link, main, pages), link.order)}
+            return {name: permuted(own_part(link, main, pages), link.order)}
     blocks, is_own = _own_blocks(link, given, name, key, pages)
     (codes, shape), ranges, end = blocks.walked(name, quantity.pages), blocks.ranges, blocks.format
     if loading and not pages and end == RANGE:
@@ -218,7 +239,7 @@ def _accumulator(
         if by_rows == quantity.codec.by_rows:
             return {name: codes, name + end: ranges}
     values = blocks.decoded(name, quantity)
-    values = values if is_own else _own_part(link, values, pages)
+    values = values if is_own else own_part(link, values, pages)
     if end == SCALE:
         values = values * _root_of_base(link, given, name, layout)
     return {name: permuted(values, link.order)}

@@ -33,11 +33,12 @@ def test_two_and_three_ranks_have_the_bits_of_as_many_replicas(tmp_path):
         for rank, found in enumerate(ranks):
             for key in (f"{run} {on}" for run in RUNS for on in (False, True)):
                 assert_same_bits(found[key], alone[key], f"{key}, rank {rank} of {count}")
-            for key in ("owners", "shaped overflow", "resumed shaped True"):
+            for key in ("owners", "shaped overflow", "resumed shaped True", "small formats"):
                 assert_same_bits(found[key], alone[key], f"{key}, rank {rank} of {count}")
             assert [count * own for own in found["work"]] == list(alone["work"]) == [24, 6]
             assert found["bytes False"] == alone["bytes True"]
             assert found["bytes True"] == pytest.approx(found["bytes False"] / count, rel=0.03)
+        assert_same_bits(*alone["small formats"][1:], "resumed in small formats")
         assert alone["overflow True"][1] == 2.0**15
         for kind in ("params", "states"):
             for name, saved in (("8-bit", 4), ("shaped", 2)):

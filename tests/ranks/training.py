@@ -3,6 +3,7 @@
 `python -m tests.ranks.training FOLDER REPLICAS [emulated]` saves what each run leaves on this rank.
 """
 
+import copy
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -143,6 +144,44 @@ def with_missing_gradients(replicas, sharded):
     return [some, unused, opt.state_dict()]
 
 
+FORMATS = [
+    {"optim_bits": 4, "master_bits": 24},
+    {"optim_bits": {"moment1": 4, "moment2": 8}, "master_bits": 32},
+    {"optim_bits": 16, "stochastic_rounding": True},
+]
+
+
+def with_small_formats():
+    """Return a checkpoint, and the ends of the run that saved it and of one that loaded it.
+
+    The checkpoint is one process's on any number of ranks, so each number loads any other's.
+    """
+
+    def begun():
+        ones = partial(dualopt.ones, dtype="bfloat16")
+        lists = [[dualopt.Parameter(ones([size])) for size in (1, 257, 1025)] for _ in FORMATS]
+        groups = [{"params": own} | kept for own, kept in zip(lists, FORMATS, strict=True)]
+        opt = optimizer.AdamW(0.01, parameters=groups, min_8bit_size=0)
+        parameters = [p for own in lists for p in own]
+        return parameters, distributed_optimizer(opt, True) if RANKS > 1 else opt
+
+    def trained(parameters, opt, steps):
+        for step in steps:
+            for p in parameters:  # on each rank the same, and so coarse that the mean is exact
+                drawn = np.random.default_rng(step).integers(-8, 8, p.shape)
+                p.grad = dualopt.to_tensor(drawn * 3.0 * 2**step, "bfloat16")
+            opt.step()
+        return [opt.master_weights(), opt.state_dict()]
+
+    first, second = begun(), begun()
+    weights, saved = checkpoint = copy.deepcopy(trained(*first, range(2)))
+    second[1].set_master_weights({k: x for k, x in weights.items() if int(k) < 6})
+    for p, q in zip(first[0][6:], second[0][6:], strict=True):  # these have no masters
+        q.set_value(p)
+    second[1].set_state_dict(saved)
+    return checkpoint, trained(*first, range(2, 4)), trained(*second, range(2, 4))
+
+
 def with_the_store(replicas, sharded):
     store, outs = kvstore.create("dist_sync"), []
     if sharded:
@@ -221,6 +260,7 @@ def main(folder, replicas, emulated=None):
             assert machine.counts["offloaded"] or RANKS == 1
         else:
             results["owners"], results["work"] = with_owners(replicas)
+            results["small formats"] = with_small_formats()
             results["shaped overflow"] = with_overflow("shaped", replicas, True)
         dualopt.save(results, folder / f"rank {RANK}")
 

@@ -293,14 +293,21 @@ class Engine:
         return tensors
 
     def _warn_of_lost_updates(self, targets: Sequence[Target]) -> None:
-        for signature in (target.signature for target in targets):
+        for target in targets:
+            signature = target.signature
             bare = signature.dtype in HALVES and not (signature.master or signature.stochastic)
             if bare and not self._warned:
                 self._warned = True
+                smaller = (
+                    " Its state is float32, twice the parameters' width: optim_bits=16 halves it, "
+                    "and 8 or 4 go further."
+                )
+                is_wide = self.groups.groups[target.member.group]["optim_bits"] == 32
                 warnings.warn(
                     f"{self.definition.name} updates {signature.dtype} parameters without "
-                    "masters, so small updates are rounded away. Pass multi_precision=True, or for "
-                    "bfloat16 stochastic_rounding=True.",
+                    "masters, so small updates are rounded away. Pass multi_precision=True (4 more "
+                    "bytes a value), or for bfloat16 master_bits=24 (1 more) or "
+                    f"stochastic_rounding=True (none).{smaller if is_wide else ''}",
                     stacklevel=users_frame()[1],
                 )
 

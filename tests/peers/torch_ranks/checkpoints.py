@@ -30,6 +30,7 @@ from tests.peers.torch_ranks.runs import (
 from tests.release import SAMPLES, torch_states
 
 BEFORE, AFTER = range(3), range(3, 6)
+ROUNDED = {"8bit": 0.02, "4+8bit": 0.15, "4bit": 0.15}
 ROUTES = {
     "folder": {},
     "flat": {"flatten_optimizer_state_dict": True},
@@ -77,8 +78,8 @@ def a_folder_loads_on_fewer_ranks_and_whole(form, storage, path):
         return
     for route_options in ({}, {"planner": dualopt.torch.LoadPlanner()}):
         alone = _load(Run.of(form, storage, seed=1), "folder", path, no_dist=True, **route_options)
-        if storage == "8bit":  # what the shards kept wide is now rounded
-            assert_moved_alike(start, alone.train(AFTER).weights(), wanted, 0.02)
+        if storage in ROUNDED:  # what the shards kept wide is now rounded
+            assert_moved_alike(start, alone.train(AFTER).weights(), wanted, ROUNDED[storage])
         else:
             assert_same_bits(alone.train(AFTER).weights(), wanted)
 
@@ -102,6 +103,28 @@ def a_whole_run_goes_on_in_shards(route, order, path):
     assert_moved_alike(start, found, wanted, 0.1)
     if order == "rows":
         assert_same_bits(found[:-300], wanted[:-300])
+
+
+def a_folder_loads_into_any_format(form, change, path):
+    """The planner's load must equal that of the state dict itself, and keep the masters."""
+    old, new = change.split(" to ")
+    first = Run.on_all_ranks(form, old).train(BEFORE)
+    dcp.save(state := _get(first, "folder"), checkpoint_id=path)
+    second, third = (Run.on_all_ranks(form, new, seed=1) for _ in range(2))
+    _load(second, "folder", path, planner=dualopt.torch.LoadPlanner())
+    _set(third, "folder", state)
+    assert_same_bits(second.masters(), start := first.masters())
+    assert_same_bits(second.train(AFTER).masters(), third.train(AFTER).masters())
+    assert_moved_alike(start, second.masters(), first.train(AFTER).masters(), 0.3)
+
+
+def master_weights_are_sharded_as_the_model_is(form, path):
+    full = network(form, torch.float32, seed=1).state_dict()
+    first, second = (Run.on_all_ranks(form, "16bit") for _ in range(2))
+    first.opt.set_master_weights(full, first.model)
+    assert_same_bits(first.masters(), torch.cat([x.double().flatten() for x in full.values()]))
+    second.opt.set_master_weights(first.opt.master_weights(first.model), second.model)
+    assert_same_bits(second.train(BEFORE).masters(), first.train(BEFORE).masters())
 
 
 def codes_are_never_loaded_as_moments(path):

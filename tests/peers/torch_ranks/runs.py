@@ -13,12 +13,16 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import dualopt.torch
 
 _EIGHT = {"optim_bits": 8, "min_8bit_size": 64}
+_MIXED = {"exp_avg": 4, "exp_avg_sq": 8}
 FORMATS = {
     "float32": (torch.float32, {}),
     "8bit": (torch.float32, _EIGHT),
     "masters": (torch.float16, {"multi_precision": True}),
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
     "8bit+masters": (torch.bfloat16, {"multi_precision": True, **_EIGHT}),
+    "4bit": (torch.bfloat16, {"master_bits": 24, **_EIGHT, "optim_bits": 4}),
+    "4+8bit": (torch.bfloat16, {"master_bits": 32, **_EIGHT, "optim_bits": _MIXED}),
+    "16bit": (torch.bfloat16, {"master_bits": 32, **_EIGHT, "optim_bits": 16}),
 }
 SHARDED = ["fsdp", "hsdp", "columns", "columns-aligned", "fsdp+columns"]
 
@@ -102,7 +106,8 @@ class Run:
         """Return a run in one process from the same weights, whose state is wide where ours is."""
         model = nn.ParameterList(whole(p).clone() for p in self.parameters)
         pairs = zip(self.parameters, model, strict=True)
-        groups = [{"params": [q]} | ({"optim_bits": 32} if stays_wide(p) else {}) for p, q in pairs]
+        wide = {} if options.get("optim_bits") == 16 else {"optim_bits": 32}
+        groups = [{"params": [q]} | (wide if stays_wide(p) else {}) for p, q in pairs]
         return Run(model, (kind or type(self.opt))(groups, **{"lr": 0.01} | options))
 
     def train(self, steps):
@@ -130,6 +135,9 @@ class Run:
 
     def weights(self):
         return torch.cat([whole(p).double().flatten() for p in self.parameters])
+
+    def masters(self):
+        return torch.cat([whole(x).double().flatten() for x in self.opt.master_weights().values()])
 
 
 def assert_same_bits(found, wanted):

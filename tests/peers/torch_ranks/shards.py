@@ -37,7 +37,9 @@ def shards_have_the_bits_of_one_process(form, storage, path):
     for p in run.parameters:
         moment = run.opt.state[p]["exp_avg"]
         assert getattr(moment, "placements", None) == getattr(p, "placements", None)
-        has_codes = "8bit" in storage and p.numel() >= 64 and not stays_wide(p)
+        has_codes = (
+            ("8bit" in storage or storage == "4bit") and p.numel() >= 64 and not stays_wide(p)
+        )
         assert (moment.dtype == torch.uint8) == has_codes
 
 
@@ -64,7 +66,7 @@ def any_box_is_stepped_and_reloaded(storage, path):
     cases += [((70, 1), Shard(1)), ((3, 301), Shard(1)), ((2, 6, 256), Shard(1))]
     cases += [((3, 70), Replicate()), ((3, 256), Replicate()), ((300,), Replicate())]
     cases += [((), Replicate()), ((0, 70), Shard(0))]
-    cases += [] if storage == "stochastic" else [((3, 4, 7), Shard(2))]
+    cases += [] if FORMATS[storage][0] == torch.bfloat16 else [((3, 4, 7), Shard(2))]
     dtype, options = FORMATS[storage]
     run, second = (_by_hand(cases, dtype, **options) for _ in range(2))
     twin = run.twin(**options).train(range(4))
