@@ -254,8 +254,11 @@ def check_blocks(name: str, codes: torch.Tensor, ranges: torch.Tensor) -> None:
     """Raise unless each flat block that is not all zeros has the code of its largest magnitude."""
     if ranges.shape != (2, count_blocks(codes.numel())):
         return
-    is_top = torch.nn.functional.pad(codes.flatten() & 127 == 127, (0, -codes.numel() % BLOCK))
-    if (ranges[0].bool() & ~is_top.view(-1, BLOCK).any(1)).any():
+    top, gap = ranges
+    # Below a top that was rounded up to a whole gap, or to three, the largest may have gone down.
+    slack = torch.where(top % gap.clamp(min=1) == 0, 1, 3 * (top % 2**17 == 0))
+    ranks = torch.nn.functional.pad(codes.flatten() & 127, (0, -codes.numel() % BLOCK))
+    if (top.bool() & (ranks.view(-1, BLOCK).amax(1) < 127 - slack)).any():
         raise ValueError(
             f"the blocks of {name} do not match {name}{RANGE}. Codes that were saved without "
             f"{name}{ORDER} need the memory format that they had, such as channels_last. {MIXED}"

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from dualopt.kernels.codecs.codec import ArraySpec
-from dualopt.kernels.codecs.noise import dither
 from dualopt.kernels.dtypes import INT64, DType
 from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store, node
 from dualopt.kernels.ir.trace import Operand, Value, load, size, store, word
@@ -19,7 +18,7 @@ class Blockwise(ABC):
     """Values of `dtype`, as codes in the slot `name` and the blocks' numbers in one beside it.
 
     Attributes:
-        dither: Uniform in [0, 1) for stochastic rounding, or 0.5 for the nearest code.
+        noise: 32 random bits for stochastic rounding, or 2**31 for the nearest code.
         page: Which of several tensors that lie end to end in the slots is meant.
         by_rows: Whether blocks start anew with each row.
     """
@@ -27,7 +26,7 @@ class Blockwise(ABC):
     name: str
     dtype: DType
     _: KW_ONLY
-    dither: Operand = 0.5
+    noise: Operand = 1 << 31
     page: Operand = 0
     by_rows: bool = False
 
@@ -64,7 +63,7 @@ class Blockwise(ABC):
 
     def at(self, page: Operand, noise: Callable[[], Value]) -> Self:
         """Return the codec of one of several tensors, which rounds at random."""
-        return replace(self, dither=dither(noise()), page=page)
+        return replace(self, noise=noise(), page=page)
 
     def read(self) -> Value:
         """Return the element's value."""

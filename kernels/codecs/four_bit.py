@@ -6,10 +6,10 @@ With so few codes, a value goes to one of its two neighbours with odds by its di
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from dualopt.kernels.codecs.blocks import Blockwise
 from dualopt.kernels.codecs.codec import ArraySpec
+from dualopt.kernels.codecs.logarithmic import OCTAVE, Logarithmic
+from dualopt.kernels.codecs.noise import dither
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32
 from dualopt.kernels.ir.nodes import Level, Nibbles, node
 from dualopt.kernels.ir.reductions import fold
@@ -28,7 +28,6 @@ from dualopt.kernels.ir.trace import (
 RANGE4, SCALE = ".range4", ".scale"
 """Added to the name of an array of codes, each names what one codec keeps for its blocks."""
 
-_OCTAVE = 1 << 23
 _ZERO, _STEPS = 8, 7
 
 
@@ -44,62 +43,42 @@ class _FourBit(Blockwise):
 
 
 @dataclass(frozen=True)
-class FourBit(_FourBit):
-    """The 8-bit codec's logarithmic scale with 15 codes beside zero, or 7 under a sign bit.
+class FourBit(Logarithmic, _FourBit):
+    """The logarithmic scale with 15 ranks, or 7 under a sign. A block's largest value is exact.
 
-    Attributes:
-        signed: If False a block spans up to 24 octaves, and a smaller value rounds up, so that a
-            second moment never vanishes. If True it spans 6, and zero is the lowest neighbour.
+    A block spans up to 24 octaves. Under a sign it spans 6, and zero is the lowest neighbour.
     """
 
-    signed: bool = True
+    width = 4
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
         """The codes, and each block's `top` and `gap`."""
         return {"": ArraySpec(UINT8, "pair"), RANGE4: self._for_blocks(INT32, 2)}
 
-    @property
-    def _ranks(self) -> int:
-        return 7 if self.signed else 15
-
     def constant(self, value: float) -> dict[str, Any]:
         """Return a byte of codes, and a column of the ranges, of a tensor full of `value`."""
-        code = 0 if value == 0 else 7 if self.signed and value > 0 else 15
-        return {"": 17 * code, RANGE4: self._column([np.float32(abs(value)).view(INT32), 1])}
+        code, ranges = self._full_of(value)
+        return {"": 17 * code, RANGE4: ranges}
 
     def _stored(self) -> tuple[Value, ...]:
         return self._codes(), *self._of_block(RANGE4, INT32, 2)
 
-    def _magnitude(self, rank: Value, top: Value, gap: Value) -> Value:
-        return where(rank == 0, 0, (top - self._ranks * gap) + rank * gap).view(FLOAT32)
-
-    def _decode(self, code: Value, *block: Value) -> Value:
-        wide = code.astype(UINT32)
-        bits = self._magnitude((wide & self._ranks).view(INT32), *block).view(UINT32)
-        return (bits | ((wide & 8) << 28) if self.signed else bits).view(FLOAT32).astype(self.dtype)
-
-    def _encode(self, value: Operand) -> tuple[Value, ...]:
-        bits = typed(value, FLOAT32).view(UINT32)
-        magnitude = bits & 0x7FFFFFFF
-        if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
-            magnitude = where((magnitude == 0) & (typed(value, self.dtype) != 0), 1, magnitude)
-        top = fold("max", magnitude).view(INT32)
-        least = (fold("min", magnitude - 1) + 1).view(INT32)  # zeros wrap around, and never win
-        bottom = maximum(maximum(least, top - (6 if self.signed else 24) * _OCTAVE), 1)
-        gap = maximum((top - bottom) // (self._ranks - 1), 1)
-
-        below = (top - magnitude.view(INT32)).astype(FLOAT32) * (1 / gap.astype(FLOAT32))
-        lowest = minimum(maximum(top - bottom, 0), self._ranks - 1).astype(FLOAT32)
-        upper = self._ranks - _whole(where(below < lowest, below, lowest))
-        high = self._magnitude(upper, top, gap)
-        low = where(
-            below < lowest, self._magnitude(upper - 1, top, gap), 0 if self.signed else high
-        )
-        stays = ~(high - magnitude.view(FLOAT32) > (high - low) * self.dither)
-        rank = where(stays, upper, where(below < lowest, upper - 1, 0 if self.signed else upper))
-        code = where(magnitude == 0, 0, rank.view(UINT32))
-        return (code | ((bits >> 28) & 8) if self.signed else code).astype(UINT8), top, gap
+    def _rank(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
+        span = minimum(most - least, (6 if self.signed else 24) * OCTAVE)
+        gap = maximum(span // (self._ranks - 1), 1)
+        lowest = minimum(span, self._ranks - 1).view(INT32).astype(FLOAT32)
+        below = (most - magnitude).view(INT32).astype(FLOAT32)
+        below = below * (1 / gap.view(INT32).astype(FLOAT32))
+        inside = below < lowest
+        steps = _whole(where(inside, below, lowest)).view(UINT32)
+        upper = most - steps * gap
+        high, low = upper.view(FLOAT32), (upper - gap).view(FLOAT32)
+        low = where(inside, low, 0) if self.signed else low
+        falls = high - magnitude.view(FLOAT32) > (high - low) * dither(self.noise)
+        rank = self._ranks - steps - (falls & inside).astype(UINT32)
+        vanishes = (magnitude == 0) | (falls & ~inside) if self.signed else magnitude == 0
+        return where(vanishes, 0, rank), most, gap
 
 
 @dataclass(frozen=True)
@@ -148,6 +127,6 @@ class RelativeFourBit(_FourBit):
         ratio = where(root == 0, 0, typed(value, self.dtype) / root).astype(FLOAT32)
         top = fold("max", ratio.view(UINT32) & 0x7FFFFFFF).view(FLOAT32)
         scale = where(top < 2.0**-100, 0, top / _STEPS)
-        code = ratio * where(scale == 0, 0, 1 / scale) + (self.dither + _ZERO)
+        code = ratio * where(scale == 0, 0, 1 / scale) + (dither(self.noise) + _ZERO)
         code = where(code > 1, code, 1)  # rounding errors stay in range, and NaN is in the scale
         return _whole(where(code < 15, code, 15)).astype(UINT8), scale

@@ -1,50 +1,51 @@
 """The 8-bit codec: a byte for each value, and two integers for each block of 256.
 
-The bits of a float32's magnitude, read as an integer, are a piecewise-linear logarithm. A block's
-codes lie evenly on that scale, from its largest magnitude down to its smallest non-zero one, so no
-table is needed and small values keep their relative precision beside large ones.
-
-With `n` = 255 codes, or 127 under a sign bit, code 0 is zero and code `c` has the magnitude whose
-bits are `top - (n - c) * gap`. The ranges hold each block's `top`, and then each block's `gap`.
+Any `top` and `gap` decode, but it writes only grids that divide the octave evenly. Within an octave
+a float is linear in its bits, so adding noise to the bits and cutting them off has no bias in the
+value. A value that has not changed is still on the grid, and keeps its bits.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from dualopt.kernels.codecs.blocks import Blockwise
 from dualopt.kernels.codecs.codec import ArraySpec
+from dualopt.kernels.codecs.logarithmic import OCTAVE, Logarithmic
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32
 from dualopt.kernels.ir.nodes import Level, Slot, node
-from dualopt.kernels.ir.reductions import fold
-from dualopt.kernels.ir.trace import (
-    Operand,
-    Value,
-    load,
-    maximum,
-    minimum,
-    size,
-    typed,
-    where,
-)
+from dualopt.kernels.ir.trace import Operand, Value, load, maximum, minimum, size, typed, where
 
 RANGE = ".range"
 """Added to the name of an array of codes, it names the ranges."""
 
-_OCTAVE = 1 << 23
+_WIDEST = 21
+"""The logarithm of the widest gap, which is a quarter of an octave."""
+_LAST_FINITE = 255 * OCTAVE - (2 << _WIDEST)
+_NARROWEST_THIRDS = 16
+"""A third is no whole number of bits. From this logarithm of a gap on, the error is negligible."""
+
+
+def _shifted(op: str, bits: Operand, count: Value) -> Value:
+    """Return a uint32 shifted by a traced count, which must be below 32."""
+    return Value(node(op, UINT32, typed(bits, UINT32).node, count.node))
+
+
+def _rounded_up(bits: Value, shift: Value) -> Value:
+    return bits + (-bits & (_shifted("shl", 1, shift) - 1))
+
+
+def _reaches(least: Value, most: Value, shift: Value, steps: int) -> Value:
+    """Return whether some steps on the multiples of `2**shift` cover both extremes."""
+    return _rounded_up(most, shift) - least <= _shifted("shl", steps, shift)
 
 
 @dataclass(frozen=True)
-class EightBit(Blockwise):
+class EightBit(Logarithmic):
     """A byte for each value in the slot `name`, and the ranges in `name + RANGE`.
 
-    Attributes:
-        signed: If False the codes span up to 48 octaves, and a smaller value rounds *up*, so that
-            a second moment never vanishes. If True they span 24, and a smaller value becomes 0.
+    A block spans up to 63.5 octaves. Under a sign it spans 31.5, and a smaller value becomes 0.
     """
 
-    signed: bool
+    width = 8
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -53,42 +54,36 @@ class EightBit(Blockwise):
 
     def constant(self, value: float) -> dict[str, Any]:
         """Return the code, and a column of the ranges, of a tensor that is full of `value`."""
-        code = 0 if value == 0 else 127 if self.signed and value > 0 else 255
-        return {"": code, RANGE: self._column([np.float32(abs(value)).view(INT32), 1])}
-
-    @property
-    def _codes(self) -> int:
-        return 127 if self.signed else 255
+        return dict(zip(self.arrays, self._full_of(value), strict=True))
 
     def _stored(self) -> tuple[Value, ...]:
         code = load(Slot(self.name, UINT8), Level.ELEMENT, size() * self.page)
         return code, *self._of_block(RANGE, INT32, 2)
 
-    def _decode(self, code: Value, *block: Value) -> Value:
-        wide, (top, gap) = code.astype(UINT32), (number.view(UINT32) for number in block)
-        rank = wide & self._codes
-        bits = where(rank == 0, 0, (top - self._codes * gap) + rank * gap)
-        if self.signed:
-            bits = bits | ((wide & 128) << 24)
-        return bits.view(FLOAT32).astype(self.dtype)
+    def _shift(self, least: Value, most: Value) -> Value:
+        """Return the logarithm of the least power of two that, as a gap, reaches both extremes."""
+        span = ((most - least) | self._ranks).view(INT32).astype(FLOAT32)
+        shift = (span.view(UINT32) >> 23) - (126 + self._ranks.bit_length())
+        return minimum(shift + ~_reaches(least, most, shift, self._ranks - 1), _WIDEST)
 
-    def _encode(self, value: Operand) -> tuple[Value, ...]:
-        bits = typed(value, FLOAT32).view(UINT32)
-        magnitude = bits & 0x7FFFFFFF
-        if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
-            magnitude = where((magnitude == 0) & (typed(value, self.dtype) != 0), 1, magnitude)
-        top = fold("max", magnitude).view(INT32)
-        least = (fold("min", magnitude - 1) + 1).view(INT32)  # zeros wrap around, and never win
-        bottom = maximum(maximum(least, top - (24 if self.signed else 48) * _OCTAVE), 1)
-        gap = maximum((top - bottom) // (self._codes - 1), 1)
-
-        below = (top - magnitude.view(INT32)).astype(FLOAT32) * (1 / gap.astype(FLOAT32))
-        below = below + self.dither
-        lowest = minimum(top - bottom, self._codes - 1).astype(FLOAT32)  # that sum can round up
-        below = where(below < lowest, below, lowest)
-        rank = self._codes - Value(node("cast", INT32, below.node)).view(UINT32)  # it is in range
+    def _rank(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
+        shift, steps = self._shift(least, most), self._ranks - 1
+        if self.signed:  # with half the ranks, it is worth cutting two gaps in three
+            thirds = (shift >= _NARROWEST_THIRDS) & _reaches(least, most, shift + 1, steps // 3)
+            shift = shift + thirds
+        stride = _shifted("shl", 1, shift)
+        # Rounding up would take the largest floats to infinity, and a NaN to zero.
+        top = where(most > _LAST_FINITE, most, _rounded_up(most, shift))
+        noise = _shifted("shr", typed(self.noise, UINT32) >> 1, 31 - shift)
         if self.signed:
-            code = where(magnitude.view(INT32) < bottom, 0, rank | ((bits >> 24) & 128))
+            parts, gap = where(thirds, typed(3, UINT32), 1), where(thirds, stride // 3, stride)
+            bottom = top - where(thirds, typed(steps // 3, UINT32), steps) * stride
+            vanishes = magnitude.view(INT32) < maximum(bottom.view(INT32), 1)
+            # A rank decodes up to 252 thirds of a bit too high, which must not carry it further.
+            noise = noise & where(thirds, typed(0xFFFFFF00, UINT32), 0xFFFFFFFF)
+            place = magnitude * parts + (self._ranks * stride - top * parts)
         else:
-            code = where(magnitude == 0, 0, rank)
-        return code.astype(UINT8), top, gap
+            gap, vanishes = stride, magnitude == 0
+            bottom = maximum((top - steps * gap).view(INT32), gap.view(INT32))
+            place = maximum(magnitude.view(INT32), bottom).view(UINT32) + (self._ranks * gap - top)
+        return where(vanishes, 0, _shifted("shr", place + noise, shift)), top, gap

@@ -11,7 +11,7 @@ from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, run_against_reference
 
 both_kinds = pytest.mark.parametrize("signed", [False, True], ids=["unsigned", "signed"])
-ALMOST_ONE = 1 - 2.0**-23
+ALMOST_ONE = 1 - 2.0**-32
 
 
 def decode(codes, ranges, signed):
@@ -26,12 +26,12 @@ def decode(codes, ranges, signed):
 
 def round_trip(device, x, signed, dither=0.5):
     """Return what `x` reads as once stored, which NumPy, `read` and `rounded` must agree on."""
-    codec = EightBit("codes", x.dtype, signed, dither=Plain("dither", np.dtype("float32")).read())
+    codec = EightBit("codes", x.dtype, signed, noise=Plain("noise", np.dtype("uint32")).read())
     given, out = Plain("x", x.dtype).read(), Plain("out", x.dtype)
     row = {
         "x": x,
         "out": np.zeros_like(x),
-        "dither": np.full(x.size, dither, np.float32),
+        "noise": np.full(x.size, dither * 2**32).astype(np.uint32),
         "codes": np.zeros(x.size, np.uint8),
         "codes.range": np.zeros(2 * -(-x.size // 256), np.int32),
     }
@@ -56,25 +56,31 @@ def bits(x):
 
 @both_kinds
 @pytest.mark.parametrize("count", EDGE_SIZES[1:])
-def test_a_value_lands_within_half_a_gap_and_the_largest_is_exact(device, signed, count):
+def test_a_value_lands_within_half_a_gap(device, signed, count):
     x = spread(count, 20, signed)
     stored = round_trip(device, x, signed)
     assert (np.sign(stored) == np.sign(x)).all()
     for at in range(0, count, 256):
         given, got = bits(x[at : at + 256]), bits(stored[at : at + 256])
-        gap = np.ptp(given) / (126 if signed else 254)
-        assert abs(got - given).max() <= gap / 2 + 254  # the gap is rounded down to an integer
-        assert got.max() == given.max()
+        widest = np.ptp(given) * (1.5 / 123 if signed else 2 / 252)  # the next grid that fits
+        assert abs(got - given).max() <= widest / 2
 
 
 @both_kinds
-def test_rounding_averages_to_the_value_over_the_dither(device, signed):
-    x, draws = spread(256, 8, signed), 256
+@pytest.mark.parametrize("octaves", [7, 9, 30])
+def test_rounding_averages_to_the_value_over_the_dither(device, signed, octaves):
+    x, draws = spread(256, octaves, signed), 256
     dither = np.repeat((np.arange(draws) + 0.5) / draws, 256)
-    stored = round_trip(device, np.tile(x, draws), signed, dither).reshape(draws, 256)
-    gap = 8 * 2**23 / (126 if signed else 254)
-    assert abs(bits(stored).mean(0) - bits(x)).max() <= gap / draws
-    assert abs(np.mean(stored / x) - 1) < 1e-4
+    stored = round_trip(device, np.tile(x, draws), signed, dither).reshape(draws, 256).astype("f8")
+    np.testing.assert_allclose(stored.mean(0), x, rtol=1 / 8 / draws)  # half of the widest gap
+
+
+@both_kinds
+@pytest.mark.parametrize("dither", [0, ALMOST_ONE])
+def test_a_value_that_has_not_changed_keeps_its_bits(device, signed, dither):
+    x = np.concatenate([spread(256, octaves, signed) for octaves in np.geomspace(1e-5, 80, 40)])
+    stored = round_trip(device, x, signed)
+    assert_same_bits(round_trip(device, stored, signed, dither), stored)
 
 
 @both_kinds
@@ -92,8 +98,8 @@ def test_the_smallest_subnormal_survives_any_dither(device, signed, dither):
 
 
 def test_below_the_span_an_unsigned_value_rounds_up_and_a_signed_one_vanishes(device):
-    x = np.array([1, 2.0**-24, 2.0**-25, 2.0**-100], np.float32)
-    assert round_trip(device, x, False, ALMOST_ONE)[3] == pytest.approx(2.0**-48, rel=1e-4, abs=0)
+    x = np.array([1, 2.0**-31, 2.0**-32, 2.0**-100], np.float32)
+    assert round_trip(device, x, False, ALMOST_ONE)[3] == 1.5 * 2.0**-64
     assert (round_trip(device, x, True, ALMOST_ONE) != 0).tolist() == [True, True, False, False]
 
 

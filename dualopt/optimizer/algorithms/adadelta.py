@@ -23,9 +23,10 @@ class Adadelta(Optimizer):
     """
 
     hyperparameters = {"epsilon": Number(at_least=0), "rho": Number(at_least=0, at_most=1)}
+    # Each step sets the size of the next, so noise in their ratio compounds.
     accumulators = {
-        "mean_square": Accumulator(nonnegative=True),
-        "mean_square_step": Accumulator(nonnegative=True),
+        "mean_square": Accumulator(nonnegative=True, min_bits=16),
+        "mean_square_step": Accumulator(nonnegative=True, min_bits=16),
     }
 
     def __init__(

@@ -52,7 +52,12 @@ class Adam(Optimizer):
     """
 
     hyperparameters = {**BETAS_AND_EPSILON, "amsgrad": Choice(False)}
-    accumulators = {**MOMENTS, "moment2_max": Accumulator(nonnegative=True)}
+    accumulators = {
+        **MOMENTS,
+        # A running maximum keeps every upward rounding, of itself and of what it follows.
+        "moment2": Accumulator(nonnegative=True, min_bits={"amsgrad": 16}),
+        "moment2_max": Accumulator(nonnegative=True, min_bits=16),
+    }
 
     def __init__(
         self,

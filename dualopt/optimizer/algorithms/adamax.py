@@ -24,7 +24,10 @@ class Adamax(Optimizer):
     """
 
     hyperparameters = BETAS_AND_EPSILON
-    accumulators = {"moment": Accumulator(), "inf_norm": Accumulator(nonnegative=True)}
+    accumulators = {
+        "moment": Accumulator(min_bits=8),
+        "inf_norm": Accumulator(nonnegative=True, min_bits=8),
+    }
 
     def __init__(
         self,

@@ -41,7 +41,11 @@ class AdEMAMix(Optimizer):
         "decouple": Choice(True),
         "fixed_decay": Choice(False),
     }
-    accumulators = {**MOMENTS, "slow_moment": Accumulator(exact=True)}
+    accumulators = {
+        **MOMENTS,
+        "moment2": Accumulator(nonnegative=True, min_bits=16),
+        "slow_moment": Accumulator(exact=True),
+    }
 
     def __init__(
         self,

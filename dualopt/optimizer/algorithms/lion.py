@@ -28,7 +28,8 @@ class Lion(Optimizer):
         "beta2": Number(at_least=0, at_most=1),
         "weight_decay": Number(0.0, at_least=0),
     }
-    accumulators = {"moment": Accumulator()}
+    # The sign of a moment counts however small it is, and a block would flush it to zero.
+    accumulators = {"moment": Accumulator(min_bits=16)}
 
     def __init__(
         self,

@@ -132,7 +132,7 @@ class Muon(Optimizer):
         "num_heads": Choice(1, at_least=1),
     }
     accumulators = {
-        "moment": Accumulator(),
+        "moment": Accumulator(min_bits=8),
         "neuron_moment": Accumulator(shape=_neurons),
         "stacked_neuron_moment": Accumulator(shape=_stacked_neurons),
     }

@@ -35,8 +35,8 @@ class Rprop(Optimizer):
         "eta_plus": Number(above=1),
     }
     accumulators = {
-        "previous": Accumulator(),
-        "step_size": Accumulator(initial="lr", nonnegative=True),
+        "previous": Accumulator(min_bits=8),
+        "step_size": Accumulator(initial="lr", nonnegative=True, min_bits=8),
     }
 
     def __init__(

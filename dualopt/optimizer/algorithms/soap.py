@@ -6,7 +6,6 @@ from typing import Any
 from dualopt import linalg
 from dualopt.eager.arguments import checked
 from dualopt.eager.tensor import Tensor
-from dualopt.optimizer.algorithms.adam import MOMENTS
 from dualopt.optimizer.base import Clip, Optimizer, Parameters
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.lr.source import Rate
@@ -106,8 +105,11 @@ class SOAP(Optimizer):
         "correct_bias": Choice(True),
         "normalize_gradient": Choice(False),
     }
-    accumulators = MOMENTS | {
-        f"{kind}{axis}": _square(axis) for kind in ("factor", "basis") for axis in range(_MOST_AXES)
+    accumulators = {
+        # Only the second moment is rotated, so the first cannot be kept relative to it.
+        "moment1": Accumulator(min_bits=8),
+        "moment2": Accumulator(nonnegative=True, min_bits=8),
+        **{f"{kind}{at}": _square(at) for kind in ("factor", "basis") for at in range(_MOST_AXES)},
     }
 
     def __init__(

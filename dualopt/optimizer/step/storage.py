@@ -25,6 +25,9 @@ from dualopt.optimizer.step import slots
 from dualopt.optimizer.step.overall import newest_slot
 from dualopt.optimizer.step.signature import Signature
 
+_WEIGHTS = zlib.crc32(slots.PARAMETER.encode())
+"""The stream of noise that rounds the weights, from which the others are numbered."""
+
 
 class Storage:
     """The state of one signature. A quantity joins it when a trace first touches that."""
@@ -47,12 +50,11 @@ class Storage:
         """Return random bits that depend on the seed, parameter, step, stream and element."""
         kept = PerTensor("", INT64)
         own = self.keep(layout.NOISE, kept, initial=Initial.NOISE_KEY, optional=True).read()
-        key = derive(own.view(UINT64), self.count.view(UINT64))
-        key = derive(key, typed(zlib.crc32(stream.encode()), UINT64))
+        key = derive(derive(own.view(UINT64), self.count.view(UINT64)), typed(_WEIGHTS, UINT64))
         first = word(FIRST)
         if self._signature.by_rows:
             first = first + row() * (word(slots.WHOLE_ROW_SIZE) - word(ROW_SIZE))
-        return rounding_bits(key, first, index())
+        return rounding_bits(key, first, index(), zlib.crc32(stream.encode()) ^ _WEIGHTS)
 
     def parameter(self) -> Codec:
         """Return the codec of the parameter, with its master."""
