@@ -128,6 +128,16 @@ def test_a_relative_moment_follows_a_live_change_of_its_base():
     assert_same((params, opt), (others, other))
 
 
+def test_a_history_and_its_sum_resume_in_4_bits():
+    options = {"batch_num": 3, **FORMATS["4"]}
+    run, resumed = (build(options, ours.from_rule(dualopt.optimizer.ASGD)) for _ in range(2))
+    train(*run, range(2))
+    resumed[1].load_state_dict(through_a_file(run[1].state_dict()))
+    copy_weights(resumed[0], run[0])
+    train(*run, [2]), train(*resumed, [2])
+    assert_same(resumed, run)
+
+
 def test_a_new_bridge_takes_state_where_it_lies():
     params, opt = build({"master_bits": 32}, ours.AdamW4bit)
     train(params, opt, [0])

@@ -158,6 +158,7 @@ def with_small_formats():
     """
 
     def begun():
+        dualopt.seed(0)
         ones = partial(dualopt.ones, dtype="bfloat16")
         lists = [[dualopt.Parameter(ones([size])) for size in (1, 257, 1025)] for _ in FORMATS]
         groups = [{"params": own} | kept for own, kept in zip(lists, FORMATS, strict=True)]

@@ -107,8 +107,8 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
             continue
         arrays[name] = recoded(given[name], old, new, parameter, others)
     for name, total in news.items():
-        history = total.sum_of
-        if history is not None and is_changed(history) and not news[history].codec.is_exact:
+        history = total.sum_of or ""
+        if history in news and is_changed(history) and not news[history].codec.is_exact:
             pages = decoded(arrays[history], news[history], parameter).numpy()  # added in order
             arrays[name] = {"": copied_as(np.asarray(sum(pages)), total, "", parameter)}
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
