@@ -165,7 +165,7 @@ class Bridge:
         return _locals(tensors) if self._distributed else tensors
 
     def _watch(self, state: TorchState) -> None:
-        self._state_keys = list(state)
+        self._state_keys, self._is_watched = list(state), True
         self._getters = [_getter(self._keys.get(id(key))) for key in state]
         tensors = self._watched(state)
         self._addresses, self._forms = list(map(address_of, tensors)), Forms(tensors)
@@ -174,7 +174,8 @@ class Bridge:
         """Return whether every parameter and tensor of state is still where and what it was."""
         lists = list(map(_parameters_of, groups))
         if (
-            list(map(len, lists)) != self._sizes
+            not self._is_watched
+            or list(map(len, lists)) != self._sizes
             or not all(map(is_, chain.from_iterable(lists), self._listed))
             or len(state) < len(self._state_keys)  # others may add entries, which come last
             or not all(map(is_, state, self._state_keys))
@@ -282,13 +283,29 @@ class Bridge:
             link.wanted_gradient_dtype() != link.gradient_dtype for link in links
         ):
             return None
-        if any(id(parameter) not in self._keys for parameter in parameters):
-            self._admit(links, state)
+        if any(id(p) not in self._keys and state.get(p) for p in parameters):
+            try:
+                self._admit([k for k in self._links.values() if state.get(k.theirs)], state)
+            except BaseException:
+                self._is_watched = False
+                raise
+        for link in links:
+            if id(link.theirs) not in self._keys:
+                self._is_watched = False  # watching takes time for every parameter, so it waits
+                entry = state.setdefault(link.theirs, {})
+                self._keys[id(link.theirs)] = self.parts[link.place].admit(link, entry)
         self._selection = None  # whose plans the engines are about to drop
         found: dict[Part, list[Link]] = {}
         for link in links:
             found.setdefault(self.parts[link.place], []).append(link)
         return found
+
+    def watch_admitted(self, state: TorchState) -> None:
+        """Watch the state that `admitted` has made. Until then, the bridge does not fit."""
+        if not self._is_watched:
+            addresses = list(map(address_of, self._linked_parameters))
+            if addresses == self._addresses[: len(addresses)]:
+                self._watch(state)
 
     def make_state(self, state: TorchState, only: Sequence[torch.Tensor] | None = None) -> None:
         """Give every parameter its state, or only some, without waiting for a gradient."""

@@ -17,7 +17,6 @@ from dualopt.optimizer.step.gradients import Located
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.link import Link
 from dualopt.torch.part import Part
-from dualopt.torch.shards import is_distributed
 
 if TYPE_CHECKING:
     from dualopt.torch.adapter import Optimizer
@@ -70,8 +69,8 @@ class InBackward:
     def _bridge(self, *, anew: bool = False) -> Bridge:
         """Return a bridge that fits the optimizer as it is now, or raise what rules buckets out."""
         optimizer, ranks = self._optimizer, torch.distributed
-        if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
-            raise refusal("several ranks, as under DDP or FSDP", "Their all-reduce comes later.")
+        if ranks.is_available() and ranks.is_initialized():
+            raise refusal("a process group, as under DDP or FSDP", "Their reduction comes later.")
         if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
             raise RuntimeError("step_in_backward() cannot be captured in a CUDA graph: turn it off")
         groups = optimizer.param_groups
@@ -79,8 +78,6 @@ class InBackward:
             raise refusal("max_grad_norm", "Use percentile_clipping, which goes by tensor.")
         if (bridge := optimizer._fitting_bridge(anew=anew)) is not self._checked:
             members = [p for group in groups for p in group["params"]]
-            if any(map(is_distributed, members)):
-                raise refusal("DTensor parameters, as under FSDP", "Their reduction comes later.")
             if any(_hooked.get(id(p), self) is not self for p in members):
                 raise buckets.already_on_error()
         for part in bridge.parts.values():
@@ -105,7 +102,7 @@ class InBackward:
             if (current := torch._C._current_graph_task_id()) not in self._passes:
                 self._optimizer._refuse_step()
                 self._bridge()
-                torch.autograd.Variable._execution_engine.queue_callback(self._empty)
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
                 self._passes.add(current)
             if parameter in self._addresses:
                 self._add(parameter)
@@ -121,15 +118,18 @@ class InBackward:
 
     def _empty(self) -> None:
         """Update the parameters in the bucket, and free their gradients."""
-        with self._lock:
-            parameters = [p for p in self._bucket.take() if p.grad is not None]
-            if not parameters:
-                return
+        if parameters := [p for p in self._bucket.take() if p.grad is not None]:
             for part, links in self._links(parameters).items():
                 _update(part, links)
                 for link in links:
                     self._updated.add(link.theirs)
                     link.theirs.grad = None
+
+    def _end_pass(self) -> None:
+        with self._lock:
+            self._empty()
+            if self._checked is not None:
+                self._checked.watch_admitted(self._optimizer.state)
 
     def _links(self, parameters: list[torch.Tensor]) -> dict[Part, list[Link]]:
         """Return the parameters' links for each device, with their state taken in."""
@@ -154,7 +154,7 @@ class InBackward:
                 for group in optimizer.param_groups:
                     for parameter in group["params"]:
                         self._add(parameter)
-                self._empty()
+                self._end_pass()
             finally:
                 self._bucket.take()
                 self._updated, self._passes = set(), set()

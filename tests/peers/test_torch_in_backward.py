@@ -130,6 +130,19 @@ def test_a_second_gradient_before_the_step_is_an_error():
     assert {int(state["step"]) for state in opt.state.values()} == {2}
 
 
+def test_state_that_is_replaced_after_a_failed_pass_is_the_one_that_is_updated():
+    opt = ours.AdamW([p := nn.Parameter(torch.ones(4))])
+    opt.step_in_backward(0)
+    x = torch.ones(4, requires_grad=True).clone()
+    x.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (x * p).sum().backward()
+    opt.state[p] = copy.deepcopy(opt.state[p])
+    opt.step()
+    p.sum().backward()
+    assert opt.state[p]["step"] == 2
+
+
 def test_a_weight_that_reentrant_checkpoints_share_is_an_error():
     opt = ours.AdamW((model := Tied(reentrant=True, order=(0, 0))).parameters())
     opt.step_in_backward()
@@ -153,7 +166,6 @@ def test_what_needs_all_gradients_is_refused_by_name(monkeypatch):
             other.step_in_backward()
     with monkeypatch.context() as patch:
         patch.setattr(torch.distributed, "is_initialized", lambda: True)
-        patch.setattr(torch.distributed, "get_world_size", lambda: 2)
         with pytest.raises(RuntimeError, match="DDP"):
             model(0).backward()
     opt.param_groups[0]["max_grad_norm"] = 1.0

@@ -18,6 +18,7 @@ from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import HALVES
 from dualopt.kernels.ir.nodes import Slot
+from dualopt.kernels.ir.trace import TraceError
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups, Member
@@ -126,7 +127,7 @@ class Engine:
                 continue
             try:
                 target = self.target(member)
-            except ValueError:  # which is an error only once it has a gradient
+            except (ValueError, TraceError):  # which is an error only once it has a gradient
                 continue
             check_separable(self.rule_of(member).name, target, self.traced(target.signature))
             (claims := claims or Entries(target)).claim(target)

@@ -100,6 +100,10 @@ def test_a_weight_waits_for_all_that_still_reads_it(mode, bucket_bytes):
     assert_same_bits(trained(mode, bucket_bytes), trained("eager", None))
 
 
+def test_offloaded_state_changes_no_bit():
+    assert_same_bits(trained("whole", 0, offload=True), trained("eager", None))
+
+
 @pytest.mark.host_only
 @pytest.mark.parametrize(
     "options",
@@ -234,6 +238,9 @@ def test_scalers_stores_and_other_misuses_are_refused_before_any_update():
             opt.minimize(w * w, no_grad_set=[w])
         with pytest.raises(RuntimeError, match="distributed_optimizer"):
             dualopt.distributed.distributed_optimizer(opt)
+        (store := dualopt.kvstore.create("local")).init("0", dualopt.ones([1]))
+        with pytest.raises(RuntimeError, match="a store"):
+            store.set_optimizer(opt)
         for other in (opt, optimizer.SGD(0.1, [w])):
             with pytest.raises(RuntimeError, match="already on"):
                 other.step_in_backward()
