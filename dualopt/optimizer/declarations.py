@@ -75,6 +75,8 @@ class Accumulator:
             must return both or neither.
         min_bits: The fewest bits that one number as `optim_bits` gives it, where coarser rounding
             would mislead the rule. A dict gives them for each `Choice` that is true.
+        keeps_sign: Whether its sign matters however small it is. In 8 and 4 bits a value that is
+            too small for its block then rounds up, and not to zero.
     """
 
     initial: float | str = 0.0
@@ -87,3 +89,4 @@ class Accumulator:
     shape: Callable[[int, int], Sequence[int]] | None = None
     relative_to: str | None = None
     min_bits: int | Mapping[str, int] = 4
+    keeps_sign: bool = False

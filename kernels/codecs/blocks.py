@@ -18,7 +18,7 @@ class Blockwise(ABC):
     """Values of `dtype`, as codes in the slot `name` and the blocks' numbers in one beside it.
 
     Attributes:
-        noise: 32 random bits for stochastic rounding, or 2**31 for the nearest code.
+        noise: 32 random bits. Without them a value goes to the nearest code.
         page: Which of several tensors that lie end to end in the slots is meant.
         by_rows: Whether blocks start anew with each row.
     """
@@ -26,7 +26,7 @@ class Blockwise(ABC):
     name: str
     dtype: DType
     _: KW_ONLY
-    noise: Operand = 1 << 31
+    noise: Value | None = None
     page: Operand = 0
     by_rows: bool = False
 

@@ -64,7 +64,7 @@ class FourBit(Logarithmic, _FourBit):
     def _stored(self) -> tuple[Value, ...]:
         return self._codes(), *self._of_block(RANGE4, INT32, 2)
 
-    def _rank(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
+    def _place(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
         span = minimum(most - least, (6 if self.signed else 24) * OCTAVE)
         gap = maximum(span // (self._ranks - 1), 1)
         lowest = minimum(span, self._ranks - 1).view(INT32).astype(FLOAT32)
@@ -74,11 +74,11 @@ class FourBit(Logarithmic, _FourBit):
         steps = _whole(where(inside, below, lowest)).view(UINT32)
         upper = most - steps * gap
         high, low = upper.view(FLOAT32), (upper - gap).view(FLOAT32)
-        low = where(inside, low, 0) if self.signed else low
+        low = where(inside, low, 0) if self._flushes else low
         falls = high - magnitude.view(FLOAT32) > (high - low) * dither(self.noise)
-        rank = self._ranks - steps - (falls & inside).astype(UINT32)
-        vanishes = (magnitude == 0) | (falls & ~inside) if self.signed else magnitude == 0
-        return where(vanishes, 0, rank), most, gap
+        rank = self._ranks - steps - falls
+        rank = rank if self._flushes else maximum(rank, 1)
+        return where(magnitude == 0, 0, rank << 28), most, gap
 
 
 @dataclass(frozen=True)

@@ -29,33 +29,38 @@ class Logarithmic(Blockwise):
     Attributes:
         signed: If False, a value below a block's lowest rank rounds *up* to it, so that a second
             moment never vanishes.
+        keeps_sign: Whether a signed value does so too.
     """
 
     signed: bool
+    keeps_sign: bool = False
     width: ClassVar[int]
 
     @abstractmethod
-    def _rank(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
-        """Return a magnitude's rank, and the `top` and `gap` of a block with these extremes.
+    def _place(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
+        """Return a magnitude's rank in the highest `width` bits, and its block's `top` and `gap`.
 
-        All are bits, as uint32. `least` leaves out zeros, unless the block has nothing else.
+        All are uint32. `least` and `most` are the block's extremes, without zeros if it has others.
         """
 
     @property
     def _ranks(self) -> int:
         return (1 << self.width - self.signed) - 1
 
+    @property
+    def _flushes(self) -> bool:
+        """Whether a value that is not zero may become zero."""
+        return self.signed and not self.keeps_sign
+
     def _full_of(self, value: float) -> tuple[int, Any]:
         """Return the code, and a column of the ranges, of a tensor that is full of `value`."""
         code = 0 if value == 0 else self._ranks if value > 0 else (1 << self.width) - 1
         return code, self._column([np.float32(abs(value)).view(INT32), 1])
 
-    def _magnitude(self, rank: Value, top: Value, gap: Value) -> Value:
-        return where(rank == 0, 0, (top - self._ranks * gap) + rank * gap)
-
     def _decode(self, code: Value, *block: Value) -> Value:
         wide, (top, gap) = code.astype(UINT32), (number.view(UINT32) for number in block)
-        bits = self._magnitude(wide & self._ranks, top, gap)
+        rank = wide & self._ranks if self.signed else wide
+        bits = where(rank == 0, 0, (top - self._ranks * gap) + rank * gap)
         if self.signed:
             bits = bits | ((wide << 32 - self.width) & 0x80000000)
         return bits.view(FLOAT32).astype(self.dtype)
@@ -63,10 +68,10 @@ class Logarithmic(Blockwise):
     def _encode(self, value: Operand) -> tuple[Value, ...]:
         bits = typed(value, FLOAT32).view(UINT32)
         magnitude = bits & 0x7FFFFFFF
-        if self.dtype != FLOAT32 and not self.signed:  # what is too small for float32 rounds up
+        if self.dtype != FLOAT32 and not self._flushes:  # what is too small for float32 rounds up
             magnitude = where((magnitude == 0) & (typed(value, self.dtype) != 0), 1, magnitude)
         least = fold("min", magnitude - 1) + 1  # zeros wrap around, and never win
-        code, top, gap = self._rank(magnitude, least, fold("max", magnitude))
+        place, top, gap = self._place(magnitude, least, fold("max", magnitude))
         if self.signed:
-            code = code | ((bits >> 32 - self.width) & self._ranks + 1)
-        return code.astype(UINT8), top.view(INT32), gap.view(INT32)
+            place = place | (bits & 0x80000000)
+        return (place >> 32 - self.width).astype(UINT8), top.view(INT32), gap.view(INT32)

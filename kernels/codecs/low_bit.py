@@ -42,7 +42,7 @@ def _reaches(least: Value, most: Value, shift: Value, steps: int) -> Value:
 class EightBit(Logarithmic):
     """A byte for each value in the slot `name`, and the ranges in `name + RANGE`.
 
-    A block spans up to 63.5 octaves. Under a sign it spans 31.5, and a smaller value becomes 0.
+    A block spans up to 63.5 octaves, or 31.5 under a sign.
     """
 
     width = 8
@@ -66,24 +66,29 @@ class EightBit(Logarithmic):
         shift = (span.view(UINT32) >> 23) - (126 + self._ranks.bit_length())
         return minimum(shift + ~_reaches(least, most, shift, self._ranks - 1), _WIDEST)
 
-    def _rank(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
+    def _place(self, magnitude: Value, least: Value, most: Value) -> tuple[Value, Value, Value]:
         shift, steps = self._shift(least, most), self._ranks - 1
-        if self.signed:  # with half the ranks, it is worth cutting two gaps in three
-            thirds = (shift >= _NARROWEST_THIRDS) & _reaches(least, most, shift + 1, steps // 3)
-            shift = shift + thirds
+        # With half the ranks it pays to cut two gaps in three, where that reaches both extremes.
+        thirds = (shift >= _NARROWEST_THIRDS) & _reaches(least, most, shift + 1, steps // 3)
+
+        def either(in_thirds: Operand, whole: Operand) -> Value:
+            whole = typed(whole, UINT32)
+            return where(thirds, in_thirds, whole) if self.signed else whole
+
+        shift = either(shift + 1, shift)
         stride = _shifted("shl", 1, shift)
         # Rounding up would take the largest floats to infinity, and a NaN to zero.
         top = where(most > _LAST_FINITE, most, _rounded_up(most, shift))
-        noise = _shifted("shr", typed(self.noise, UINT32) >> 1, 31 - shift)
-        if self.signed:
-            parts, gap = where(thirds, typed(3, UINT32), 1), where(thirds, stride // 3, stride)
-            bottom = top - where(thirds, typed(steps // 3, UINT32), steps) * stride
-            vanishes = magnitude.view(INT32) < maximum(bottom.view(INT32), 1)
-            # A rank decodes up to 252 thirds of a bit too high, which must not carry it further.
-            noise = noise & where(thirds, typed(0xFFFFFF00, UINT32), 0xFFFFFFFF)
-            place = magnitude * parts + (self._ranks * stride - top * parts)
+        bottom = (top - either(steps // 3, steps) * stride).view(INT32)
+        if self._flushes:
+            vanishes = magnitude.view(INT32) < maximum(bottom, 1)
         else:
-            gap, vanishes = stride, magnitude == 0
-            bottom = maximum((top - steps * gap).view(INT32), gap.view(INT32))
-            place = maximum(magnitude.view(INT32), bottom).view(UINT32) + (self._ranks * gap - top)
-        return where(vanishes, 0, _shifted("shr", place + noise, shift)), top, gap
+            vanishes, bottom = magnitude == 0, maximum(bottom, stride.view(INT32))
+            magnitude = maximum(magnitude.view(INT32), bottom).view(UINT32)
+        # A place has the rank in its highest byte, and below that the odds of the next rank.
+        scale = _shifted("shl", either(3, 1), 24 - shift)
+        place = magnitude * scale + ((self._ranks << 24) - top * scale)
+        # In thirds a rank decodes up to 84 bits too high, and no noise may carry it further.
+        mask = (1 << 24) - either(_shifted("shl", 256, 24 - shift), 1)
+        place = place + (1 << 23 if self.noise is None else self.noise & mask)
+        return where(vanishes, 0, place), top, either(stride // 3, stride)

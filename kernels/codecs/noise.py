@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64
-from dualopt.kernels.ir.trace import Operand, Value, typed
+from dualopt.kernels.ir.trace import Operand, Value
 
 _Bits = TypeVar("_Bits", Value, int)
 
@@ -33,13 +33,13 @@ def rounding_bits(key: Value, first: Value, position: Value, stream: int = 0) ->
     """Return 32 random bits for a uint64 key and element `first + position`, in cheap steps.
 
     Streams differ only in the last product, so a kernel hashes once for all that it rounds. Number
-    them by a checksum, and use their high bits.
+    them by a checksum: two whose numbers are close would be correlated.
     """
     x = (position.astype(UINT32) + (first.astype(UINT32) + key.astype(UINT32))) * 0x9E3779B1
     x = (x ^ (x >> 15) ^ (key >> 32).astype(UINT32)) * 0x85EBCA6B
     return (x ^ (x >> 13)) * ((0xC2B2AE35 ^ stream << 1) & 0xFFFFFFFF)
 
 
-def dither(bits: Operand) -> Value:
-    """Return a uniform float32 in [0, 1), from the highest of 32 random bits."""
-    return ((typed(bits, UINT32) >> 9) | 0x3F800000).view(FLOAT32) - 1
+def dither(bits: Value | None) -> Operand:
+    """Return a uniform float32 in [0, 1) from the highest of 32 random bits, or 0.5 without any."""
+    return 0.5 if bits is None else ((bits >> 9) | 0x3F800000).view(FLOAT32) - 1

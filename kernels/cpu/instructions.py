@@ -109,6 +109,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         lanes = f"v{value.type.count}" if isinstance(value.type, ir.VectorType) else ""
         return self.call_named(f"llvm.{name}.{lanes}f{8 * dtype.itemsize}", value.type, value)
 
+    def opaque(self, words: Any) -> Any:
+        """Emit 32-bit integers as they are, in a way that the optimizer cannot see through."""
+        floats = self.bitcast(words, _shaped_like(words, ir.FloatType()))
+        return self.bitcast(self.intrinsic("arithmetic.fence", floats, FLOAT32), words.type)
+
     def call_named(self, name: str, result: Any, *args: Any) -> Any:
         """Emit a call, declaring the function on first use."""
         if name not in self.module.globals:
@@ -148,9 +153,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def pack_nibbles(self, codes: Any) -> Any:
         """Emit the inverse of `unpack_nibbles`, for bytes below 16."""
         count = codes.type.count // 2
-        masks = (ir.VectorType(I32, count)(list(range(at, 2 * count, 2))) for at in (0, 1))
-        low, high = (self.shuffle_vector(codes, codes, mask) for mask in masks)
-        return self.or_(low, self.shl(high, high.type([4] * count)))
+        pairs = self.bitcast(codes, ir.VectorType(ir.IntType(16), count))  # little-endian
+        joined = self.or_(pairs, self.lshr(pairs, pairs.type([4] * count)))
+        return self.trunc(joined, ir.VectorType(ir.IntType(8), count))
 
     def clear_nibble(self, pointer: Any, count: Any) -> None:
         """Emit the clearing of a byte's high half, if a count of halves is odd."""

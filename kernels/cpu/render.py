@@ -12,10 +12,10 @@ from llvmlite import ir
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.cpu.instructions import I32, I64, POINTER, Builder, scalar_type
 from dualopt.kernels.cpu.target import Target
-from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, DType
+from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32, DType
 from dualopt.kernels.ir.nodes import (
     BLOCK,
-    FOLDS,
+    EXTREMES,
     ROW_SIZE,
     Kernel,
     Level,
@@ -56,7 +56,8 @@ class Function:
     """The emitter of one kernel's function."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.kernel, self.lanes = kernel, target.lanes
+        self.kernel = kernel
+        self.lanes = self.native_lanes = target.lanes
         self.module = ir.Module(kernel.symbol)
         self.module.triple = target.triple
         signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64])
@@ -113,8 +114,10 @@ class Function:
                 return self.b.read(self.address(n, position), n.dtype)
             case "serial_sum":
                 return self.serial_sum(n)
-            case op if op in FOLDS:
+            case "block_sum":
                 return self.fold(n)
+            case op if op in EXTREMES:
+                return self.b.fold_lanes(n, self.b.load(self.partials[n]))
             case _:
                 return self.b.operation(n, [self.scalars[arg] for arg in n.args])
 
@@ -162,7 +165,10 @@ class Function:
         arrays = {n: self.address(n, self.start) for n in (*kernel.reads, *kernel.writes)}
         tails = {n: self.block_buffer(n.dtype, "tail") for n in arrays}
         self.streams = {n: b.select(short, tails[n], arrays[n]) for n in arrays}
-        self.kept = {n: self.block_buffer(n.dtype, "kept") for n in kernel.kept}
+        self.kept = {
+            n: self.block_buffer(n.dtype, "kept") for n in kernel.kept if n.op not in EXTREMES
+        }
+        self.partials: dict[Node, Any] = {}
 
         with b.if_then(short, likely=False):
             for n in kernel.reads:
@@ -191,27 +197,58 @@ class Function:
 
     def emit_sweep(self, sweep: Sweep) -> None:
         b = self.b
+        extremes = [n for n in sweep.folds if n.op in EXTREMES]
+        for n in extremes:  # their order does not matter, so each stays in one register
+            self.partials[n] = b.variable(b.splat(self.identity(n), self.native_lanes))
+        shared = (arg for n in sweep.elements for arg in n.args if arg.level < Level.ELEMENT)
+        self.splats = {
+            n: b.splat(self.scalars[n], self.lanes)
+            for n in dict.fromkeys(shared)
+            if n in self.scalars
+        }
         with b.loop(I64(0), self.count, self.lanes, name="at") as at:
             self.emit_vector(sweep, at)
-        for n in sweep.folds:  # a full block has no padding, so its sweep needs no masks
+            self.emit_extremes(extremes)
+        for n in filter(self.kept.__contains__, sweep.folds):  # so that full blocks need no masks
             dtype = _kept_terms(n).dtype
             with b.loop(self.count, I64(BLOCK), name="padding") as at:
                 padding = scalar_type(dtype)(fold_identity(n).number.item())
                 b.write(padding, b.advance(self.kept[n], at, dtype), dtype)
 
     def emit_vector(self, sweep: Sweep, at: Any) -> None:
-        self.at, self.vectors = at, dict[Node, Any]()
+        self.at, self.vectors = at, dict(self.splats)
         for n in sweep.elements:
             self.vectors[n] = self.element(n)
             if n in self.kept:
                 self.write_vector(self.vectors[n], self.kept[n], n.dtype)
-        for n in sweep.folds:
+        for n in filter(self.kept.__contains__, sweep.folds):
             terms = _kept_terms(n)
             self.write_vector(self.vector(terms), self.kept[n], terms.dtype)
         for s in sweep.stores:
             value, packed = self.vector(s.value), isinstance(s.target.attr, Nibbles)
             place = self.item(s.target, self.streams[s.target], at)
             self.b.write(self.b.pack_nibbles(value) if packed else value, place, s.target.dtype)
+
+    def identity(self, fold: Node) -> Any:
+        return scalar_type(fold.dtype)(fold_identity(fold).number.item())
+
+    def emit_extremes(self, folds: list[Node]) -> None:
+        if not folds:
+            return
+        b, left = self.b, self.b.sub(self.count, self.at)
+        terms = {n: b.variable(self.vector(n.args[0])) for n in folds}
+        with b.if_then(b.icmp_signed("<", left, I64(self.lanes)), likely=False):
+            count = b.splat(b.trunc(left, I32), self.lanes)
+            inside = b.icmp_signed("<", self.lane_numbers(I32), count)
+            for n, place in terms.items():
+                b.store(
+                    b.select(inside, b.load(place), b.splat(self.identity(n), self.lanes)), place
+                )
+        for n, place in terms.items():
+            vector = b.load(place)
+            if self.lanes > self.native_lanes:
+                vector = b.combine(n, *b.halves(vector))
+            b.store(b.combine(n, b.load(self.partials[n]), vector), self.partials[n])
 
     def lane_numbers(self, kind: Any) -> Any:
         return ir.VectorType(kind, self.lanes)(list(range(self.lanes)))
@@ -242,7 +279,9 @@ class Function:
             return self.read_vector(self.streams[n], self.at, n.dtype)
         if n.op == "index":
             return b.add(b.splat(b.add(self.start, self.at), self.lanes), self.lane_numbers(I64))
-        return b.operation(n, [self.vector(arg) for arg in n.args])
+        value = b.operation(n, [self.vector(arg) for arg in n.args])
+        is_code = n.op == "cast" and n.args[0].dtype == UINT8 and n.dtype in (INT32, UINT32)
+        return b.opaque(value) if is_code else value  # to compare bytes would cost more shuffles
 
     def fold(self, n: Node) -> Any:
         dtype = _kept_terms(n).dtype

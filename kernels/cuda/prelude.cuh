@@ -37,6 +37,12 @@ HELPER u16 to_half(f32 value) {
 }
 #endif
 
+// Keeps the compiler from taking a block's sum apart, to add its terms to each element.
+HELPER u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 HELPER f64 square_and_multiply(f64 base, i64 count) {
   f64 result = 1.0;
   for (u64 bits = count; bits != 0; bits >>= 1) {
@@ -52,10 +58,8 @@ template <typename T> HELPER T serial_sum(const T* terms, i64 count) {
   return total;
 }
 
-// Where in its block a lane's element k lies.
-template <int RUN> HELPER int position(int lane, int k) {
-  return (k / RUN * 32 + lane) * RUN + k % RUN;
-}
+// How far a lane's element k lies behind its first. As a constant, it costs no instruction.
+template <int RUN> HELPER int offset(int k) { return k / RUN * 32 * RUN + k % RUN; }
 
 template <typename T, int RUN> struct alignas(sizeof(T) * RUN < 16 ? sizeof(T) * RUN : 16) Run {
   T item[RUN];
@@ -65,79 +69,74 @@ template <int RUN, typename T> HELPER bool is_aligned(const T* items) {
   return (u64)items % alignof(Run<T, RUN>) == 0;
 }
 
-template <int RUN, typename T> HELPER void load_runs(T (&own)[8], const T* items, int lane) {
+// In all transfers, `items` is the lane's first, and the block has `rest` elements from there on.
+template <int RUN, typename T> HELPER void load_runs(T (&own)[8], const T* items) {
 #pragma unroll
   for (int k = 0; k < 8; k += RUN) {
-    const Run<T, RUN> run = *(const Run<T, RUN>*)(items + position<RUN>(lane, k));
+    const Run<T, RUN> run = *(const Run<T, RUN>*)(items + offset<RUN>(k));
 #pragma unroll
     for (int j = 0; j < RUN; ++j) own[k + j] = run.item[j];
   }
 }
 
-template <int RUN, typename T> HELPER void store_runs(const T (&own)[8], T* items, int lane) {
+template <int RUN, typename T> HELPER void store_runs(const T (&own)[8], T* items) {
 #pragma unroll
   for (int k = 0; k < 8; k += RUN) {
     Run<T, RUN> run;
 #pragma unroll
     for (int j = 0; j < RUN; ++j) run.item[j] = own[k + j];
-    *(Run<T, RUN>*)(items + position<RUN>(lane, k)) = run;
+    *(Run<T, RUN>*)(items + offset<RUN>(k)) = run;
   }
 }
 
 // For a tensor's short last block, and for arrays that are not aligned.
-template <int RUN, typename T>
-HELPER void load_singly(T (&own)[8], const T* items, int lane, int count) {
+template <int RUN, typename T> HELPER void load_singly(T (&own)[8], const T* items, int rest) {
 #pragma unroll
-  for (int k = 0; k < 8; ++k) {
-    own[k] = position<RUN>(lane, k) < count ? items[position<RUN>(lane, k)] : T(0);
-  }
+  for (int k = 0; k < 8; ++k) own[k] = offset<RUN>(k) < rest ? items[offset<RUN>(k)] : T(0);
 }
 
-template <int RUN, typename T>
-HELPER void store_singly(const T (&own)[8], T* items, int lane, int count) {
+template <int RUN, typename T> HELPER void store_singly(const T (&own)[8], T* items, int rest) {
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    if (position<RUN>(lane, k) < count) items[position<RUN>(lane, k)] = own[k];
+    if (offset<RUN>(k) < rest) items[offset<RUN>(k)] = own[k];
   }
 }
 
 // Two elements of 4 bits, the first in the low half. Both belong to one lane.
 struct Nibbles { u8 bits; };
 
-template <int RUN> HELPER void load_runs(u8 (&own)[8], const Nibbles* items, int lane) {
+template <int RUN> HELPER void load_runs(u8 (&own)[8], const Nibbles* items) {
 #pragma unroll
   for (int k = 0; k < 8; k += RUN) {
-    const Run<u8, RUN / 2> run = *(const Run<u8, RUN / 2>*)(items + position<RUN>(lane, k) / 2);
+    const Run<u8, RUN / 2> run = *(const Run<u8, RUN / 2>*)(items + offset<RUN>(k) / 2);
 #pragma unroll
     for (int j = 0; j < RUN; ++j) own[k + j] = run.item[j / 2] >> j % 2 * 4 & 15;
   }
 }
 
-template <int RUN> HELPER void store_runs(const u8 (&own)[8], Nibbles* items, int lane) {
+template <int RUN> HELPER void store_runs(const u8 (&own)[8], Nibbles* items) {
 #pragma unroll
   for (int k = 0; k < 8; k += RUN) {
     Run<u8, RUN / 2> run;
 #pragma unroll
     for (int j = 0; j < RUN; j += 2) run.item[j / 2] = own[k + j] | own[k + j + 1] << 4;
-    *(Run<u8, RUN / 2>*)(items + position<RUN>(lane, k) / 2) = run;
+    *(Run<u8, RUN / 2>*)(items + offset<RUN>(k) / 2) = run;
   }
 }
 
-template <int RUN>
-HELPER void load_singly(u8 (&own)[8], const Nibbles* items, int lane, int count) {
+template <int RUN> HELPER void load_singly(u8 (&own)[8], const Nibbles* items, int rest) {
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    const int at = position<RUN>(lane, k);
-    own[k] = at < count ? items[at / 2].bits >> k % 2 * 4 & 15 : 0;
+    const int at = offset<RUN>(k);
+    own[k] = at < rest ? items[at / 2].bits >> k % 2 * 4 & 15 : 0;
   }
 }
 
-template <int RUN>
-HELPER void store_singly(const u8 (&own)[8], Nibbles* items, int lane, int count) {
+template <int RUN> HELPER void store_singly(const u8 (&own)[8], Nibbles* items, int rest) {
 #pragma unroll
   for (int k = 0; k < 8; k += 2) {
-    const int at = position<RUN>(lane, k);
-    if (at < count) items[at / 2].bits = own[k] | (at + 1 < count ? own[k + 1] << 4 : 0);
+    const int at = offset<RUN>(k);
+    if (at < rest) items[at / 2].bits = own[k] | (at + 1 < rest ? own[k + 1] << 4 : 0);
   }
 }
 
@@ -166,4 +165,25 @@ template <int RUN, typename Op, typename T> HELPER T fold(T (&x)[8], int lane) {
     x[0] = Op::of(x[0], (T)__shfl_xor_sync(0xffffffffu, x[0], apart));
   }
   return x[0];
+}
+
+// The smallest or largest of a block's integers, for which order does not matter.
+template <typename Op, typename T> HELPER T across_warp(Op, T own) {
+#pragma unroll
+  for (int apart = 16; apart != 0; apart /= 2) {
+    own = Op::of(own, (T)__shfl_xor_sync(0xffffffffu, own, apart));
+  }
+  return own;
+}
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+HELPER u32 across_warp(block_min, u32 own) { return __reduce_min_sync(0xffffffffu, own); }
+HELPER u32 across_warp(block_max, u32 own) { return __reduce_max_sync(0xffffffffu, own); }
+#endif
+
+template <typename Op, typename T> HELPER T extreme(const T (&x)[8]) {
+  T own = x[0];
+#pragma unroll
+  for (int k = 1; k < 8; ++k) own = Op::of(own, x[k]);
+  return across_warp(Op(), own);
 }

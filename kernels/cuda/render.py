@@ -11,10 +11,11 @@ from functools import cache
 from importlib import resources
 
 from dualopt.kernels.cuda.expressions import expression, literal, type_name
+from dualopt.kernels.dtypes import UINT32
 from dualopt.kernels.ir.nodes import (
     BAND,
     BLOCK,
-    FOLDS,
+    EXTREMES,
     ROW_SIZE,
     Kernel,
     Level,
@@ -114,14 +115,18 @@ class _Function(Emitter):
             case "size" | "row" | "block":
                 return n.op
             case "index":
-                return "start + position<RUN>(lane, k)"
+                return "first + offset<RUN>(k)"
             case "load":
                 return f"in_{self.streams[n]}[k]" if n.level is Level.ELEMENT else self.item(n)
             case "serial_sum":
                 terms = f"array_at<{type_name(n.dtype)}>({self.kernel.label(n.attr)}, 0)"
                 return f"serial_sum({terms}, size)"
-            case op if op in FOLDS:
-                return f"fold<RUN, {op}>({self.kept[n]}, lane)"
+            case "add" | "sub" if n.level is Level.BLOCK and n.dtype == UINT32:
+                return f"opaque({super().value(n)})"
+            case "block_sum":
+                return f"fold<RUN, block_sum>({self.kept[n]}, lane)"
+            case op if op in EXTREMES:
+                return f"extreme<{op}>({self.kept[n]})"
             case _:
                 return super().value(n)
 
@@ -144,7 +149,11 @@ class _Function(Emitter):
         # The widest type's runs fill 128 bits, so that a warp's accesses leave no gaps.
         widest = max((n.dtype.itemsize for n in arrays), default=4)
         self.emit(f"constexpr int RUN = {4 if widest >= 4 else 8};")
-        self.emit("const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;")
+        warp = "threadIdx.x / 32"
+        if any(n.op in EXTREMES for n in kernel.nodes):
+            # The assembler then knows that lanes stay together, and needs no second copy of folds.
+            warp = f"across_warp(block_max(), {warp})"
+        self.emit(f"const int lane = threadIdx.x % 32, warp = {warp};")
         if kernel.by_rows:
             self.emit(f"const i64 per_row = ({kernel.label(ROW_SIZE)} + {BLOCK - 1}) / {BLOCK};")
         if BAND not in kernel.slots:
@@ -170,15 +179,17 @@ class _Function(Emitter):
         else:
             self.emit(f"const i64 start = block * {BLOCK}, left = size - start;")
         self.emit(f"const int count = left < {BLOCK} ? int(left) : {BLOCK};")
+        self.emit("[[maybe_unused]] const i64 first = start + lane * RUN;")
+        self.emit("[[maybe_unused]] const int rest = count - lane * RUN;")
         self.emit(f"[[maybe_unused]] bool whole = count == {BLOCK};")
         for n in kernel.sweeps[0].blocks:  # the offsets are among them
             self.define(n)
         for n, name in self.streams.items():
             if isinstance(n.attr, Nibbles):
-                first = f"{kernel.label(n.attr)}, ({self.names[n.args[0]]} + start) >> 1"
-                self.emit(f"Nibbles* const {name} = array_at<Nibbles>({first});")
+                place = f"{kernel.label(n.attr)}, ({self.names[n.args[0]]} + first) >> 1"
+                self.emit(f"Nibbles* const {name} = array_at<Nibbles>({place});")
             else:
-                self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + start;")
+                self.emit(f"{type_name(n.dtype)}* const {name} = {self.array(n)} + first;")
             self.emit(f"whole = whole && is_aligned<RUN>({name});")
         self.kept = {n: f"kept{k}" for k, n in enumerate(kernel.kept)}
         registers = [
@@ -202,11 +213,11 @@ class _Function(Emitter):
                 self.emit_scalar_stores(Level.BLOCK)
 
     def emit_transfers(self, verb: str, side: str, arrays: tuple[Node, ...]) -> None:
-        paths = [("if (whole)", "runs", "lane"), ("else", "singly", "lane, count")]
+        paths = [("if (whole)", "runs", ""), ("else", "singly", ", rest")]
         for opening, how, rest in paths if arrays else ():
             with self.nested(opening):
                 for name in map(self.streams.get, arrays):
-                    self.emit(f"{verb}_{how}<RUN>({side}_{name}, {name}, {rest});")
+                    self.emit(f"{verb}_{how}<RUN>({side}_{name}, {name}{rest});")
 
     def emit_sweep(self, sweep: Sweep) -> None:
         self.emit("#pragma unroll")
@@ -218,8 +229,6 @@ class _Function(Emitter):
                     self.names[n] = f"{self.kept[n]}[k]"
             for n in sweep.folds:
                 term, padding = self.names[n.args[0]], literal(fold_identity(n))
-                self.emit(
-                    f"{self.kept[n]}[k] = position<RUN>(lane, k) < count ? {term} : {padding};"
-                )
+                self.emit(f"{self.kept[n]}[k] = offset<RUN>(k) < rest ? {term} : {padding};")
             for store in sweep.stores:
                 self.emit(f"out_{self.streams[store.target]}[k] = {self.names[store.value]};")

@@ -39,7 +39,8 @@ from dualopt.kernels.locks import cached_property, fork_safe
 
 BLOCK = 256
 
-FOLDS = frozenset({"block_sum", "block_min", "block_max"})
+EXTREMES = frozenset({"block_min", "block_max"})
+FOLDS = EXTREMES | {"block_sum"}
 
 
 class Level(IntEnum):
@@ -191,10 +192,28 @@ class Kernel:
         return depths(self.nodes, lambda n: n.op in FOLDS)
 
     @cached_property
+    def schedule(self) -> dict[Node, int]:
+        """For each node, the sweep that computes it.
+
+        That is its phase. But an element with at most one operand to keep waits for its first
+        use, since that operand is no more to keep than the result, and often serves others too.
+        """
+        loaded = depths(self.nodes, lambda n: n.op == "load" and n.level is Level.ELEMENT)
+        stored = {store.value for store in self.stores}
+        schedule, needed = dict(self.phases), dict[Node, int]()
+        for n in reversed(self.nodes):
+            operands = {arg for arg in n.args if arg.level is Level.ELEMENT and loaded[arg]}
+            if n.level is Level.ELEMENT and n.op != "load" and len(operands) < 2:
+                schedule[n] = schedule[n] if n in stored else needed.get(n, schedule[n])
+            due = schedule[n] - (n.op in FOLDS)
+            needed |= {arg: min(needed.get(arg, due), due) for arg in n.args}
+        return schedule
+
+    @cached_property
     def sweeps(self) -> list[Sweep]:
         """The work on one block, in order."""
         sweeps = [Sweep([], [], [], []) for _ in range(max(self.phases.values()) + 1)]
-        for n, phase in self.phases.items():
+        for n, phase in self.schedule.items():
             if n.level > Level.TENSOR:
                 (sweeps[phase].blocks if n.level is Level.BLOCK else sweeps[phase].elements).append(
                     n
@@ -211,7 +230,7 @@ class Kernel:
         """What outlives its sweep: each fold's terms, and the elements that a later sweep uses."""
         elements = [n for n in self.nodes if n.level is Level.ELEMENT]
         uses = ((n, arg) for n in elements for arg in n.args if arg.level is Level.ELEMENT)
-        carried = dict.fromkeys(arg for n, arg in uses if self.phases[arg] < self.phases[n])
+        carried = dict.fromkeys(arg for n, arg in uses if self.schedule[arg] < self.schedule[n])
         return (*(n for n in self.nodes if n.op in FOLDS), *carried)
 
     def label(self, slot: Slot) -> str:

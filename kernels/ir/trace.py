@@ -348,6 +348,8 @@ def _counting(op: str, a: Value, b: Operand) -> Value:
     # A divisor that is a positive constant keeps the hardware's division from trapping.
     if a.dtype.kind not in "iu" or not isinstance(b, int) or b < 1:
         raise TraceError("`//` and `%` take a traced integer and a positive Python integer")
+    if a.dtype.kind == "u":
+        return _binary(op, a.dtype, a, b)
     truncated = _binary("rem", a.dtype, a, b)
     if op == "rem":
         return where(truncated < 0, truncated + b, truncated)

@@ -166,6 +166,33 @@ def test_scalar_accesses_are_caught():
     assert narrow_accesses(source, compiled(source, "sm_90").ptx) == {"ld", "st"}
 
 
+def update_of(kind):
+    found = kind(runs.parameters([(4096,)])).kernel_sources("cuda")
+    return next(text for name, text in found.items() if name.startswith("update ["))
+
+
+def count_instructions(cubin):
+    """Return how many instructions, of 16 bytes each, a cubin's executable sections hold."""
+    (first,), (size, count) = (
+        struct.unpack_from("<Q", cubin, 40),
+        struct.unpack_from("<2H", cubin, 58),
+    )
+    sections = (struct.unpack_from("<8xQ16xQ", cubin, first + k * size) for k in range(count))
+    return sum(length for flags, length in sections if flags & 4) // 16
+
+
+def test_the_8_bit_adamw_kernel_has_at_most_1300_instructions():
+    source = update_of(dualopt.optimizer.AdamW8bit)
+    wide, narrow = (count_instructions(compiled(s, "sm_90").cubin) for s in (ADAM, source))
+    assert 0 < wide < narrow <= 1300
+
+
+def test_folds_of_integers_compile_for_a_gpu_without_warp_reductions():
+    source = update_of(dualopt.optimizer.AdamW4bit)
+    assert "redux" not in compiled(source, "sm_75").ptx
+    assert "redux" in compiled(source, "sm_80").ptx
+
+
 def test_a_cubin_is_a_whole_elf_file():
     cubin = compiler.compile_source(ADAM, "sm_90").cubin
     programs_at, sections_at = struct.unpack_from("<QQ", cubin, 32)

@@ -32,7 +32,7 @@ def test_unaligned_views_give_the_bits_of_the_cpu(case, setup):
             "for (int apart = 16; apart >= 32 / RUN; apart /= 2)",
             "for (int apart = 32 / RUN; apart <= 16; apart *= 2)",
         ),
-        ("if (position<RUN>(lane, k) < count) items", "if (position<RUN>(lane, k) < 1) items"),
+        ("if (offset<RUN>(k) < rest) items", "if (offset<RUN>(k) < rest - 1) items"),
     ],
     ids=["fold-order", "unwritten-tail"],
 )

@@ -59,7 +59,7 @@ def test_adding_rows_is_clean():
 @pytest.mark.parametrize(
     ("right", "wrong", "report"),
     [
-        ("< count ? items", "<= count ? items", "heap-buffer-overflow"),
+        ("< rest ? items", "<= rest ? items", "heap-buffer-overflow"),
         ("whole && is_aligned<RUN>", "whole && bool", "misaligned address"),
     ],
     ids=["read-past-the-tail", "unaligned-vector"],

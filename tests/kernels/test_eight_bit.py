@@ -11,7 +11,7 @@ from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, run_against_reference
 
 both_kinds = pytest.mark.parametrize("signed", [False, True], ids=["unsigned", "signed"])
-ALMOST_ONE = 1 - 2.0**-32
+MOST_NOISE = 2**32 - 1
 
 
 def decode(codes, ranges, signed):
@@ -24,14 +24,15 @@ def decode(codes, ranges, signed):
     return np.where(flat > n, -sizes, sizes).reshape(np.shape(codes))
 
 
-def round_trip(device, x, signed, dither=0.5):
+def round_trip(device, x, signed, noise=None, keeps_sign=False):
     """Return what `x` reads as once stored, which NumPy, `read` and `rounded` must agree on."""
-    codec = EightBit("codes", x.dtype, signed, noise=Plain("noise", np.dtype("uint32")).read())
+    drawn = None if noise is None else Plain("noise", np.dtype("uint32")).read()
+    codec = EightBit("codes", x.dtype, signed, keeps_sign, noise=drawn)
     given, out = Plain("x", x.dtype).read(), Plain("out", x.dtype)
     row = {
         "x": x,
         "out": np.zeros_like(x),
-        "noise": np.full(x.size, dither * 2**32).astype(np.uint32),
+        "noise": np.full(x.size, 0 if noise is None else noise, np.uint32),
         "codes": np.zeros(x.size, np.uint8),
         "codes.range": np.zeros(2 * -(-x.size // 256), np.int32),
     }
@@ -68,39 +69,45 @@ def test_a_value_lands_within_half_a_gap(device, signed, count):
 
 @both_kinds
 @pytest.mark.parametrize("octaves", [7, 9, 30])
-def test_rounding_averages_to_the_value_over_the_dither(device, signed, octaves):
-    x, draws = spread(256, octaves, signed), 256
-    dither = np.repeat((np.arange(draws) + 0.5) / draws, 256)
-    stored = round_trip(device, np.tile(x, draws), signed, dither).reshape(draws, 256).astype("f8")
-    np.testing.assert_allclose(stored.mean(0), x, rtol=1 / 8 / draws)  # half of the widest gap
+def test_rounding_averages_to_the_value_over_the_noise(device, signed, octaves):
+    x, draws = spread(256, octaves, signed), 1024
+    noise = np.repeat(np.arange(draws) * 2**14 + 2**13, 256)  # evenly over the 24 bits used
+    stored = round_trip(device, np.tile(x, draws), signed, noise).reshape(draws, 256).astype("f8")
+    np.testing.assert_allclose(stored.mean(0), x, rtol=1 / 8 / draws + 2e-5)  # thirds are inexact
 
 
 @both_kinds
-@pytest.mark.parametrize("dither", [0, ALMOST_ONE])
-def test_a_value_that_has_not_changed_keeps_its_bits(device, signed, dither):
+@pytest.mark.parametrize("noise", [0, MOST_NOISE])
+def test_a_value_that_has_not_changed_keeps_its_bits(device, signed, noise):
     x = np.concatenate([spread(256, octaves, signed) for octaves in np.geomspace(1e-5, 80, 40)])
     stored = round_trip(device, x, signed)
-    assert_same_bits(round_trip(device, stored, signed, dither), stored)
+    assert_same_bits(round_trip(device, stored, signed, noise), stored)
 
 
 @both_kinds
 def test_zeros_stay_zero_and_cost_their_neighbours_nothing(device, signed):
     x = np.zeros(600, np.float32)
     x[[300, 301, 599]] = 3, -0.0, 1e-30
-    assert (round_trip(device, x, signed, ALMOST_ONE) == x).all()
+    assert (round_trip(device, x, signed, MOST_NOISE) == x).all()
 
 
 @both_kinds
-@pytest.mark.parametrize("dither", [0, 0.5, ALMOST_ONE])
-def test_the_smallest_subnormal_survives_any_dither(device, signed, dither):
+@pytest.mark.parametrize("noise", [0, None, MOST_NOISE])
+def test_the_smallest_subnormal_survives_any_noise(device, signed, noise):
     x = np.array([1, 100, 0], np.int32).view(np.float32)
-    assert_same_bits(round_trip(device, x, signed, dither), x)
+    assert_same_bits(round_trip(device, x, signed, noise), x)
 
 
 def test_below_the_span_an_unsigned_value_rounds_up_and_a_signed_one_vanishes(device):
     x = np.array([1, 2.0**-31, 2.0**-32, 2.0**-100], np.float32)
-    assert round_trip(device, x, False, ALMOST_ONE)[3] == 1.5 * 2.0**-64
-    assert (round_trip(device, x, True, ALMOST_ONE) != 0).tolist() == [True, True, False, False]
+    assert round_trip(device, x, False, MOST_NOISE)[3] == 1.5 * 2.0**-64
+    assert (round_trip(device, x, True, MOST_NOISE) != 0).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("noise", [0, MOST_NOISE])
+def test_a_value_that_keeps_its_sign_never_vanishes(device, noise):
+    x = np.concatenate([spread(256, 80, True), spread(256, 9, True) * np.float32(2.0**-126)])
+    assert (np.sign(round_trip(device, x, True, noise, keeps_sign=True)) == np.sign(x)).all()
 
 
 def test_an_unsigned_float64_too_small_for_float32_does_not_vanish(device):
@@ -112,7 +119,7 @@ def test_an_unsigned_float64_too_small_for_float32_does_not_vanish(device):
 def test_an_extreme_value_is_kept_and_spares_other_blocks(device, signed, bad):
     x = np.ones(512, np.float32)
     x[7] = bad
-    stored = round_trip(device, x, signed, ALMOST_ONE)
+    stored = round_trip(device, x, signed, MOST_NOISE)
     assert_same_bits(stored[7], x[7])
     assert np.isfinite(np.delete(stored, 7)).all()
     assert (stored[256:] == 1).all()

@@ -28,8 +28,7 @@ class Lion(Optimizer):
         "beta2": Number(at_least=0, at_most=1),
         "weight_decay": Number(0.0, at_least=0),
     }
-    # The sign of a moment counts however small it is, and a block would flush it to zero.
-    accumulators = {"moment": Accumulator(min_bits=16)}
+    accumulators = {"moment": Accumulator(min_bits=8, keeps_sign=True)}
 
     def __init__(
         self,

@@ -110,8 +110,8 @@ class Storage:
         return {
             32: Plain("", dtype),
             16: SixteenBit("", dtype),
-            8: EightBit("", dtype, signed, by_rows=by_rows),
-            4: FourBit("", dtype, signed, by_rows=by_rows)
+            8: EightBit("", dtype, signed, declared.keeps_sign, by_rows=by_rows),
+            4: FourBit("", dtype, signed, declared.keeps_sign, by_rows=by_rows)
             if declared.relative_to is None
             else RelativeFourBit("", dtype, by_rows=by_rows),
         }

@@ -26,6 +26,16 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int apart) {
   return value;
 }
 
+#define REDUCTION(name, beats) \
+  inline unsigned __reduce_##name##_sync(unsigned mask, unsigned own) { \
+    for (int apart = 16; apart != 0; apart /= 2) { \
+      const unsigned other = __shfl_xor_sync(mask, own, apart); \
+      if (other beats own) own = other; \
+    } \
+    return own; \
+  }
+REDUCTION(min, <) REDUCTION(max, >)
+
 inline void* __cvta_global_to_generic(unsigned long long address) { return (void*)address; }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }

@@ -17,7 +17,7 @@ KINDS = [optimizer.AdEMAMix, optimizer.Adafactor, optimizer.ScheduleFreeAdamW, o
 @pytest.mark.parametrize(
     ("kind", "narrow"),
     [
-        (optimizer.AdEMAMix, {"moment1", "moment2"}),
+        (optimizer.AdEMAMix, {"moment1"}),
         (optimizer.ScheduleFreeAdamW, {"moment2"}),
         (optimizer.Prodigy, {"moment1", "moment2"}),
     ],
