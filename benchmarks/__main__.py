@@ -45,6 +45,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "muon": lambda options, rounds: muon.cpu_table(rounds, muon.hidden(options.sizes)),
     "average": lambda options, rounds: _late("averaging").table(options.sizes, rounds),
     "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
+    "low-bit": lambda options, rounds: _late("low_bit").table(options.sizes[-1:], rounds),
     "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
     "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
     "memory": lambda options, rounds: memory.table([*_workloads(options), _factored(options)]),

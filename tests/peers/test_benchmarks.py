@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import averaging, drop_in, optimizers, sharded, whole_steps, with_dualopt
+from benchmarks import averaging, drop_in, low_bit, optimizers, sharded, whole_steps, with_dualopt
 from benchmarks.workloads import SIZES, Workload
 from dualopt import optimizer
 
@@ -127,6 +127,12 @@ def test_the_drop_in_targets(name, size, ratio, verdict):
 def test_the_fsdp2_table_has_a_row_for_a_size():
     printed = report("--tables", "fsdp2")
     assert f"| {sharded.HEADER} |\n{'|---' * 5}|\n| tiny |" in printed
+
+
+def test_the_low_bit_table_times_each_format_beside_32_bits():
+    rows = list(low_bit.table(["tiny"], 1).rows)
+    assert [row[1] for row in rows] == list(low_bit.FORMATS)
+    assert rows[0][-1] == "1.00×"
 
 
 def report(*options):
