@@ -199,6 +199,12 @@ class Tensor:
         self._exported()
         return super().__getstate__()
 
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        for name, value in ((state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
+        if self._device is not None:
+            self._data = self._device.unpickled(self._data)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if watcher.get() is None:
             twin = Tensor(self._device.copy(self._data), self._device)

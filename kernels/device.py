@@ -249,6 +249,10 @@ class Device(ABC):
         self.write(array, source)
         return array
 
+    def unpickled(self, array: Array) -> Array:
+        """Return on this device an array that was pickled from it."""
+        return array
+
     def carve(self, buffer: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """Return a C-contiguous array that starts `offset` bytes into an array of bytes."""
         if not (size := math.prod(shape) * dtype.itemsize):

@@ -145,6 +145,10 @@ class CudaDevice(Device):
             self._raise_failed_check()
         return host
 
+    def unpickled(self, array: Array) -> Array:
+        is_here = array.device.id == self.index  # CuPy unpickles to the current GPU
+        return array if is_here else self.upload(array.get())
+
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 

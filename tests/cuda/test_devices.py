@@ -61,7 +61,8 @@ def test_a_layer_moves_with_its_gradients():
 def test_copies_stay_on_their_gpu():
     x = do.to_tensor([1.0, 2.0], place="gpu:1")
     for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x)), do.from_dlpack(x._data)):
-        assert twin.place == do.CUDAPlace(1) and twin.tolist() == [1, 2]
+        assert twin.place == do.CUDAPlace(1) and (twin + x).tolist() == [2, 4]
+        assert twin._data.device.id == 1
 
 
 @every_optimizer
