@@ -308,8 +308,14 @@ class Bridge:
                 self._watch(state)
 
     def make_state(self, state: TorchState, only: Sequence[torch.Tensor] | None = None) -> None:
-        """Give every parameter its state, or only some, without waiting for a gradient."""
+        """Give every parameter its state, or only some, without waiting for a gradient.
+
+        The first state comes with that of all that train. Once there is any, torch's distributed
+        checkpoints make no more, and load only what there is.
+        """
         chosen = self._linked_parameters if only is None else only
+        if chosen and not any(state.values()):
+            chosen = [*chosen, *(p for p in self._linked_parameters if p.requires_grad)]
         self._admit([self._links[id(parameter)] for parameter in chosen], state)
 
     def take_state(self, state: TorchState) -> None:

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import dualopt
 import dualopt.torch as ours
@@ -239,6 +240,13 @@ def test_bad_master_weights_change_nothing():
     with pytest.raises(ValueError, match="no master"):
         ours.AdamW(model.parameters()).set_master_weights(good, model)
     assert torch.equal(model[0].bias, before) and not opt.state
+
+
+def test_master_weights_leave_no_parameter_out_of_a_distributed_checkpoints_template():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2).bfloat16(), torch.nn.LayerNorm(2))
+    opt = ours.AdamW(model.parameters(), master_bits=24)
+    opt.set_master_weights({"0.bias": torch.ones(2)}, model)
+    assert get_optimizer_state_dict(model, opt)["state"].keys() == model.state_dict().keys()
 
 
 def test_a_bfloat16_model_is_told_how_to_keep_its_state_small():
