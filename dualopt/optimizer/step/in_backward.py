@@ -53,7 +53,8 @@ class InBackward:
     def _numbers(self) -> tuple[object, int]:
         engine = self._custody.engine
         rate = engine.rate.current()
-        return id(rate) if isinstance(rate, Tensor) else rate, engine.groups.changes
+        seen = (id(rate), rate._memory.written) if isinstance(rate, Tensor) else rate
+        return seen, engine.groups.changes
 
     def _refuse_second(self, parameters: Sequence[Tensor], updated: frozenset[int]) -> None:
         for member in filter(None, map(self._custody.engine.groups.members.get, parameters)):

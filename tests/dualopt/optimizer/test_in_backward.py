@@ -266,11 +266,12 @@ def test_a_second_gradient_before_the_step_is_an_error(capture):
 
 
 @pytest.mark.host_only
-def test_a_rate_that_is_set_after_backward_gets_a_warning():
-    opt = optimizer.SGD(0.25, [w := dualopt.Parameter([1.0])])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_rate_that_is_set_after_backward_gets_a_warning(in_place):
+    opt = optimizer.SGD(rate := dualopt.to_tensor(0.25), [w := dualopt.Parameter([1.0])])
     opt.step_in_backward()
     (w * w).backward()
-    opt.set_lr(0.5)
+    (rate.set_value if in_place else opt.set_lr)(0.5)
     with pytest.warns(UserWarning, match=r"changed between backward\(\) and step\(\)"):
         opt.step()
 
