@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dualopt.eager.dispatch import EAGER, in_mode
-from dualopt.eager.ops.creation import to_tensor
+from dualopt.eager.ops.creation import clone, to_tensor
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, HALVES, compute_dtype
 from dualopt.kernels.interrupts import uninterrupted
@@ -27,6 +27,7 @@ def of_member(engine: Engine, member: Member) -> Tensor:
 
 def take(engine: Engine) -> dict[str, Tensor]:
     """Return all parameters' values, by their keys."""
+    engine.refuse_if_held()
     with engine.lock:
         return {m.key: of_member(engine, m) for m in engine.groups.members.values()}
 
@@ -36,6 +37,8 @@ def _checked(engine: Engine, member: Member, given: Any) -> Tensor:
     with in_mode(EAGER):
         is_tensor = isinstance(given, Tensor) and given.dtype in FLOATS
         values = given if is_tensor else to_tensor(given, compute_dtype(parameter.dtype), "cpu")
+        if values._memory.holds_parameter:  # which may be set before this is read
+            values = clone(values.detach())
     if values._shape != parameter._shape:
         raise ValueError(f"{key!r} has the shape {parameter.shape}, got {values.shape}")
     if engine.target(member).signature.master is None and parameter.dtype in HALVES:
@@ -63,6 +66,7 @@ def to_member(engine: Engine, member: Member, given: Tensor) -> None:
 
 def give(engine: Engine, weights: Any) -> None:
     """Give some parameters values, by their keys. All is checked before anything changes."""
+    engine.refuse_if_held()
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict by the parameters' keys, got {type(weights)}")
     members = {member.key: member for member in engine.groups.members.values()}

@@ -7,7 +7,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.groups import Member
-from dualopt.optimizer.state.layout import Layout
+from dualopt.optimizer.state.layout import MASTERS, Layout
 from dualopt.optimizer.state.loading import check_saved, loaded
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.state.store import State, is_offloaded
@@ -104,6 +104,13 @@ def _check_rule(engine: Engine, member: Member, given: Mapping[str, Any]) -> Non
         raise ValueError(f"the state of {member.key!r} is of {saved!r}, but its rule is {own!r}")
 
 
+def _wanted(engine: Engine, member: Member, saved: Any) -> Any:
+    """Return a parameter's saved state, less a master that stochastic rounding has replaced."""
+    if isinstance(saved, Mapping) and saved and engine.target(member).signature.stochastic:
+        return {name: array for name, array in saved.items() if name not in MASTERS}
+    return saved
+
+
 def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], list[str]]:
     """Load a state dict, and return the keys that were not loaded and those that were not used."""
     if not isinstance(given, Mapping) or not isinstance(given.get("state"), Mapping):
@@ -112,9 +119,10 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
         raise ValueError(f"the state dict is of {given.get('optimizer')!r}, but this is {kind!r}")
     if not engine.groups.members:
         raise ValueError("this optimizer has no parameters yet: record minimize() before loading")
-    saved, fitting = given["state"], {}
+    saved, fitting = dict(given["state"]), {}
     for parameter, member in engine.groups.members.items():
         if member.key in saved:
+            saved[member.key] = _wanted(engine, member, saved[member.key])
             is_blank = isinstance(saved[member.key], Mapping) and not saved[member.key]
             layout = Layout({}) if is_blank else engine.layout(member)  # a frozen one may not fit
             try:

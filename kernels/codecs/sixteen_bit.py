@@ -7,17 +7,25 @@ from typing import Self
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.plain import Plain
-from dualopt.kernels.dtypes import BFLOAT16, DType
+from dualopt.kernels.dtypes import BFLOAT16, FLOAT64, DType
 from dualopt.kernels.ir.nodes import Store
-from dualopt.kernels.ir.trace import Operand, Value, size, store
+from dualopt.kernels.ir.trace import Operand, Value, size, store, typed, where
+
+_LEAST = 2.0**-133
+"""The smallest positive bfloat16."""
 
 
 @dataclass(frozen=True)
 class SixteenBit:
-    """Values of `dtype`, as `StateCodec` describes. Without `noise` they round to the nearest."""
+    """Values of `dtype`, as `StateCodec` describes. Without `noise` they round to the nearest.
+
+    Attributes:
+        nonnegative: Whether a float64 below the range rounds up, as a second moment must.
+    """
 
     name: str
     dtype: DType
+    nonnegative: bool = False
     noise: Value | None = None
     page: Operand = 0
 
@@ -45,6 +53,9 @@ class SixteenBit:
         return replace(self, noise=noise(), page=page)
 
     def _encode(self, value: Operand) -> Value:
+        if self.nonnegative and self.dtype == FLOAT64:
+            wide = typed(value, FLOAT64)
+            value = where((wide > 0) & (wide < _LEAST), _LEAST, wide)
         if self.noise is None:
             return self._plain.encode(value)
         return halves.narrow_at_random(value, self.noise)

@@ -116,7 +116,7 @@ class Engine:
 
     def check_buckets(self) -> None:
         """Raise unless the parameters can be updated in any order, some at a time."""
-        self._refuse_if_held()
+        self.refuse_if_held()
         if (now := (Revision.number, self.groups.layout_changes)) == self._separable_at:
             return
         if self.definition.accumulate_steps > 1:
@@ -198,7 +198,7 @@ class Engine:
 
     def _drop_what_is_stale(self, loss_scale: LossScale | None) -> None:
         """Some tensor or group in the process has changed. See whether it was one of ours."""
-        self._refuse_if_held()
+        self.refuse_if_held()
         if self._entries is not None and not (
             self._signatures_at == self.groups.signature_changes
             and (loss_scale is None) == (self._loss_scale is None)
@@ -369,14 +369,15 @@ class Engine:
     def held(self, block: str) -> Iterator[None]:
         """Make a step an error, for the body of a block in which the parameters are swapped."""
         with self.lock:
-            self._refuse_if_held()
+            self.refuse_if_held()
             self._held_by, self._checked_at = block, None
         try:
             yield
         finally:
             self._held_by = None
 
-    def _refuse_if_held(self) -> None:
+    def refuse_if_held(self) -> None:
+        """Raise inside a block in which the parameters are swapped."""
         if self._held_by is not None:
             raise RuntimeError(f"the weights are swapped: leave `with opt.{self._held_by}` first")
 

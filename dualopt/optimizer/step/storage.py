@@ -109,7 +109,7 @@ class Storage:
             return {32: Plain("", dtype)}
         return {
             32: Plain("", dtype),
-            16: SixteenBit("", dtype),
+            16: SixteenBit("", dtype, declared.nonnegative),
             8: EightBit("", dtype, signed, declared.keeps_sign, by_rows=by_rows),
             4: FourBit("", dtype, signed, declared.keeps_sign, by_rows=by_rows)
             if declared.relative_to is None

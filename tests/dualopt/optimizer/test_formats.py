@@ -74,6 +74,30 @@ def test_a_master_loads_into_any_other_form_before_its_weights_do(old, new):
     assert sum(name.startswith("master") for name in everything(opt)["state"]["0"]) == 1
 
 
+@pytest.mark.parametrize("old", MASTERS)
+def test_a_master_is_dropped_for_stochastic_rounding_but_not_for_nothing(old):
+    source, opt = trained(**old)[0], trained(0, stochastic_rounding=True)[0]
+    opt.set_state_dict(saved := source.state_dict())
+    assert_same_bits(*(everything(own)["state"]["0"]["moment1"] for own in (opt, source)))
+    with pytest.raises(ValueError, match="holds .'master"):
+        trained(0)[0].set_state_dict(saved)
+
+
+def test_full_precision_weights_are_out_of_reach_while_the_average_is_swapped_in():
+    opt, _ = trained(master_bits=32, ema_decay=0.5)
+    before = masters_of(opt)
+    for call in opt.master_weights, lambda: opt.set_master_weights({"2": 0.1}):
+        with opt.averaged(), pytest.raises(RuntimeError, match="the weights are swapped"):
+            call()
+    assert_same_bits(masters_of(opt), before)
+
+
+def test_parameters_can_be_given_each_others_values():
+    a, b = dualopt.Parameter([1.0]), dualopt.Parameter([2.0])
+    optimizer.SGD(0.1, [a, b]).set_master_weights({"0": b, "1": a})
+    assert (a.item(), b.item()) == (2.0, 1.0)
+
+
 def moments(opt):
     wide, _ = trained(0, "float32")
     wide.set_state_dict(opt.state_dict())
@@ -104,6 +128,15 @@ def test_any_width_loads_into_any_other_within_its_rounding(old, new):
     most = {"4": 0.25, str(MIXED): 0.12, "8": 0.05, "16": 2.0**-8}[str(new)] * (old != new)
     for found, wanted in zip(moments(opt), moments(source), strict=True):
         assert np.linalg.norm(found - wanted) <= most * np.linalg.norm(wanted)
+
+
+def test_a_float64_second_moment_below_the_range_of_16_bits_does_not_vanish():
+    w = dualopt.Parameter(np.zeros(3))
+    opt = optimizer.Adam(1.0, epsilon=1e-100, parameters=[w], optim_bits=16, min_8bit_size=0)
+    for g in 1e-30, 0.0:
+        w.grad = dualopt.to_tensor(np.full(3, g))
+        opt.step()
+    assert (abs(w.numpy()) < 2).all()  # each of Adam's two steps is at most the rate
 
 
 @pytest.mark.not_emulated
