@@ -1,0 +1,1 @@
+"""What each format of masters and state costs in memory, in accuracy and in time."""
