@@ -106,7 +106,9 @@ class Run:
         """Return a run in one process from the same weights, whose state is wide where ours is."""
         model = nn.ParameterList(whole(p).clone() for p in self.parameters)
         pairs = zip(self.parameters, model, strict=True)
-        wide = {} if options.get("optim_bits") == 16 else {"optim_bits": 32}
+        # Sixteen bits need no blocks, and Adadelta never has fewer.
+        is_16 = options.get("optim_bits") == 16 or isinstance(self.opt, dualopt.torch.Adadelta)
+        wide = {} if is_16 else {"optim_bits": 32}
         groups = [{"params": [q]} | (wide if stays_wide(p) else {}) for p, q in pairs]
         return Run(model, (kind or type(self.opt))(groups, **{"lr": 0.01} | options))
 
