@@ -1,6 +1,7 @@
 """Ctrl-C leaves a step done or not done, and a kill leaves a checkpoint whole."""
 
 import dis
+import gc
 import itertools
 import signal
 import subprocess
@@ -25,6 +26,7 @@ def interrupted(action, moment):
         if (enters or event == "c_return") and next(moments) == moment:
             signal.raise_signal(signal.SIGINT)
 
+    gc.disable()  # an interrupt inside Hypothesis's callback for collections would be swallowed
     try:
         sys.setprofile(watch)
         action()
@@ -32,6 +34,7 @@ def interrupted(action, moment):
         return True
     finally:
         sys.setprofile(None)
+        gc.enable()
     return False
 
 
