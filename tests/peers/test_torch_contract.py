@@ -538,6 +538,7 @@ def test_a_steady_small_step_makes_at_most_half_the_python_calls_of_the_release(
     opt.step(), opt.step()
     for p in params:
         p.grad = p.grad.clone()
+    gc.collect()  # or a collection's callbacks might fall into the step, and be counted
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         opt.step()
