@@ -1,7 +1,6 @@
 """Muon on GPT-2's hidden matrices: beside its products alone on the CPU, and torch's on a GPU."""
 
 import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 import dualopt
 from benchmarks import on_gpu
 from benchmarks.tables import Row, Table
-from benchmarks.timing import Action, medians
+from benchmarks.timing import Action, medians, once
 from benchmarks.workloads import LEARNING_RATE, SIZES, Shape
 
 FORMS = {"plain": {}, "Gram": {"gram": True}}
@@ -70,13 +69,6 @@ def products(matrices: Arrays) -> Action:
     return multiply
 
 
-def _milliseconds(step: Action) -> float:
-    time.sleep(0.15)  # the last library's idle workers spin for a while
-    start = time.perf_counter()
-    step()
-    return 1000 * (time.perf_counter() - start)
-
-
 def rows(times: Mapping[str, float], peer: str) -> Iterator[Row]:
     """Yield each of our forms' milliseconds, the peer's, and their ratio."""
     for form, ms in times.items():
@@ -92,7 +84,7 @@ def cpu_table(rounds: int, shapes: Sequence[Shape]) -> Table:
     for step in steps.values():
         step()  # untimed: it compiles
     steps["NumPy"] = products(gradients)
-    turns = [{name: _milliseconds(step) for name, step in steps.items()} for _ in range(rounds)]
+    turns = [{name: once(step) for name, step in steps.items()} for _ in range(rounds)]
     times = {name: statistics.median(turn[name] for turn in turns) for name in steps}
     header = "form | dualopt's step | NumPy's products | ratio"
     return Table(f"Muon on {len(shapes)} matrices", header, rows(times, "NumPy"))

@@ -30,6 +30,12 @@ def _wall_seconds(step: Action) -> float:
     return time.perf_counter() - start
 
 
+def once(step: Action) -> float:
+    """Return the milliseconds of one step, for a turn that has no time for more."""
+    time.sleep(_REST_SECONDS)
+    return 1000 * _wall_seconds(step)
+
+
 def _turn(prepare: Action, step: Action, clock: Clock) -> list[float]:
     time.sleep(_REST_SECONDS)
     prepare()

@@ -103,11 +103,6 @@ class Pipeline:
         return [Pass(FOLD, 0) if isinstance(step, Sum) else step for step in steps]
 
     @property
-    def kernels(self) -> list[Kernel]:
-        """Every kernel that the pipeline may launch."""
-        return [step.kernel for step in self.passes]
-
-    @property
     def applies(self) -> list[Apply]:
         """The functions that run between its kernels."""
         return [step for step in self.steps if isinstance(step, Apply)]

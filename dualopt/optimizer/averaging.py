@@ -58,7 +58,7 @@ class Swap:
 def check_averages(engine: Engine) -> None:
     """Raise unless some group has other weights to evaluate with."""
     for group in engine.groups.groups:
-        if group.uses("ema_decay") or group.definition(engine.definition).evaluates:
+        if group.uses("ema_decay") or group.definition.evaluates:
             return
     raise RuntimeError(
         f"{engine.definition.name} has no weights to swap in. Pass ema_decay=, or define "

@@ -102,6 +102,16 @@ class Definition:
         """The run-time numbers of a group, in the order in which kernels find them."""
         return [*_number_names(self.hyperparameters), *Builtin]
 
+    @property
+    def shared(self) -> list[str]:
+        """The accumulators that all the rule's parameters share."""
+        return [name for name, own in self.accumulators.items() if own.per == "optimizer"]
+
+    def starts_as_weights(self, name: str) -> bool:
+        """Return whether an accumulator starts as its parameter. A number of that name wins."""
+        initial = self.accumulators[name].initial
+        return initial == FROM_PARAMETER and FROM_PARAMETER not in self.numbers
+
 
 def _number_names(hyperparameters: Declared) -> list[str]:
     return ["lr", *(name for name, kind in hyperparameters.items() if isinstance(kind, Number))]

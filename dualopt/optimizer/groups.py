@@ -107,7 +107,7 @@ class ParamGroup(MutableMapping[str, Any]):
         self._own = {name: checked_option(self.declared, name, v) for name, v in own.items()}
         _check_storage(self, self.hyperparameters)
         if self.rule is None or "optim_bits" in self._own:  # another rule takes what it knows
-            check_names(self.definition(owner.definition), self)
+            check_names(self.definition, self)
         optional = (
             n for n, kind in self.declared.items() if isinstance(kind, Number) and kind.optional
         )
@@ -147,9 +147,10 @@ class ParamGroup(MutableMapping[str, Any]):
         """Return whether an optional number among `YIELDING_OPTIONS` has ever been on."""
         return name not in self.hyperparameters and name not in self.unused
 
-    def definition(self, optimizers: Definition) -> Definition:
-        """Return the group's rule, given the optimizer's."""
-        return optimizers if self.rule is None else self.rule.definition
+    @property
+    def definition(self) -> Definition:
+        """The group's own rule, or else the optimizer's."""
+        return self._owner.definition if self.rule is None else self.rule.definition
 
     def __setitem__(self, name: str, value: Any) -> None:
         refuse_in_capture(f"setting a group's {name!r}", "Set it outside, or make it a tensor.")

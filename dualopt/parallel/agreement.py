@@ -68,8 +68,7 @@ class SameStep:
         about.append("no loss scaler" if scale is None else f"the loss scale {float(scale.scale)}")
         about.append("gradients as they came" if scaling.still_scaled else "called unscale_")
         for number, group in enumerate(engine.groups.groups):
-            values = group_numbers(engine.definition, group)
-            pairs = zip(group.definition(engine.definition).numbers, values, strict=True)
+            pairs = zip(group.definition.numbers, group_numbers(group), strict=True)
             about += [f"{_named(name)} = {float(value)} in group {number}" for name, value in pairs]
         members = engine.groups.members
         return [*about, *(f"{members[p].key!r} frozen" for p in filter(is_frozen, members))]

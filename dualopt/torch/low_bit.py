@@ -47,10 +47,6 @@ def format_in(entry: Container[str], name: str) -> str | None:
     return found[0] if found else None
 
 
-def _wide(quantity: Quantity) -> Quantity:
-    return quantity.kept_by(next(c for c in (quantity.codec, *quantity.others) if c.is_exact))
-
-
 def _coded(quantity: Quantity, *, by_rows: bool) -> dict[str, Quantity]:
     """Return a quantity in each low-bit format that it has."""
     return {
@@ -117,7 +113,7 @@ class Blocks(NamedTuple):
             )
         codes, shape = self.walked(name, quantity.pages)
         wanted = old.arrays[end].shape(shape) if shape or not by_rows else ()
-        dtype, wide = torch_dtype(old.arrays[end].dtype), _wide(quantity)
+        dtype, wide = torch_dtype(old.arrays[end].dtype), quantity.wide
         if tuple(self.ranges.shape) != wanted or self.ranges.dtype != dtype:
             raise ValueError(
                 f"{name}{end} is {self.ranges.dtype} of shape {tuple(self.ranges.shape)}, but "
@@ -130,7 +126,7 @@ class Blocks(NamedTuple):
 
 def wide_dtype(quantity: Quantity) -> torch.dtype:
     """Return the dtype in which a rule gets a quantity."""
-    return torch_dtype(_wide(quantity).arrays[""].dtype)
+    return torch_dtype(quantity.wide.arrays[""].dtype)
 
 
 def order_of(name: str, codes: torch.Tensor, end: str, given: Any, axes: int) -> Order:
@@ -182,7 +178,7 @@ def saved_beside(
         coded = _coded(quantity, by_rows=row_size(box.whole) is not None)
         end = next(end for end in coded if BITS[end] == bits[name])
         base = as_stored(str(quantity.relative_to)) if end == SCALE else None
-        made = _converted({"": as_stored(name)}, _wide(quantity), coded[end], box.whole, base)
+        made = _converted({"": as_stored(name)}, quantity.wide, coded[end], box.whole, base)
         codes = made[""].view(
             *quantity.pages, *(_paired(box.whole) if bits[name] == 4 else box.whole)
         )

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from dualopt import optimizer
-from dualopt.optimizer.algorithms.muon import role_ratios, table_of
+from dualopt.optimizer.algorithms.muon import check_adamw, role_ratios, table_of
 from dualopt.optimizer.roles import Named, Part, sort_parameters
 from dualopt.torch.adapter import Optimizer
 from dualopt.torch.standard import AdamW, as_defaults, option_names
@@ -101,8 +101,7 @@ class Muon(Optimizer):
         torch's names, as in `{"betas": (0.9, 0.95)}`. The weights of transformers' `Conv1D` get a
         group with "transposed". Each AdamW group has a rate of its own, also if `lr` is a tensor.
         """
-        if taken := {"params", "rule", "lr"} & set(adamw or ()):
-            raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
+        check_adamw(adamw, "lr")
         AdamW([{"params": []}], **(adamw or {}))  # a group would keep a misspelt key as another's
         adjustment = options.get("adjust_lr_fn")
         ratios = role_ratios(adjustment, adamw_ratio, embedding_ratio, head_ratio)

@@ -75,6 +75,12 @@ def _matrices(stacked: bool, heads: int) -> Matrices:
     return Matrices(math.prod(stack), heads, outputs // heads, inputs, axis)
 
 
+def check_adamw(adamw: Mapping[str, Any] | None, rate_key: str) -> None:
+    """Raise if `for_model`'s `adamw` has a key that the mix sets itself."""
+    if taken := {"params", "rule", rate_key} & set(adamw or ()):
+        raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
+
+
 def role_ratios(
     adjust_lr_fn: str | None, adamw: float | None, embedding: float | None, head: float | None
 ) -> dict[str, float]:
@@ -232,8 +238,7 @@ class Muon(Optimizer):
         >>> [[p.shape for p in group["params"]] for group in opt.param_groups]
         [[[4, 8]], [[9, 4]], [[8, 9]], [[8], [9]]]
         """
-        if taken := {"params", "rule", "learning_rate"} & set(adamw or ()):
-            raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
+        check_adamw(adamw, "learning_rate")
         adjustment = options.get("adjust_lr_fn")
         ratios = role_ratios(adjustment, adamw_ratio, embedding_ratio, head_ratio)
         by_role = {"hidden": dict[str, Any]()}

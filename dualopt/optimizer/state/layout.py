@@ -75,6 +75,11 @@ class Quantity:
         others = tuple(other for other in (self.codec, *self.others) if other is not codec)
         return replace(self, codec=codec, others=others)
 
+    @property
+    def wide(self) -> "Quantity":
+        """The same quantity in the codec that keeps all its bits."""
+        return self.kept_by(next(codec for codec in (self.codec, *self.others) if codec.is_exact))
+
     def as_saved(self, name: str, saved: Mapping[str, Any]) -> "Quantity":
         """Return the quantity in the codec whose arrays best match those that were saved."""
 

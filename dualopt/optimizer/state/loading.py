@@ -76,8 +76,7 @@ def decoded(
     """
     if quantity.codec.is_exact:
         return arrays[""]
-    exact = quantity.kept_by(next(codec for codec in quantity.others if codec.is_exact))
-    return recoded(arrays, quantity, exact, parameter, (other, None))[""]
+    return recoded(arrays, quantity, quantity.wide, parameter, (other, None))[""]
 
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
@@ -133,10 +132,5 @@ def recut(state: State, parameter: Tensor, layout: Layout) -> State:
     if all(q.codec == own[name].codec for name, q in kept.items()):
         return state
     own = {name: q for name, q in own.items() if name in kept or q.sum_of}
-    wide = {
-        name: replace(
-            q, codec=next(c for c in (q.codec, *q.others) if c.is_exact), others=(q.codec,)
-        )
-        for name, q in kept.items()
-    }
+    wide = {name: replace(q.wide, others=(q.codec,)) for name, q in kept.items()}
     return state | loaded(loaded(state, parameter, Layout(own | wide)), parameter, Layout(own))

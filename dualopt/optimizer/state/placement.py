@@ -153,6 +153,10 @@ class Placement:
         """Return the tensor that holds a parameter's values."""
         return self.stand_ins.get(parameter, parameter)
 
+    def output_axis_of(self, member: Member) -> int:
+        """Return the axis of a parameter along which its outputs lie."""
+        return self.output_axes.get(member.parameter, self.output_axis)
+
     def _span(self, member: Member, ranks: Ranks, owner: int | None = None) -> slice:
         key = self.keys.get(member.parameter, member.key)
         return span_of(key, member.parameter._data.size, owner, ranks.rank, ranks.size)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from dualopt.optimizer.declarations import FROM_PARAMETER, Accumulator
+from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
 
 Widths: TypeAlias = tuple[tuple[str, int], ...]
@@ -12,8 +12,7 @@ Widths: TypeAlias = tuple[tuple[str, int], ...]
 
 def is_exact(definition: Definition, name: str, options: Mapping[str, Any]) -> bool:
     """Return whether an accumulator keeps all its bits, whatever `optim_bits` says."""
-    own = definition.accumulators[name]
-    weights = own.initial == FROM_PARAMETER and FROM_PARAMETER not in definition.numbers
+    own, weights = definition.accumulators[name], definition.starts_as_weights(name)
     if own.scalar or own.per != "element" or own.shape is not None or weights:
         return True
     return bool(options[own.exact] if isinstance(own.exact, str) else own.exact)
@@ -40,15 +39,13 @@ def asked_for(definition: Definition, options: Mapping[str, Any]) -> Widths:
     """Return a group's widths. One number yields to each `min_bits`, and a dict does not."""
     if (given := options["optim_bits"]) == 32:
         return ()
-    widths = (
-        (
-            name,
-            given.get(name, 32) if isinstance(given, Mapping) else max(given, _fewest(a, options)),
-        )
-        for name, a in definition.accumulators.items()
-        if not is_exact(definition, name, options)
-    )
-    return tuple((name, bits) for name, bits in widths if bits < 32)
+    declared = definition.accumulators
+    names = [name for name in declared if not is_exact(definition, name, options)]
+    if isinstance(given, Mapping):
+        widths = {name: given.get(name, 32) for name in names}
+    else:
+        widths = {name: max(given, _fewest(declared[name], options)) for name in names}
+    return tuple((name, bits) for name, bits in widths.items() if bits < 32)
 
 
 def has_blocks(widths: Widths) -> bool:

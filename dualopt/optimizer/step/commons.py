@@ -5,7 +5,6 @@ from functools import partial
 
 from dualopt.graph.workspace import Workspace
 from dualopt.kernels.device import Device
-from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups
 from dualopt.optimizer.step.numbers import Numbers
 
@@ -17,10 +16,10 @@ class Commons:
         self._numbers: dict[Device, Numbers] = {}
         self._workspaces: dict[Device, dict[int, Workspace]] = {}
 
-    def numbers(self, device: Device, definition: Definition, groups: Groups) -> Numbers:
+    def numbers(self, device: Device, groups: Groups) -> Numbers:
         """Return the numbers on a device."""
         if device not in self._numbers or not self._numbers[device].is_current():
-            self._numbers[device] = Numbers(device, definition, groups)
+            self._numbers[device] = Numbers(device, groups)
         return self._numbers[device]
 
     def workspaces(self, device: Device) -> dict[int, Workspace]:

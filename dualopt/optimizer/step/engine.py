@@ -281,7 +281,7 @@ class Engine:
             return self.first_noise(target.member)
         at = self.rule_of(target.member).numbers.index(name)
         group = self.groups.groups[target.member.group]
-        value = float(group_numbers(self.definition, group)[at]) * target.multipliers[at]
+        value = float(group_numbers(group)[at]) * target.multipliers[at]
         return float(self.rate.current()) * value if name == "lr" else value
 
     def _gate_tensors(self, device: Device) -> dict[Slot, Tensor]:
@@ -319,7 +319,7 @@ class Engine:
 
     def rule_of(self, member: Member) -> Definition:
         """Return the rule of a member's group."""
-        return self.groups.groups[member.group].definition(self.definition)
+        return self.groups.groups[member.group].definition
 
     def multipliers(self, parameter: Tensor) -> Mapping[str, float]:
         """Return by what the rule multiplies its numbers for one parameter."""

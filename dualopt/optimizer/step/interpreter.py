@@ -101,7 +101,7 @@ class _Run:
 
     def run(self, placement: Placement) -> None:
         """Run the rule, and raise unless the step may go on."""
-        axis = placement.output_axes.get(self._target.member.parameter, placement.output_axis)
+        axis = placement.output_axis_of(self._target.member)
         form = Form(self._shape, axis, not self._device.is_host)
         with Scope((reader, self)):
             found = outcome_of(self._definition, self._target.signature, form, self)

@@ -8,7 +8,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.ir.nodes import Slot
 from dualopt.kernels.launch import Array, Words
-from dualopt.optimizer.definition import Builtin, Definition
+from dualopt.optimizer.definition import Builtin
 from dualopt.optimizer.groups import Groups, ParamGroup
 from dualopt.optimizer.step import slots
 from dualopt.regularizer import Regularizer
@@ -16,7 +16,7 @@ from dualopt.regularizer import Regularizer
 _RATE, _STILL_SCALED, _GROUPS = range(3)
 
 
-def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Tensor]:
+def group_numbers(group: ParamGroup) -> list[float | Tensor]:
     """Return a group's run-time numbers, in the order of its own definition's `numbers`."""
     clip, decay = group["grad_clip"], group["weight_decay"]
     low, high = (0.0, 0.0) if clip is None else clip.limits
@@ -28,16 +28,16 @@ def group_numbers(definition: Definition, group: ParamGroup) -> list[float | Ten
         Builtin.OWN_DECAY: 1.0,
         Builtin.EMA_DECAY: group.shared("ema_decay"),
     }
-    names = group.definition(definition).numbers
+    names = group.definition.numbers
     return [shared[name] if name in shared else group[str(name)] for name in names]
 
 
 class Numbers:
     """The rate, whether gradients are still scaled, and each group's numbers, in one array."""
 
-    def __init__(self, device: Device, definition: Definition, groups: Groups) -> None:
-        self._device, self._definition, self._groups = device, definition, groups
-        self._width = max(len(group.definition(definition).numbers) for group in groups.groups)
+    def __init__(self, device: Device, groups: Groups) -> None:
+        self._device, self._groups = device, groups
+        self._width = max(len(group.definition.numbers) for group in groups.groups)
         self._count = len(groups.groups)
         self._mirror = device.mirror(np.zeros(_GROUPS + self._count * self._width))
         self._rate: float | Tensor | None = None
@@ -103,7 +103,7 @@ class Numbers:
             self._check_equal()
             for number, group in enumerate(self._groups.groups):
                 first = _GROUPS + number * self._width
-                for at, value in enumerate(group_numbers(self._definition, group), first):
+                for at, value in enumerate(group_numbers(group), first):
                     self._set(at, value)
             self._changes = changes
         if rate is not self._rate or still_scaled is not self._still_scaled:

@@ -12,7 +12,6 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array, Words
-from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups, Member
 from dualopt.optimizer.state.placement import Ranks
 from dualopt.optimizer.step.signature import Signature
@@ -24,7 +23,7 @@ def _work(member: Member) -> int:
     return math.prod(shape) * min(math.prod(shape[:1]), math.prod(shape[1:]))
 
 
-def dealt(definition: Definition, groups: Groups, ranks: int) -> dict[Tensor, int]:
+def dealt(groups: Groups, ranks: int) -> dict[Tensor, int]:
     """Deal parameters out, the costliest first, each to the rank with the least work of its rule.
 
     Groups are dealt in order, so a new one moves no earlier parameter.
@@ -32,7 +31,7 @@ def dealt(definition: Definition, groups: Groups, ranks: int) -> dict[Tensor, in
     loads: dict[str, list[int]] = defaultdict(lambda: [0] * ranks)
     owners = {}
     for member in sorted(groups.members.values(), key=lambda own: (own.group, -_work(own))):
-        load = loads[groups.groups[member.group].definition(definition).kind]
+        load = loads[groups.groups[member.group].definition.kind]
         owner = owners[member.parameter] = load.index(min(load))
         load[owner] += _work(member)
     return owners

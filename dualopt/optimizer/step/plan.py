@@ -86,7 +86,7 @@ class UpdatePlan:
     ) -> None:
         self.device = device = entries.device
         self._entries, self._ranks, commons = entries, placement.ranks, commons or Commons()
-        self._numbers = commons.numbers(device, definition, groups)
+        self._numbers = commons.numbers(device, groups)
         self._norms = Norms(entries, groups, placement.norms)
         positions = {key: batch.columns.position for key, batch in entries.batches.items()}
         self._planned = np.sort(np.concatenate(list(positions.values())))
@@ -106,14 +106,15 @@ class UpdatePlan:
         ]
         pipelines = [own for alike in batches for own in alike.pipelines]
         self._stacks = Stacks(device, pipelines, commons.workspaces(device))
-        measures, updates, self._early = Steps(), Steps(), Steps()
+        measures, updates = Steps(), Steps()
+        self._batches, self._terms = batches, Steps()
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
                 measures += self._bound(pipeline, alike)
         if any(alike.signature.needs_norm for alike in batches):
             measures += self._owners.calls("a norm", [self._norms.squares])
         for home in dict.fromkeys(alike.rule.home for alike in batches):
-            ruled = (g for g in groups.groups if g.definition(definition).home is home)
+            ruled = (g for g in groups.groups if g.definition.home is home)
             states = (store.of(parameter) for group in ruled for parameter in group["params"])
             updates += self._updates([a for a in batches if a.rule.home is home], states)
         updates += self._owners.calls("a rule's reports", self.reports.tables)
@@ -124,8 +125,8 @@ class UpdatePlan:
         self._accumulates = definition.accumulate_steps > 1
         if self._accumulates and gate_tensors and self._norms.are_known:  # the next call overwrites
             updates.append(self._norms.keeping(self._shared(np.zeros(1, int)), accumulates=True))
-        self._runner = runner_of(device, [*measures, *self._norms.steps, *updates])
-        self._early[:0], self._batches = [*measures, *self._norms.steps], batches
+        self._measures = [*measures, *self._norms.steps]
+        self._runner = runner_of(device, [*self._measures, *updates])
         self._copies = self._numbers.copies
         self._launches = self._launches_with(self._copies)
 
@@ -184,7 +185,7 @@ class UpdatePlan:
             for alike, traced in zip(batches, traces, strict=True):
                 steps += self._bound(traced.terms[at], alike)
             steps += [*self._owners.calls("overall()", [shared.terms]), shared.adding(at)]
-        self._early += steps
+        self._terms += steps
         for alike, traced in zip(batches, traces, strict=True):
             steps += self._bound(traced.update, alike)
         columns = [alike.columns for alike in batches]
@@ -255,14 +256,17 @@ class UpdatePlan:
         live = self._selection.addresses(gradients, held)
         batches = [(alike.batch, alike.columns) for alike in self._batches]
         written = [*self._gate.values(), self._norms.measures]
-        copies = [*self._copies, *((dense, shard) for shard, dense in self._entries.strided)]
-        return Preview(self._entries, batches, self._early, copies, written, live, held)
+        steps, copies = [*self._measures, *self._terms], self._copies_before(self._copies)
+        return Preview(self._entries, batches, steps, copies, written, live, held)
+
+    def _copies_before(self, numbers: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+        return [*numbers, *((dense, shard) for shard, dense in self._entries.strided)]
 
     def _launches_with(self, numbers: Sequence[tuple[Array, Array]]) -> Call:
         strided, launch = self._entries.strided, self._runner.launch
         if self.device.is_host and not (numbers or strided or isinstance(launch, InTurn)):
             return launch
-        before = [*numbers, *((dense, shard) for shard, dense in strided)]
+        before = self._copies_before(numbers)
         on_gpu = not self.device.is_host and isinstance(launch, Joinable)
         return (Joinable if on_gpu else partial)(_between_copies, before, launch, strided)
 

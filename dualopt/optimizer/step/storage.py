@@ -15,7 +15,7 @@ from dualopt.kernels.codecs.sixteen_bit import SixteenBit
 from dualopt.kernels.dtypes import FLOAT64, INT64, UINT64, compute_dtype
 from dualopt.kernels.ir.nodes import ROW_SIZE, Store
 from dualopt.kernels.ir.trace import FIRST, Operand, TraceError, Value, index, row, typed, word
-from dualopt.optimizer.declarations import FROM_PARAMETER, Accumulator
+from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.language.shapes import state_shape
 from dualopt.optimizer.state import layout
@@ -80,7 +80,7 @@ class Storage:
             return self.keep(name, PerTensor("", FLOAT64), initial=declared.initial)
         if declared.per == "optimizer":
             return PerTensor(newest_slot(name).name, FLOAT64)
-        if declared.initial == FROM_PARAMETER and FROM_PARAMETER not in self._definition.numbers:
+        if self._definition.starts_as_weights(name):
             return self.keep(name, Plain("", self._dtype), initial=Initial.PARAMETER)
         if declared.per != "element" or declared.shape is not None:
             return self.keep(name, self._shaped(name, declared), initial=declared.initial)

@@ -45,7 +45,7 @@ class Traces:
         ranks, parameter = self._placement.ranks, target.member.parameter
         if ranks is not None and parameter not in self._owners:
             if parameter not in self._dealt:
-                self._dealt = dealt(self._definition, self._groups, ranks.size)
+                self._dealt = dealt(self._groups, ranks.size)
             is_shaped = self._traced_or_shaped(target.signature) is None
             self._owners[parameter] = self._dealt[parameter] if is_shaped else None
         return self._owners.get(parameter)
@@ -75,7 +75,7 @@ class Traces:
                 'Give it another rule, in a group such as {"params": [...], "rule": AdamW}.'
             )
         shape = shard.whole_shape or target.member.parameter._shape
-        axis = self._placement.output_axes.get(target.member.parameter, self._placement.output_axis)
+        axis = self._placement.output_axis_of(target.member)
         form = Form(shape, axis, not shard.tensor._device.is_host, shard.peers is not None)
         target = target._replace(signature=replace(target.signature, form=form))
         try:

@@ -81,7 +81,6 @@ class _Step:
         self.choices, self.calls = dict(signature.choices), definition.accumulate_steps
         self.dtype = compute_dtype(signature.dtype)
         self.storage = Storage(self.definition, signature)
-        self.shared: list[str] = []
         self.changed: Mapping[str, Value] = {}
         self.split = signature.form is not None and signature.form.split
         self.count = self.storage.count
@@ -252,12 +251,11 @@ class _Step:
 
     def shared_stores(self, changed: Mapping[str, Value]) -> list[Store]:
         declared = self.definition.accumulators
-        if not (names := [name for name in declared if declared[name].per == "optimizer"]):
+        if not (names := self.definition.shared):
             return []
         for name in names:
             self.storage.keep(name, PerTensor("", FLOAT64), initial=declared[name].initial)
         self.storage.keep(layout.SHARED_STEP, PerTensor("", INT64))
-        self.shared = [*names, layout.SHARED_STEP]
         updates, count = over_parameters(1) > 0, cell(overall.newest_slot(layout.SHARED_STEP))
         stores = [store(count, count + updates)]
         for name in filter(changed.__contains__, names):
@@ -277,6 +275,9 @@ class _Step:
             split=self.split,
             reports=reports,
         )
+
+    def terms(self, sums: overall.Sums) -> list[Pipeline]:
+        return [self.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
 
     def reports(self) -> list[Store]:
         places = (cell(slots.report_slot(k)) for k in range(len(self.context.reports)))
@@ -317,9 +318,10 @@ def trace(definition: Definition, signature: Signature) -> Traced:
         own, shared = step.update()
     before += step.start()
     sums = overall.Sums(step.context.overalls)
-    terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
+    terms = step.terms(sums)
     update = step.staged("update", sums.known_in(own), reports=sums.known_in(step.reports()))
-    sharing = Sharing(sums.rounds, sums.known_in(shared), tuple(step.shared))
+    names = (*step.definition.shared, layout.SHARED_STEP) if shared else ()
+    sharing = Sharing(sums.rounds, sums.known_in(shared), names)
     kept = Layout(step.storage.quantities)
     outcome = step.outcome([*own, *shared])
     return Traced(before, ranking, terms, update, kept, sharing, (*step.context.reports,), outcome)
@@ -349,10 +351,9 @@ def trace_evaluation(definition: Definition, signature: Signature, kept: Layout)
     if unknown := [name for name in step.storage.quantities if name not in kept.quantities]:
         raise TraceError(f"evaluation_weights reads {unknown[0]!r}, which the rule never touches")
     sums = overall.Sums(step.context.overalls)
-    terms = [step.staged(f"overall{at}", sums.terms(at)) for at in range(len(sums.rounds))]
-    shared = [name for name, own in step.definition.accumulators.items() if own.per == "optimizer"]
+    terms = step.terms(sums)
     update = step.staged("evaluation", sums.known_in(stores))
-    sharing = Sharing(sums.rounds, (), tuple(shared))
+    sharing = Sharing(sums.rounds, (), tuple(step.definition.shared))
     return Traced([], None, terms, update, kept, sharing, (), step.outcome(stores))
 
 

@@ -24,12 +24,11 @@ from dualopt.optimizer.rules import (
 )
 from dualopt.optimizer.state.placement import Placement
 from tests.bits import assert_same_bits
-from tests.dualopt.optimizer.catalog import CASES
+from tests.dualopt.optimizer.catalog import ADAMW, both_modes
 from tests.dualopt.optimizer.runs import SETUPS, Stepper, everything, parameters, run, values
 from tests.dualopt.optimizer.test_shaped_rules import Factored, Preconditioned, Together, ruled
 
 SHAPES = [(2, 3), (300,)]
-both_modes = pytest.mark.parametrize("mode", ["eager", "static"])
 STAND_INS = "each value reads as 1"
 
 
@@ -90,11 +89,10 @@ def test_values_work_with_print_python_and_numpy():
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("setup", list(SETUPS)[-2:])
 def test_each_format_leaves_the_kernels_bits(setup):
-    case = next(case for case in CASES if case.kind is optimizer.AdamW)
     modes = ["eager", "static"] * 3
     with interpreted():
-        found = run(case, setup, modes)
-    assert_same_bits(found, run(case, setup, modes))
+        found = run(ADAMW, setup, modes)
+    assert_same_bits(found, run(ADAMW, setup, modes))
 
 
 @pytest.mark.not_emulated

@@ -15,6 +15,7 @@ from tests.peers.torch_ranks.runs import (
     FORMATS,
     Run,
     assert_moved_alike,
+    assert_resumes,
     assert_same_bits,
     assert_same_on_all_ranks,
     meshed,
@@ -69,14 +70,7 @@ def shipped_rules_step_and_resume_shards(name, path):
     shapes, (dtype, options) = [(5, 70), (5, 70), (1, 256)], FORMATS["8bit+masters"]
     kind = dualopt.torch.from_rule(getattr(dualopt.optimizer, name))
     run, second = (_sharded(shapes, "fsdp", kind, dtype, **options) for _ in range(2))
-    twin = run.twin(**options).train(range(4))
-    saved = run.train(range(2)).opt.state_dict()
-    gathered = {at: {k: whole(v) for k, v in own.items()} for at, own in saved["state"].items()}
-    second.model.load_state_dict(run.model.state_dict())
-    second.opt.load_state_dict(saved | {"state": gathered})
-    run.opt.load_state_dict(saved)
-    for resumed in (run, second):
-        assert_same_bits(resumed.train(range(2, 4)).weights(), twin.weights())
+    assert_resumes(run, second, **options)
 
 
 def other_placements_are_refused(path):

@@ -146,6 +146,18 @@ def assert_same_bits(found, wanted):
     assert torch.equal(found, wanted), f"{(found != wanted).double().mean():.2%} of values differ"
 
 
+def assert_resumes(run, second, **options):
+    """A run goes on from its own shards, and a second from the whole state, as one process does."""
+    twin = run.twin(**options).train(range(4))
+    saved = run.train(range(2)).opt.state_dict()
+    gathered = {at: {k: whole(v) for k, v in own.items()} for at, own in saved["state"].items()}
+    second.model.load_state_dict(run.model.state_dict())
+    second.opt.load_state_dict(saved | {"state": gathered})
+    run.opt.load_state_dict(saved)
+    for resumed in (run, second):
+        assert_same_bits(resumed.train(range(2, 4)).weights(), twin.weights())
+
+
 def assert_moved_alike(start, found, wanted, tolerance):
     error = float((found - wanted).norm() / (wanted - start).norm())
     assert error < tolerance, error

@@ -11,12 +11,12 @@ from tests.peers.torch_ranks.runs import (
     FORMATS,
     Run,
     assert_moved_alike,
+    assert_resumes,
     assert_same_bits,
     assert_same_on_all_ranks,
     like,
     mesh_of,
     stays_wide,
-    whole,
 )
 
 WITH_NORMS = {
@@ -69,14 +69,7 @@ def any_box_is_stepped_and_reloaded(storage, path):
     cases += [] if FORMATS[storage][0] == torch.bfloat16 else [((3, 4, 7), Shard(2))]
     dtype, options = FORMATS[storage]
     run, second = (_by_hand(cases, dtype, **options) for _ in range(2))
-    twin = run.twin(**options).train(range(4))
-    saved = run.train(range(2)).opt.state_dict()
-    gathered = {at: {k: whole(v) for k, v in own.items()} for at, own in saved["state"].items()}
-    second.model.load_state_dict(run.model.state_dict())
-    second.opt.load_state_dict(saved | {"state": gathered})
-    run.opt.load_state_dict(saved)
-    for resumed in (run, second):
-        assert_same_bits(resumed.train(range(2, 4)).weights(), twin.weights())
+    assert_resumes(run, second, **options)
 
 
 def one_rank_may_move_its_state(path):
