@@ -22,7 +22,7 @@ from dualopt.nn.convolution import Conv2D
 from dualopt.nn.dropout import Dropout
 from dualopt.nn.embedding import Embedding
 from dualopt.nn.layer import Layer
-from dualopt.nn.layer_norm import LayerNorm
+from dualopt.nn.layer_norm import LayerNorm, RMSNorm
 from dualopt.nn.linear import Flatten, Identity, Linear
 from dualopt.nn.losses import CrossEntropyLoss, MSELoss
 from dualopt.nn.pooling import AdaptiveAvgPool2D, AvgPool2D, MaxPool2D
@@ -54,6 +54,7 @@ __all__ = [
     "MSELoss",
     "MaxPool2D",
     "MultiHeadAttention",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "Sequential",

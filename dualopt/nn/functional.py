@@ -9,7 +9,7 @@ from dualopt.nn.convolution import conv2d
 from dualopt.nn.dropout import dropout
 from dualopt.nn.embedding import embedding
 from dualopt.nn.labels import one_hot
-from dualopt.nn.layer_norm import layer_norm
+from dualopt.nn.layer_norm import layer_norm, rms_norm
 from dualopt.nn.linear import linear
 from dualopt.nn.losses import cross_entropy, mse_loss
 from dualopt.nn.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
@@ -33,6 +33,7 @@ __all__ = [
     "one_hot",
     "relu",
     "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",

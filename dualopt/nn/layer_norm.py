@@ -1,17 +1,20 @@
-"""Layer normalization."""
+"""Normalization over the last axes: by mean and variance, or by the root mean square."""
 
 import math
 from collections.abc import Sequence
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import without_casts
-from dualopt.eager.ops.layout import reshape_to
+from dualopt.eager.dispatch import apply_all
+from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.normalizing import normalize
 from dualopt.eager.ops.operands import as_float
+from dualopt.eager.ops.rms_norm import RMS_NORM
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Shape, as_shape, differ, is_known
-from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import DTypeLike
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.kernels.dtypes import DTypeLike, compute_dtype
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.initializer import Constant
 from dualopt.nn.layer import Layer
@@ -23,6 +26,18 @@ def _normalized(shape: int | Sequence[int]) -> Shape:
     if not (dims := as_shape(shape, lowest=1)):
         raise ValueError("normalized_shape must have at least one size")
     return dims
+
+
+def _ending_in(owner: str, x: Tensor, dims: Shape, **affine: Tensor | None) -> Tensor:
+    """Return `x` with `dims` as its last sizes. Raise unless it and the affine tensors fit them."""
+    own = x._shape[-len(dims) :]
+    if len(own) < len(dims) or any(map(differ, own, dims)):
+        raise ValueError(f"{owner}: shape {x._shape} does not end in normalized_shape {dims}")
+    for what, given in affine.items():
+        if given is not None and given._shape not in (dims, (math.prod(dims),)):
+            raise ValueError(f"{owner}: {what} must have shape {dims}, got {given._shape}")
+    # The reshape fails in a run whose free sizes are others.
+    return x if is_known(*own) else reshape_to(x, x._shape[: -len(dims)] + dims)
 
 
 @checked
@@ -41,15 +56,8 @@ def layer_norm(
     >>> nn.functional.layer_norm(dualopt.to_tensor([1.0, 3.0]), 2, epsilon=0).tolist()
     [-1.0, 1.0]
     """
-    x, dims = as_float(x), _normalized(normalized_shape)
-    own = x._shape[-len(dims) :]
-    if len(own) < len(dims) or any(map(differ, own, dims)):
-        raise ValueError(f"layer_norm: shape {x._shape} does not end in normalized_shape {dims}")
-    for what, given in (("weight", weight), ("bias", bias)):
-        if given is not None and given._shape not in (dims, (math.prod(dims),)):
-            raise ValueError(f"layer_norm: {what} must have shape {dims}, got {given._shape}")
-    if not is_known(*own):  # the reshape fails in a run whose sizes are others
-        x = reshape_to(x, x._shape[: -len(dims)] + dims)
+    dims = _normalized(normalized_shape)
+    x = _ending_in("layer_norm", as_float(x), dims, weight=weight, bias=bias)
     with without_casts():
         return normalize(x, weight, bias, axes=len(dims), epsilon=fraction("epsilon", epsilon))
 
@@ -90,6 +98,79 @@ class LayerNorm(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.epsilon)
+
+    def extra_repr(self) -> str:
+        return f"normalized_shape={list(self.normalized_shape)}, epsilon={self.epsilon}"
+
+
+def _rms_norm(x: Tensor, dims: Shape, weight: Tensor | None, epsilon: float) -> list[Tensor]:
+    x = _ending_in("rms_norm", as_float(x), dims, weight=weight)
+    wide, is_flat = compute_dtype(x._dtype), len(dims) == 1
+    with without_casts():
+        scale = Scalar(wide.type(1)) if weight is None else weight if is_flat else flatten(weight)
+        scale = scale if compute_dtype(scale._dtype) == wide else cast(scale, wide)
+        lines = x if is_flat else flatten(x, -len(dims))
+        out, factor = apply_all(RMS_NORM, lines, scale, epsilon=epsilon)
+        return [out if is_flat else reshape_to(out, x._shape), factor]
+
+
+@checked
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    name: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `input * r * weight` and `r = 1 / sqrt(mean(input²) + eps)`, over the last axes.
+
+    The result is a pair, as Paddle's is. `r` has the shape of the leading axes, and no gradient.
+    Half precision is computed in float32: the output has the dtype of `input`, and `r` is float32.
+
+    >>> out, r = nn.functional.rms_norm(dualopt.to_tensor([[2.0, -2.0]]), [2], eps=0)
+    >>> out.tolist(), r.tolist()
+    ([[1.0, -1.0]], [0.5])
+    """
+    out, factor = _rms_norm(input, _normalized(normalized_shape), weight, fraction("eps", eps))
+    return out, reshape_to(factor.detach(), factor._shape[:-1])
+
+
+class RMSNorm(Layer):
+    """The map `x / sqrt(mean(x²) + epsilon) * weight` over the last axes.
+
+    Half precision is computed in float32, and the result has the dtype of `x`.
+
+    Args:
+        normalized_shape: The sizes of the last axes, which is the shape of the weight of ones.
+        elementwise_affine: False for no weight.
+
+    >>> nn.RMSNorm(2, epsilon=0)(dualopt.to_tensor([3.0, -3.0])).tolist()
+    [1.0, -1.0]
+    """
+
+    _keeps_float32 = True
+
+    @checked
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        epsilon: float = 1e-5,
+        *,
+        elementwise_affine: bool = True,
+        device: PlaceLike | None = None,
+        dtype: DTypeLike | None = None,
+        weight_attr: AttrLike = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(dtype=dtype)
+        self.normalized_shape = dims = _normalized(normalized_shape)
+        self.epsilon = fraction("epsilon", epsilon)
+        self.weight: Parameter | None = self.create_parameter(
+            dims, elementwise_affine and weight_attr, None, False, Constant(1.0), device
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _rms_norm(input, self.normalized_shape, self.weight, self.epsilon)[0]
 
     def extra_repr(self) -> str:
         return f"normalized_shape={list(self.normalized_shape)}, epsilon={self.epsilon}"

@@ -1,0 +1,38 @@
+"""RMS and group normalization, against their formulas."""
+
+import numpy as np
+import pytest
+
+import dualopt
+from dualopt import nn
+from dualopt.nn import functional as F
+from tests.bits import assert_same_bits
+from tests.dualopt.nn.checks import assert_gradient_matches_differences, assert_modes_agree
+
+RNG = np.random.default_rng(0)
+X, WEIGHT = RNG.normal(size=(2, 4, 3)), RNG.normal(size=(4, 3))
+
+
+def test_rms_norm_follows_its_formula():
+    out, factor = F.rms_norm(dualopt.to_tensor(X), [4, 3], dualopt.to_tensor(WEIGHT), 0.25)
+    expected = 1 / np.sqrt((X * X).mean((1, 2)) + 0.25)
+    np.testing.assert_allclose(factor.numpy(), expected, 1e-14, strict=True)
+    np.testing.assert_allclose(out.numpy(), X * expected[:, None, None] * WEIGHT, 1e-14)
+
+
+def test_rms_norm_has_its_gradients_in_both_modes():
+    x, weight = dualopt.to_tensor(X), dualopt.to_tensor(WEIGHT)
+    assert_gradient_matches_differences(lambda x: F.rms_norm(x, [4, 3], weight)[0], X)
+    assert_gradient_matches_differences(lambda w: F.rms_norm(x, [4, 3], w)[0], WEIGHT)
+    assert_modes_agree(lambda x: F.rms_norm(x, [4, 3], weight)[0], X)
+    assert_modes_agree(nn.RMSNorm(3, elementwise_affine=False), X)
+
+
+def test_rms_norm_squares_half_precision_in_float32():
+    x, layer = dualopt.to_tensor(X * 1000, "float16"), nn.RMSNorm(3)  # the squares overflow float16
+    assert_same_bits(layer(x), layer(x.astype("float32")).astype("float16"))
+
+
+def test_rms_norm_refuses_another_width():
+    with pytest.raises(ValueError, match=r"\(2, 4, 3\) does not end in normalized_shape \(4,\)"):
+        nn.RMSNorm(4)(dualopt.to_tensor(X))
