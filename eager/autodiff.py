@@ -1,16 +1,16 @@
-"""The one reverse walk, and the gradients that it leaves on tensors."""
+"""The one reverse walk."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import policy
-from dualopt.eager.dispatch import EAGER, Mode, Origin, changed_error, mode
-from dualopt.eager.ops.creation import clone, ones_like, place_of, to_tensor
-from dualopt.eager.ops.layout import contiguous
-from dualopt.eager.shapes import differ
+from dualopt.eager.dispatch import Mode, Origin, mode
+from dualopt.eager.leaves import add_earlier, add_share, fitting
+from dualopt.eager.ops.creation import clone, ones_like
 from dualopt.eager.takers import Take, Taker, look_ahead, takers
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import tracking
@@ -79,10 +79,7 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
         )
     leaves: dict[Tensor, Tensor] = {}
     taken: list[Tensor] = []
-
-    def add(leaf: Tensor, gradient: Tensor) -> None:
-        leaves[leaf] = leaves[leaf] + gradient if leaf in leaves else gradient
-
+    add = partial(add_share, leaves)
     with _walking():
         first = ones_like(loss) if seed is None else clone(seed)
         if wanting := takers.current():
@@ -90,7 +87,7 @@ def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tenso
                 visited = _propagate([(loss, first)], add, current, arrive)
         else:
             visited = _propagate([(loss, first)], add, current)
-        _add_earlier(leaves, current)
+        add_earlier(leaves, current)
 
     def deposit() -> None:
         for leaf, gradient in leaves.items():
@@ -113,7 +110,7 @@ def _handing_over(
         while due and ahead.leaves[due[-1][0]] > time:
             leaf, take = due.pop()
             if leaf in leaves:
-                _add_earlier(whole := {leaf: leaves.pop(leaf)}, current)
+                add_earlier(whole := {leaf: leaves.pop(leaf)}, current)
                 current.clear_gradients([leaf], set_to_zero=False)
                 taken.append(leaf)
                 take(leaf, whole.pop(leaf))
@@ -127,39 +124,6 @@ def _handing_over(
         yield arrive
 
 
-def _add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:
-    """Turn each leaf's share into its whole gradient: C-contiguous, on memory of its own."""
-    taken = set()
-    earlier = current.gradients(list(leaves))
-    for (leaf, new), old in zip(leaves.items(), earlier, strict=True):
-        if new._dtype != leaf._dtype or (current is EAGER and new._device is not leaf._device):
-            raise changed_error(leaf, "the forward pass")
-        if old is not None:
-            leaves[leaf] = old + new
-        else:  # not added to zeros, since 0 + -0 is 0
-            leaves[leaf] = clone(new) if new._memory in taken else contiguous(new)
-            taken.add(new._memory)
-
-
-def _fitting(tensor: Tensor, gradient: Any) -> Tensor:
-    """Return a gradient that the user gave for `tensor`, if it fits."""
-    if not isinstance(gradient, Tensor):
-        dtype = None if hasattr(gradient, "dtype") else tensor._dtype
-        gradient = to_tensor(gradient, dtype, place_of(tensor))
-    given, wanted = gradient._shape, tensor._shape
-    if given != wanted and (len(given) != len(wanted) or any(map(differ, given, wanted))):
-        raise ValueError(f"the gradient has shape {given}, but its tensor has {wanted}")
-    if gradient._dtype != tensor._dtype:
-        raise TypeError(
-            f"the gradient has dtype {gradient.dtype}, but its tensor has {tensor.dtype}"
-        )
-    if gradient._device is not tensor._device and gradient._device and tensor._device:
-        raise ValueError(
-            f"the gradient is on {gradient.place.name}, but its tensor is on {tensor.place.name}"
-        )
-    return gradient  # type: ignore[no-any-return]
-
-
 @checked
 def backward(loss: Tensor, grad_tensor: Any = None, retain_graph: bool = False) -> None:
     """Add this tensor's gradient to the `.grad` of each leaf that it depends on.
@@ -168,7 +132,7 @@ def backward(loss: Tensor, grad_tensor: Any = None, retain_graph: bool = False) 
         grad_tensor: The gradient with respect to this tensor; ones by default.
         retain_graph: Whether to keep what a second `backward()` through the same ops needs.
     """
-    seed = None if grad_tensor is None else _fitting(loss, grad_tensor)
+    seed = None if grad_tensor is None else fitting(loss, grad_tensor)
     walk(loss, seed, retain_graph=retain_graph)
 
 
@@ -176,38 +140,3 @@ def ensure_backward(loss: Tensor) -> list[Tensor]:
     """Run the reverse walk from `loss` unless it has run from there, and return its leaves."""
     reached = mode.get().reached_from(loss)
     return walk(loss, None, retain_graph=False) if reached is None else reached
-
-
-def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    """Return the gradient that each tensor has got since it was last cleared, or None."""
-    return mode.get().gradients(tensors)
-
-
-def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:
-    """Take gradients away. `set_to_zero` only decides whether `.grad` reads as zeros or None."""
-    to_the_end(lambda: mode.get().clear_gradients(tensors, set_to_zero=set_to_zero))
-
-
-@checked
-def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:
-    """Take the gradient away. `set_to_zero` decides whether `.grad` reads as zeros or None."""
-    clear_gradients([tensor], set_to_zero)
-
-
-def get_grad(tensor: Tensor) -> Tensor | None:
-    """The gradient that `backward()` left here. It can be set, to a tensor or to None."""
-    (gradient,) = gradients([tensor])
-    return mode.get().cleared_gradient(tensor) if gradient is None else gradient
-
-
-def set_grad(tensor: Tensor, value: Any) -> None:
-    """Replace the gradient. A tensor is shared, not copied."""
-    if value is None:
-        clear_gradient(tensor, set_to_zero=False)
-        return
-    gradient = _fitting(tensor, value)
-    if not gradient.stop_gradient:
-        gradient = gradient.detach()
-    if gradient._memory.holds_parameter:  # a step would read it while writing it
-        gradient = clone(gradient)
-    mode.get().set_gradient(tensor, gradient)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from dualopt.eager import autodiff
+from dualopt.eager import autodiff, leaves
 from dualopt.eager.ops import (
     arithmetic,
     creation,
@@ -41,7 +41,8 @@ _METHODS = {
     transfer: "to",
     triangles: "tril triu diagonal",
     writes: "set_value",
-    autodiff: "backward clear_gradient",
+    autodiff: "backward",
+    leaves: "clear_gradient",
 }
 
 
@@ -110,10 +111,10 @@ def attach() -> None:
         "cuda": lambda x, device_id=0: transfer.to(x, f"gpu:{device_id}"),
         "numel": lambda x: creation.full((), x.size, "int64"),
         "astype": creation.cast,
-        "clear_grad": autodiff.clear_gradient,
+        "clear_grad": leaves.clear_gradient,
         "T": property(layout.reverse_axes),
         "mT": property(layout.swap_last_axes),
-        "grad": property(autodiff.get_grad, autodiff.set_grad),
+        "grad": property(leaves.get_grad, leaves.set_grad),
         "add_": writes.in_place(arithmetic.add),
         "subtract_": writes.in_place(arithmetic.subtract),
         "multiply_": writes.in_place(arithmetic.multiply),

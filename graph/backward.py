@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from dualopt.eager import autodiff
+from dualopt.eager.leaves import gradients
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.recording import in_dynamic_mode
@@ -48,5 +49,5 @@ def parameter_gradients(
     left_out = {found(item) for item in unwanted or ()}
     listed = reached if wanted is None else dict.fromkeys(map(found, wanted))
     chosen = [parameter for parameter in listed if parameter not in left_out]
-    pairs = zip(chosen, autodiff.gradients(chosen), strict=True)
+    pairs = zip(chosen, gradients(chosen), strict=True)
     return [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from dualopt.eager import autodiff
+from dualopt.eager import leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
 from dualopt.eager.capturing import Watched
@@ -114,7 +114,7 @@ class GradScaler:
         if weakref.ref(optimizer) in self._unscaled:
             raise RuntimeError("unscale_ has already been called for this optimizer's next step")
         engine = custody_of(optimizer).engine
-        gradients = [g for g in autodiff.gradients(engine.groups.parameters) if g is not None]
+        gradients = [g for g in leaves.gradients(engine.groups.parameters) if g is not None]
         if engine.groups.members:
             with no_grad(), casting(None):
                 self._divide(gradients, engine.gate_state().unscale_overflowed)

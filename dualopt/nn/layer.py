@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeVar
 
-from dualopt.eager import autodiff
+from dualopt.eager import leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import attributes_of, watcher
 from dualopt.eager.ops.creation import float_dtype
@@ -366,7 +366,7 @@ class Layer:
     @checked
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         """Take the parameters' gradients away. `.grad` then reads as zeros, or else as None."""
-        autodiff.clear_gradients(self.parameters(), set_to_zero)
+        leaves.clear_gradients(self.parameters(), set_to_zero)
 
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows beside the class's name."""

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from dualopt.eager import dispatch, generator
 from dualopt.eager.arguments import checked
-from dualopt.eager.autodiff import clear_gradient
 from dualopt.eager.dispatch import EAGER, in_mode
+from dualopt.eager.leaves import clear_gradient
 from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import as_shape, is_known

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
-from dualopt.eager import autodiff, generator
+from dualopt.eager import generator, leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
@@ -152,7 +152,7 @@ class Optimizer:
                 "minimize(loss), which takes those that the loss depends on"
             )
         parameters = self._groups.parameters
-        found = autodiff.gradients(parameters)
+        found = leaves.gradients(parameters)
         gradients = [gradient for gradient in found if gradient is not None]
         if len(gradients) < len(found):
             parameters = [
@@ -251,7 +251,7 @@ class Optimizer:
         Either way, a parameter that gets no new gradient is skipped by the next step.
         """
         depend_on(self._groups, "layout_changes")
-        autodiff.clear_gradients(self._groups.parameters, set_to_zero)
+        leaves.clear_gradients(self._groups.parameters, set_to_zero)
 
     @property
     def param_groups(self) -> tuple[ParamGroup, ...]:

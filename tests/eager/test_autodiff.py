@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dualopt as do
-from dualopt.eager.autodiff import gradients
+from dualopt.eager.leaves import gradients
 from tests.bits import assert_same_bits
 
 

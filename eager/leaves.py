@@ -1,0 +1,85 @@
+"""The gradients that leaves keep: how they are added up, read, replaced and cleared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dualopt.eager.arguments import checked
+from dualopt.eager.dispatch import EAGER, Mode, changed_error, mode
+from dualopt.eager.ops.creation import clone, place_of, to_tensor
+from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.shapes import differ
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.interrupts import to_the_end
+
+
+def add_share(leaves: dict[Tensor, Tensor], leaf: Tensor, share: Tensor) -> None:
+    """Add one op's share of a leaf's gradient to those that this walk has found so far."""
+    leaves[leaf] = leaves[leaf] + share if leaf in leaves else share
+
+
+def add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:
+    """Turn each leaf's share into its whole gradient: C-contiguous, on memory of its own."""
+    taken = set()
+    earlier = current.gradients(list(leaves))
+    for (leaf, new), old in zip(leaves.items(), earlier, strict=True):
+        if new._dtype != leaf._dtype or (current is EAGER and new._device is not leaf._device):
+            raise changed_error(leaf, "the forward pass")
+        if old is not None:
+            leaves[leaf] = old + new
+        else:  # not added to zeros, since 0 + -0 is 0
+            leaves[leaf] = clone(new) if new._memory in taken else contiguous(new)
+            taken.add(new._memory)
+
+
+def fitting(tensor: Tensor, gradient: Any) -> Tensor:
+    """Return a gradient that the user gave for `tensor`, if it fits."""
+    if not isinstance(gradient, Tensor):
+        dtype = None if hasattr(gradient, "dtype") else tensor._dtype
+        gradient = to_tensor(gradient, dtype, place_of(tensor))
+    given, wanted = gradient._shape, tensor._shape
+    if given != wanted and (len(given) != len(wanted) or any(map(differ, given, wanted))):
+        raise ValueError(f"the gradient has shape {given}, but its tensor has {wanted}")
+    if gradient._dtype != tensor._dtype:
+        raise TypeError(
+            f"the gradient has dtype {gradient.dtype}, but its tensor has {tensor.dtype}"
+        )
+    if gradient._device is not tensor._device and gradient._device and tensor._device:
+        raise ValueError(
+            f"the gradient is on {gradient.place.name}, but its tensor is on {tensor.place.name}"
+        )
+    return gradient  # type: ignore[no-any-return]
+
+
+def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """Return the gradient that each tensor has got since it was last cleared, or None."""
+    return mode.get().gradients(tensors)
+
+
+def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:
+    """Take gradients away. `set_to_zero` only decides whether `.grad` reads as zeros or None."""
+    to_the_end(lambda: mode.get().clear_gradients(tensors, set_to_zero=set_to_zero))
+
+
+@checked
+def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:
+    """Take the gradient away. `set_to_zero` decides whether `.grad` reads as zeros or None."""
+    clear_gradients([tensor], set_to_zero)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    """The gradient that `backward()` left here. It can be set, to a tensor or to None."""
+    (gradient,) = gradients([tensor])
+    return mode.get().cleared_gradient(tensor) if gradient is None else gradient
+
+
+def set_grad(tensor: Tensor, value: Any) -> None:
+    """Replace the gradient. A tensor is shared, not copied."""
+    if value is None:
+        clear_gradient(tensor, set_to_zero=False)
+        return
+    gradient = fitting(tensor, value)
+    if not gradient.stop_gradient:
+        gradient = gradient.detach()
+    if gradient._memory.holds_parameter:  # a step would read it while writing it
+        gradient = clone(gradient)
+    mode.get().set_gradient(tensor, gradient)
