@@ -12,8 +12,8 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.nests import Outline, flatten
 from dualopt.graph.spec import InputSpec
-from dualopt.jit.nests import Outline, flatten
 from dualopt.kernels.dtypes import TENSOR_DTYPES, DType
 from dualopt.kernels.places import device_at
 

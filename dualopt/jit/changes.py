@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog, Change
-from dualopt.jit.nests import Outline, flatten, rebuild
 
 
 class _Size(NamedTuple):

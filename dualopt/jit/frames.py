@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.layouts import Arranged, arrangement
 from dualopt.graph.plan import Plan
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Program
 from dualopt.graph.variable import Variable
 from dualopt.graph.workspace import Workspace
-from dualopt.jit.layouts import Arranged, arrangement
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 

@@ -10,12 +10,12 @@ from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.parameter import living_parameters
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.program import Program
 from dualopt.graph.recording import Recorder, data
 from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog
 from dualopt.jit.guards import Guard
-from dualopt.jit.nests import Outline, flatten, rebuild
 from dualopt.jit.values import ValueLog
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array

@@ -9,11 +9,11 @@ from dualopt.eager import autodiff
 from dualopt.eager.dispatch import Mode, Origin, changed_error, in_mode
 from dualopt.eager.ops.training import ALIAS
 from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.graph.layouts import copy_alike
 from dualopt.graph.program import Program
 from dualopt.graph.recording import Recorder, data
 from dualopt.graph.variable import Variable, source_of
 from dualopt.jit.frames import Frame, Frames, Staged, forms
-from dualopt.jit.layouts import copy_alike
 from dualopt.kernels.launch import Array
 
 

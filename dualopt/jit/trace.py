@@ -13,6 +13,8 @@ from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Memory, Revision, Tensor
+from dualopt.graph.layouts import copy_alike
+from dualopt.graph.nests import flatten, rebuild
 from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable, source_of
 from dualopt.jit.arguments import Arguments, Input
@@ -20,8 +22,6 @@ from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
 from dualopt.jit.frames import Frame, Frames, Staged
 from dualopt.jit.guards import Guard, Guards
-from dualopt.jit.layouts import copy_alike
-from dualopt.jit.nests import flatten, rebuild
 from dualopt.jit.recorder import Capturer, has_had_gradient
 from dualopt.jit.reverse import Call, Reverse, used_up
 from dualopt.kernels.launch import Array

@@ -12,7 +12,7 @@ import pytest
 
 import dualopt as do
 from dualopt import jit, nn, static
-from dualopt.jit.layouts import arrangement
+from dualopt.graph.layouts import arrangement
 from tests.bits import assert_same_bits
 
 
