@@ -18,6 +18,7 @@ from dualopt.eager.ops.arithmetic import (
     logical_and,
     logical_or,
     logical_xor,
+    masked_fill,
     maximum,
     minimum,
     multiply,
@@ -87,8 +88,12 @@ from dualopt.eager.ops.reductions import (
     sum,
     var,
 )
+from dualopt.eager.ops.repeats import repeat_interleave, tile
+from dualopt.eager.ops.sampling import multinomial
+from dualopt.eager.ops.scans import cumprod, cumsum, prod
+from dualopt.eager.ops.sections import chunk, unbind, unstack
 from dualopt.eager.ops.slicing import concat, split, stack
-from dualopt.eager.ops.sorting import argsort, sort
+from dualopt.eager.ops.sorting import argsort, searchsorted, sort, topk
 from dualopt.eager.ops.triangles import diagonal, tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
@@ -152,11 +157,14 @@ __all__ = [
     "bool",
     "cast",
     "ceil",
+    "chunk",
     "clip",
     "clone",
     "concat",
     "cos",
     "create_parameter",
+    "cumprod",
+    "cumsum",
     "diagonal",
     "disable_static",
     "distributed",
@@ -208,6 +216,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "masked_fill",
     "matmul",
     "max",
     "maximum",
@@ -216,6 +225,7 @@ __all__ = [
     "min",
     "minimum",
     "module",
+    "multinomial",
     "multiply",
     "neg",
     "nn",
@@ -226,6 +236,7 @@ __all__ = [
     "ones_like",
     "optimizer",
     "pow",
+    "prod",
     "rand",
     "randint",
     "randn",
@@ -233,11 +244,13 @@ __all__ = [
     "reciprocal",
     "regularizer",
     "remainder",
+    "repeat_interleave",
     "reshape",
     "round",
     "rsqrt",
     "save",
     "scale",
+    "searchsorted",
     "seed",
     "set_default_dtype",
     "set_device",
@@ -261,13 +274,17 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "testing",
+    "tile",
     "to_tensor",
+    "topk",
     "transpose",
     "tril",
     "triu",
     "uint8",
+    "unbind",
     "uniform",
     "unsqueeze",
+    "unstack",
     "var",
     "where",
     "zeros",

@@ -14,6 +14,10 @@ from dualopt.eager.ops import (
     matmul,
     pointwise,
     reductions,
+    repeats,
+    sampling,
+    scans,
+    sections,
     slicing,
     sorting,
     transfer,
@@ -27,8 +31,8 @@ from dualopt.kernels.dtypes import BOOL
 
 _METHODS = {
     arithmetic: """add subtract multiply divide floor_divide remainder pow maximum minimum equal
-        not_equal less_than less_equal greater_than greater_equal logical_and logical_or
-        logical_xor clip scale""",
+        not_equal less_than less_equal greater_than greater_equal logical_and logical_or logical_xor
+        clip scale masked_fill""",
     pointwise: """neg abs sign floor ceil round sqrt rsqrt square reciprocal exp expm1 log log1p
         sin cos tanh sigmoid erf isnan isinf isfinite logical_not""",
     reductions: "sum mean max min all any argmax argmin var std logsumexp",
@@ -36,10 +40,14 @@ _METHODS = {
     creation: "cast clone",
     indexing: "gather take_along_axis",
     slicing: "split",
-    sorting: "sort argsort",
+    sorting: "sort argsort topk",
     matmul: "matmul",
     transfer: "to",
     triangles: "tril triu diagonal",
+    scans: "cumsum cumprod prod",
+    sampling: "multinomial",
+    repeats: "tile repeat_interleave",
+    sections: "chunk unbind unstack",
     writes: "set_value",
     autodiff: "backward",
     leaves: "clear_gradient",

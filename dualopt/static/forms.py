@@ -58,4 +58,11 @@ FORMS = {
     **_rows("layer_normalization", 3, "epsilon"),
     **_rows("cross_entropy", 2, "ignore_index"),
     **_rows("attention", 3, "causal scale", most=4),
+    **_rows("rms_norm", 2, "epsilon"),
+    **_rows("cumsum cumprod", 1, "axis"),
+    **_rows("topk", 1, "k"),
+    **_rows("searchsorted", 2, "right", most=_MANY),
+    **_rows("checked_weights", 1, "least"),
+    **_rows("gumbel_scores", 2),
+    **_rows("checked_repeats", 2, "size"),
 }

@@ -10,7 +10,7 @@ from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
-from dualopt.eager.ops.creation import CAST, cast, checked_cast
+from dualopt.eager.ops.creation import CAST, cast, checked_cast, host_array
 from dualopt.eager.ops.elementwise import elementwise, on_numbers
 from dualopt.eager.ops.layout import sum_to
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
@@ -18,7 +18,7 @@ from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, HALVES
+from dualopt.kernels.dtypes import BOOL, FLOATS, HALVES
 from dualopt.kernels.ir import trace
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula
@@ -195,6 +195,22 @@ def where(condition: Operand, x: Operand, y: Operand, name: str | None = None) -
     if condition._dtype != BOOL:
         raise TypeError(f"where: the condition must be bool, got {condition.dtype.name}")
     return apply(WHERE, condition, x, y)
+
+
+@checked
+def masked_fill(x: Tensor, mask: Operand, value: Operand, name: str | None = None) -> Tensor:
+    """Return `value` where `mask` is non-zero and `x` elsewhere, in the dtype of `x`.
+
+    The three broadcast together.
+
+    >>> dualopt.ones([3]).masked_fill(dualopt.to_tensor([True, False, True]), -2).tolist()
+    [-2.0, 1.0, -2.0]
+    """
+    if not np.isscalar(value):
+        value = checked_cast(as_tensor(value, x), x._dtype)
+    elif x._dtype not in FLOATS:
+        value = host_array(value, x._dtype).item()
+    return where(cast(as_tensor(mask, x), BOOL), value, x)
 
 
 @checked

@@ -9,7 +9,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.creation import ARANGE, cast
-from dualopt.eager.ops.layout import move_axis, reshape_to, transpose
+from dualopt.eager.ops.layout import reshape_to, transpose
 from dualopt.eager.ops.lookups import bind_index_checks, bind_row_sums, bind_rows
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import SLICE, WHOLE
@@ -130,16 +130,17 @@ def positions_along(size: int | FreeDim, beside: Tensor) -> Tensor:
     return apply(ARANGE, on=beside._device, start=0, end=size, step=1, dtype=INT64)
 
 
+def positions_on_axis(x: Tensor, axis: int) -> Tensor:
+    """Return each element's position along an axis, in a shape that broadcasts to that of `x`."""
+    shape = tuple(size if at == axis else 1 for at, size in enumerate(x._shape))
+    return reshape_to(positions_along(x._shape[axis], x), shape)
+
+
 def take_along_axis(arr: Tensor, indices: Any, axis: int) -> Tensor:
     """Return, for each position in `indices`, the element of `arr` that it names along `axis`."""
     index, axis = as_index(indices, arr), as_axis(axis, arr.ndim)
     if index.ndim != arr.ndim:
         raise ValueError(f"indices must have {arr.ndim} axes, as arr has, got shape {index._shape}")
 
-    def own(at: int) -> Tensor:
-        column = reshape_to(
-            positions_along(arr._shape[at], arr), (arr._shape[at],) + (1,) * (arr.ndim - 1)
-        )
-        return move_axis(column, 0, at)
-
-    return apply(TAKE, arr, *(index if at == axis else own(at) for at in range(arr.ndim)))
+    lookup = [index if at == axis else positions_on_axis(arr, at) for at in range(arr.ndim)]
+    return apply(TAKE, arr, *lookup)

@@ -170,6 +170,14 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return x if perm == sorted(perm) else apply(TRANSPOSE, x, perm=tuple(perm))
 
 
+def merged_last(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return `x` with some of its axes merged into one, which comes last."""
+    others = [at for at in range(x.ndim) if at not in axes]
+    merged = shapes.count([x._shape[at] for at in axes])
+    moved = apply(TRANSPOSE, x, perm=(*others, *axes))
+    return reshape_to(moved, (*(x._shape[at] for at in others), merged))
+
+
 def _infer_expand(x: Spec, *, to: Shape) -> Inferred:
     pairs = zip(shapes.padded(x.shape, len(to)), to, strict=False)
     if len(x.shape) > len(to) or any(have != 1 and differ(have, want) for have, want in pairs):

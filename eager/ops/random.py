@@ -86,6 +86,11 @@ def _uniform(
     return apply(UNIFORM, on=device, shape=as_shape(shape), dtype=dtype, numbers=numbers)
 
 
+def unit_draws(shape: Shape, beside: Tensor) -> Tensor:
+    """Return float64 values drawn evenly from between 0 and 1, on the device of `beside`."""
+    return _uniform(shape, FLOAT64, 0.0, 1.0, beside._device)
+
+
 @checked
 def uniform(
     shape: Any,
@@ -174,6 +179,4 @@ def bernoulli(x: Tensor, p: float | None = None, name: str | None = None) -> Ten
     """Return 1 with the probability in `x`, or `p` if given, and else 0, in the dtype of `x`."""
     if p is not None and not 0 <= p <= 1:
         raise ValueError(f"p must be in [0, 1], got {p}")
-    return cast(
-        _uniform(x._shape, FLOAT64, 0.0, 1.0, x._device) < (x if p is None else p), x._dtype
-    )
+    return cast(unit_draws(x._shape, x) < (x if p is None else p), x._dtype)

@@ -285,6 +285,31 @@ case("sort", do.sort, np.sort, (2, 5))
 case("sort:down", lambda x: x.sort(0, True), lambda x: -np.sort(-x, 0), (3, 2))
 case("argsort", do.argsort, partial(np.argsort, stable=True), (2, 5))
 case("argsort", do.argsort, np.argsort, (2, 0))
+case("topk", lambda x: x.topk(2).values, lambda x: -np.sort(-x)[:, :2], (2, 5))
+case("topk:one", lambda x: x.topk(1, 0)[0], lambda x: x.max(0, keepdims=True), (3, 2))
+case(
+    "topk:least", lambda x: x.topk(2, 0, False)[1], lambda x: x.argsort(0, stable=True)[:2], (3, 2)
+)
+case("searchsorted", do.searchsorted, np.searchsorted, np.int64([0, 2, 2, 5]), _ROWS.reshape(2, 2))
+for name in ["cumsum", "cumprod"]:
+    for axis, shape in [(None, (2, 3)), (0, (7, 2)), (1, (2, 0))]:
+        alike(f"{name}:{axis}", operator.methodcaller(name, axis), shape)
+alike("cumsum:integers", lambda x: x.cumsum(0), np.int8([100, 100, -3]))
+alike("prod", lambda x: x.prod((0, 2)), (2, 3, 2))
+alike("prod", lambda x: x.prod(1), (2, 0))
+case("masked_fill", do.masked_fill, lambda x, m, v: np.where(m, v, x), (2, 3), _TRUTHS[1], ())
+case("tile", lambda x: x.tile(2, 1, 2), lambda x: np.tile(x, (2, 1, 2)), (2, 3))
+case("repeat_interleave", lambda x: x.repeat_interleave(2, 0), lambda x: x.repeat(2, 0), (2, 3))
+case(
+    "repeat_interleave:counts",
+    partial(do.repeat_interleave, axis=1, output_size=5),
+    partial(np.repeat, axis=1),
+    (2, 3),
+    np.int64([2, 0, 3]),
+)
+case("chunk", lambda x: operator.sub(*x.chunk(2, -1)), lambda x: x[:, :2] - x[:, 2:], (3, 4))
+case("unbind", lambda x: x.unbind(1)[2], lambda x: x[:, 2], (2, 3), free=False)
+case("unstack", lambda x: operator.mul(*x.unstack(num=2)), lambda x: x[0] * x[1], (2, 3))
 # Only what the factors' signs leave alone. test_linalg.py has the rest.
 case(
     "eigh", lambda x: do.linalg.eigh(x + x.mT)[0], lambda x: np.linalg.eigh(x + x.mT)[0], (2, 3, 3)
@@ -360,5 +385,7 @@ DRAWS = {
     "randint": lambda dtype: do.randint(-5, 50, [5, 7]),
     "randperm": lambda dtype: do.randperm(35),
     "bernoulli": lambda dtype: do.bernoulli(do.full([5, 7], 0.5, dtype)),
+    "multinomial": lambda dtype: do.multinomial(do.ones([5, 9], dtype), 7),
+    "multinomial:again": lambda dtype: do.multinomial(do.ones([5, 3], dtype), 7, True),
 }
 """Random ops have no formula for their values, so they have a table of their own."""
