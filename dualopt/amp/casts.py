@@ -17,7 +17,7 @@ _BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softm
 _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
 _BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
 _BY_OTHER_NAMES |= {"batch_norm", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
-_BY_OTHER_NAMES |= {"cross_entropy", "layer_normalization"}
+_BY_OTHER_NAMES |= {"cross_entropy", "layer_normalization", "rms_norm"}
 _RETIRED = frozenset({"unfold", "first_max"})  # they only select values, so no cast bears on them
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",
