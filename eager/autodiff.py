@@ -13,25 +13,31 @@ from dualopt.eager.leaves import add_earlier, add_share, fitting
 from dualopt.eager.ops.creation import clone, ones_like
 from dualopt.eager.takers import Take, Taker, look_ahead, takers
 from dualopt.eager.tensor import Tensor, tick
-from dualopt.eager.tracking import tracking
+from dualopt.eager.tracking import tracking, walking
 from dualopt.kernels.interrupts import to_the_end
 from dualopt.kernels.settings import Scope
 
 
 def _walking() -> Scope:
-    """Note no op, and cast none: a gradient has the precision that its forward op had."""
-    return Scope((tracking, False), (policy, None))
+    """Begin a walk. It notes no op, and casts none: a gradient has its forward op's precision."""
+    return Scope((tracking, False), (policy, None), (walking, object()))
 
 
 def propagate(
-    seeds: Iterable[tuple[Tensor, Tensor]], to_leaf: Callable[[Tensor, Tensor], None]
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    to_leaf: Callable[[Tensor, Tensor], None],
+    since: int = 0,
 ) -> list[Origin]:
     """Carry tensors' gradients back, hand over each share of a leaf's, and return the ops visited.
 
-    Ops are visited latest first, which fixes the order in which contributions are added.
+    Ops are visited latest first, which fixes the order in which contributions are added. Inside a
+    running walk, this is a part of that walk and keeps its settings.
+
+    Args:
+        since: A tensor that was computed at or before this time counts as a leaf.
     """
-    with _walking():
-        return _propagate(seeds, to_leaf, mode.get())
+    with _walking() if walking.get() is None else Scope():
+        return _propagate(seeds, to_leaf, mode.get(), since=since)
 
 
 def _propagate(
@@ -39,6 +45,7 @@ def _propagate(
     to_leaf: Callable[[Tensor, Tensor], None],
     current: Mode,
     arrive: Callable[[int], None] | None = None,
+    since: int = 0,
 ) -> list[Origin]:
     """Do `propagate`. `arrive` gets the time of each op before it is visited, and at last 0."""
     pending: dict[Origin, Tensor] = {}
@@ -48,7 +55,7 @@ def _propagate(
     while True:
         for tensor, gradient in contributions:
             origin = tensor._origin
-            if origin is None:
+            if origin is None or origin.time <= since:
                 to_leaf(tensor, gradient)
             elif origin in pending:
                 pending[origin] = pending[origin] + gradient

@@ -9,6 +9,8 @@ from dualopt.eager.arguments import checked
 from dualopt.kernels.settings import Scope, Setting
 
 tracking = Setting("tracking", True)
+walking: Setting[object | None] = Setting("walking", None)
+"""A token of the reverse walk that is running, which the walks inside it share. Else None."""
 
 
 def is_grad_enabled() -> bool:

@@ -199,3 +199,26 @@ def test_a_chain_of_10000_ops_differentiates_and_is_freed(w, differentiate):
     del y
     gc.collect()
     assert first() is None
+
+
+def test_a_partial_walk_hands_over_each_share_of_what_was_computed_before_its_time():
+    x = dualopt.to_tensor([3.0], stop_gradient=False)
+    early = x * 2
+    since, found = tick(), []
+    late = early * early
+    propagate([(late, dualopt.ones([1]))], lambda *pair: found.append(pair), since)
+    assert [(tensor is early, share.item()) for tensor, share in found] == [(True, 6.0)] * 2
+
+
+def test_a_walk_inside_another_shares_its_token():
+    x, tokens = dualopt.to_tensor([3.0], stop_gradient=False), []
+
+    def outer(leaf, share):
+        tokens.append(walking.get())
+        propagate([(x, share)], lambda *pair: tokens.append(walking.get()))
+
+    for _ in range(2):
+        propagate([(x, dualopt.ones([1]))], outer)
+    assert tokens[0] is tokens[1] is not None
+    assert tokens[1] is not tokens[2] is tokens[3]
+    assert walking.get() is None
