@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import dualopt as do
+from dualopt.eager.autodiff import propagate
 from dualopt.eager.leaves import gradients
+from dualopt.eager.tensor import tick
+from dualopt.eager.tracking import walking
 from tests.bits import assert_same_bits
 
 
@@ -202,23 +205,23 @@ def test_a_chain_of_10000_ops_differentiates_and_is_freed(w, differentiate):
 
 
 def test_a_partial_walk_hands_over_each_share_of_what_was_computed_before_its_time():
-    x = dualopt.to_tensor([3.0], stop_gradient=False)
+    x = do.to_tensor([3.0], stop_gradient=False)
     early = x * 2
     since, found = tick(), []
     late = early * early
-    propagate([(late, dualopt.ones([1]))], lambda *pair: found.append(pair), since)
+    propagate([(late, do.ones([1]))], lambda *pair: found.append(pair), since)
     assert [(tensor is early, share.item()) for tensor, share in found] == [(True, 6.0)] * 2
 
 
 def test_a_walk_inside_another_shares_its_token():
-    x, tokens = dualopt.to_tensor([3.0], stop_gradient=False), []
+    x, tokens = do.to_tensor([3.0], stop_gradient=False), []
 
     def outer(leaf, share):
         tokens.append(walking.get())
         propagate([(x, share)], lambda *pair: tokens.append(walking.get()))
 
     for _ in range(2):
-        propagate([(x, dualopt.ones([1]))], outer)
+        propagate([(x, do.ones([1]))], outer)
     assert tokens[0] is tokens[1] is not None
     assert tokens[1] is not tokens[2] is tokens[3]
     assert walking.get() is None
