@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import casting
+from dualopt.eager.autocast import casting, policy
 from dualopt.eager.op import OPS
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.tensor import Scalar, Tensor
@@ -85,7 +85,7 @@ def auto_cast(
     dtype: DTypeLike = "float16",
     use_promote: bool = True,
 ) -> AbstractContextManager[None]:
-    """Run or record the body's matrix products in half precision, and its touchy ops in float32.
+    """Run or record the body's matrix products in half precision, and sensitive ops in float32.
 
     `matmul`, `linear` and `conv2d` are white-listed. Exponentials, logarithms, powers, sums, means
     and the softmax are black-listed. Other ops take their inputs' widest dtype, and float64 is
@@ -117,3 +117,23 @@ def auto_cast(
     white, black = _WHITE | white, (_BLACK - white) | black
     lists = _Lists(half, _with_variants(white), _with_variants(black), otherwise[level])
     return casting(lists if enable and level != "O0" else None)
+
+
+def is_autocast_enabled(device_type: str | None = None) -> bool:
+    """Return whether `auto_cast` is on in this thread. It is the same for every `device_type`."""
+    return policy.get() is not None
+
+
+def get_autocast_dtype(device_type: str | None = None) -> str:
+    """Return the name of `auto_cast`'s half-precision dtype. Outside a block that is "float16"."""
+    return lists.half.name if isinstance(lists := policy.get(), _Lists) else "float16"
+
+
+def is_float16_supported(device: object = None) -> bool:
+    """Return True: every op takes float16 on every device."""
+    return True
+
+
+def is_bfloat16_supported(device: object = None) -> bool:
+    """Return True: every op takes bfloat16 on every device."""
+    return True

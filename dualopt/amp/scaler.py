@@ -4,10 +4,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from dualopt.eager import leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
-from dualopt.eager.capturing import Watched
+from dualopt.eager.capturing import Watched, refuse_in_capture
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.ops.transfer import convert
@@ -23,7 +25,13 @@ from dualopt.optimizer.step.gate import LossScale, Scaling
 from dualopt.options import Choice, Number
 
 _SCALE = Number(at_least=2.0**-126, at_most=2.0**127)
-_COUNT, _PERIOD = Choice(0, at_least=0, at_most=2**62), Choice(1, at_least=1)
+_COUNT, _PERIOD = Choice(0, at_least=0, at_most=2**62), Choice(1, at_least=1, at_most=2**62)
+_OPTIONS: dict[str, Number | Choice] = {
+    "incr_ratio": Number(above=1, at_most=2.0**127),
+    "decr_ratio": Number(above=0, below=1),
+    "incr_every_n_steps": _PERIOD,
+    "decr_every_n_nan_or_inf": _PERIOD,
+}
 
 
 @checked
@@ -31,7 +39,7 @@ class GradScaler:
     """Multiplies the loss by a scale, and has the optimizer undo that and skip overflows.
 
     The skip and the scale's changes are decided on the device, so every call records into a
-    program, and none waits for the host.
+    program, and none waits for the host. A setter also reaches programs that are already recorded.
 
     Args:
         enable: If False, the calls pass through unscaled.
@@ -59,12 +67,17 @@ class GradScaler:
         use_dynamic_loss_scaling: bool = True,
     ) -> None:
         self._enabled, self._dynamic = bool(enable), bool(use_dynamic_loss_scaling)
-        self._growth = float(Number(above=1).checked("incr_ratio", incr_ratio))
-        self._backoff = float(Number(above=0, below=1).checked("decr_ratio", decr_ratio))
-        self._growth_period = _PERIOD.checked("incr_every_n_steps", incr_every_n_steps)
-        self._backoff_period = _PERIOD.checked("decr_every_n_nan_or_inf", decr_every_n_nan_or_inf)
         device = device_at(None)
-        first = float(_SCALE.checked("init_loss_scaling", init_loss_scaling))
+        self._first = first = float(_SCALE.checked("init_loss_scaling", init_loss_scaling))
+        self._numbers: dict[str, Any] = {}
+        # Programs read the options from tensors, so a setter reaches those already recorded.
+        self._options = {
+            name: scalar(1, FLOAT32 if isinstance(kind, Number) else INT64, device)
+            for name, kind in _OPTIONS.items()
+        }
+        given = incr_ratio, decr_ratio, incr_every_n_steps, decr_every_n_nan_or_inf
+        for name, value in zip(_OPTIONS, given, strict=True):
+            self._store(name, value)
         flags = (scalar(False, BOOL, device) for _ in range(2))
         self._shared = LossScale(scalar(first, FLOAT32, device), *flags)
         self._state = {
@@ -74,8 +87,23 @@ class GradScaler:
         }
         self._unscaled = frozenset()
 
+    def _store(self, name: str, value: Any) -> None:
+        number = _OPTIONS[name].checked(name, value)
+        self._numbers[name] = number = float(number) if isinstance(number, Tensor) else number
+        tensor = self._options[name]
+        with tensor._device.active():
+            tensor._device.write(tensor._data, np.array(number, tensor.dtype))
+
+    def _set(self, name: str, value: Any) -> None:
+        refuse_in_capture(f"set_{name}()", "Call it outside.")
+        self._store(name, value)
+
+    def _get(self, name: str) -> Any:
+        refuse_in_capture(f"get_{name}()", "Call it outside.")
+        return self._numbers[name]
+
     def _follow(self, tensor: Tensor) -> None:
-        for own in self._state.values():
+        for own in (*self._state.values(), *self._options.values()):
             convert(own, tensor._device, None)
 
     def scale(self, var: Tensor) -> Tensor:
@@ -141,9 +169,10 @@ class GradScaler:
             if self._dynamic:
                 good = where(overflowed, 0, self._state["incr_count"] + 1)
                 bad = where(overflowed, self._state["decr_count"] + 1, 0)
-                larger = scale * self._growth
-                smaller = maximum(scale * self._backoff, minimum(scale, 1))
-                grows, shrinks = good >= self._growth_period, bad >= self._backoff_period
+                larger = scale * self._options["incr_ratio"]
+                smaller = maximum(scale * self._options["decr_ratio"], minimum(scale, 1))
+                grows = good >= self._options["incr_every_n_steps"]
+                shrinks = bad >= self._options["decr_every_n_nan_or_inf"]
                 guarded_assign(
                     where(shrinks, smaller, where(grows & larger.isfinite(), larger, scale)), scale
                 )
@@ -152,16 +181,59 @@ class GradScaler:
             guarded_assign(zeros_like(overflowed), overflowed)
 
     def last_step_skipped(self) -> bool:
-        """Return whether the last step, or its window of accumulation, was dropped. It waits."""
+        """Return whether the last step, or its accumulation, was skipped. It waits for the GPU."""
         return bool(self._shared.skipped)
 
     def get_scale(self) -> float:
         """Return the current scale. It waits for the device."""
         return float(self._shared.scale) if self._enabled else 1.0
 
+    def get_init_loss_scaling(self) -> float:
+        """Return the scale as it was last given, set or loaded. `get_scale` has the current one."""
+        refuse_in_capture("get_init_loss_scaling()", "Call it outside.")
+        return self._first
+
     def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
-        """Set the scale, for programs that are already recorded too."""
-        self._shared.scale.set_value(float(_SCALE.checked("the scale", new_init_loss_scaling)))
+        """Set the current scale."""
+        scale = float(_SCALE.checked("new_init_loss_scaling", new_init_loss_scaling))
+        self._shared.scale.set_value(scale)
+        self._first = scale
+
+    def get_incr_ratio(self) -> float:
+        """Return the factor by which the scale grows."""
+        return float(self._get("incr_ratio"))
+
+    def set_incr_ratio(self, new_incr_ratio: float) -> None:
+        """Set the factor by which the scale grows."""
+        self._set("incr_ratio", new_incr_ratio)
+
+    def get_decr_ratio(self) -> float:
+        """Return the factor by which the scale shrinks."""
+        return float(self._get("decr_ratio"))
+
+    def set_decr_ratio(self, new_decr_ratio: float) -> None:
+        """Set the factor by which the scale shrinks."""
+        self._set("decr_ratio", new_decr_ratio)
+
+    def get_incr_every_n_steps(self) -> int:
+        """Return after how many finite steps in a row the scale grows."""
+        return int(self._get("incr_every_n_steps"))
+
+    def set_incr_every_n_steps(self, new_incr_every_n_steps: int) -> None:
+        """Set after how many finite steps in a row the scale grows."""
+        self._set("incr_every_n_steps", new_incr_every_n_steps)
+
+    def get_decr_every_n_nan_or_inf(self) -> int:
+        """Return after how many overflows in a row the scale shrinks."""
+        return int(self._get("decr_every_n_nan_or_inf"))
+
+    def set_decr_every_n_nan_or_inf(self, new_decr_every_n_nan_or_inf: int) -> None:
+        """Set after how many overflows in a row the scale shrinks."""
+        self._set("decr_every_n_nan_or_inf", new_decr_every_n_nan_or_inf)
+
+    def is_use_dynamic_loss_scaling(self) -> bool:
+        """Return whether the scale grows and shrinks."""
+        return self._dynamic
 
     def is_enable(self) -> bool:
         """Return whether the scaler scales."""
@@ -187,6 +259,7 @@ class GradScaler:
             raise ValueError(f"in a scaler's state, {error}") from None
         for name, tensor in self._state.items():
             tensor.set_value(valid[name])
+        self._first = valid["scale"]
 
     set_state_dict = load_state_dict
 
