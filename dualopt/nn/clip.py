@@ -3,14 +3,47 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Inferred
+from dualopt.eager.ops.elementwise import elementwise
+from dualopt.eager.ops.global_norm import global_norm
+from dualopt.eager.shapes import Spec
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.kernels.dtypes import FLOAT64, FLOATS
 from dualopt.kernels.ir.trace import Value, clip, isfinite, where
+
+Pair: TypeAlias = tuple[Tensor, Tensor | None]
+
+
+def listed_pairs(params_grads: Any) -> list[Pair]:
+    """Return the `(parameter, gradient)` pairs that the user gave."""
+    if isinstance(params_grads, Tensor) or not isinstance(params_grads, Iterable):
+        raise TypeError(
+            "params_grads must be a list of (parameter, gradient) pairs, "
+            f"got {type(params_grads).__name__}"
+        )
+    pairs = []
+    for at, pair in enumerate(params_grads):
+        match pair:
+            case [Tensor() as parameter, (Tensor() | None) as gradient]:
+                pairs.append((parameter, gradient))
+            case _:
+                parts = pair if isinstance(pair, list | tuple) else [pair]
+                raise TypeError(
+                    f"params_grads[{at}] must be a (parameter, gradient) pair of tensors, "
+                    f"got ({', '.join(type(part).__name__ for part in parts)})"
+                )
+    return pairs
 
 
 class GradientClip(ABC):
-    """A way to bound gradients, by run-time limits and perhaps a norm."""
+    """Bounds gradients by a lower and an upper limit, and perhaps by a norm."""
 
     norm_over: ClassVar[Literal["tensor", "all"] | None] = None
 
@@ -23,6 +56,31 @@ class GradientClip(ABC):
     @abstractmethod
     def clipped(g: Value, low: Value, high: Value, norm: Value) -> Value:
         """Return a gradient's element, clipped."""
+
+    def __call__(self, params_grads: Iterable[Pair]) -> list[Pair]:
+        """Return the `(parameter, gradient)` pairs with new, clipped gradients.
+
+        The values are those that `grad_clip=` gives the update rule, rounded to each gradient's
+        dtype. A parameter with `need_clip=False` keeps its gradient and does not count in a norm.
+        Pairs without a gradient are left out.
+
+        >>> w = dualopt.Parameter([0.0, 0.0])
+        >>> clip = nn.ClipGradByGlobalNorm(2.5)
+        >>> clip([(w, dualopt.to_tensor([3.0, 4.0]))])[0][1].tolist()
+        [1.5, 2.0]
+        """
+        pairs = [(p, g) for p, g in listed_pairs(params_grads) if g is not None]
+        chosen = {at: g for at, (p, g) in enumerate(pairs) if getattr(p, "need_clip", True)}
+        low, high = (Scalar(np.float64(limit)) for limit in self.limits)
+        op = _BY_NORM if self.norm_over else _BY_VALUE
+        norm: Tensor = high  # a clip by value does not read it
+        if chosen and self.norm_over == "all":
+            norm = global_norm(*chosen.values())
+        for at, g in chosen.items():
+            if self.norm_over == "tensor":
+                norm = global_norm(g)
+            pairs[at] = pairs[at][0], apply(op, g, low, high, norm)
+        return list(pairs)
 
 
 @dataclass(frozen=True)
@@ -76,6 +134,24 @@ class ClipGradByGlobalNorm(_NormClip):
     """Scales gradients by `clip_norm / max(norm, clip_norm)`, with the norm of them all.
 
     An optimizer's clip spans all of its groups that do not set a clip of their own.
+
+    Args:
+        group_name, auto_skip_clip: Paddle's. Each clip has a norm of its own whatever its name, and
+            gradients within the limit always keep their bits, so neither changes a result.
     """
 
+    group_name: str = field(default="default_group", repr=False, compare=False)
+    auto_skip_clip: bool = field(default=False, repr=False, compare=False)
     norm_over = "all"
+
+
+def _infer(g: Spec, *numbers: Spec) -> Inferred:
+    if g.dtype not in FLOATS:
+        raise TypeError(f"a gradient to clip must hold floats, got {g.dtype.name}")
+    if any(number.shape or number.dtype != FLOAT64 for number in numbers):
+        raise ValueError("the limits and the norm must be float64 scalars")
+    return g.shape, g.dtype
+
+
+_BY_VALUE = elementwise("clip_by_value", _infer, ClipGradByValue.clipped)
+_BY_NORM = elementwise("clip_by_norm", _infer, _NormClip.clipped)

@@ -13,12 +13,11 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import depend_on, refuse_in_capture
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
-from dualopt.graph.backward import parameter_gradients
 from dualopt.graph.program import Program
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.settings import Scope
 from dualopt.nn.clip import GradientClip
-from dualopt.optimizer import averaging, full_precision, report
+from dualopt.optimizer import averaging, full_precision, pairs, report
 from dualopt.optimizer import state_dict as saving
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
@@ -34,7 +33,7 @@ from dualopt.optimizer.step.gate import UNSCALED, Scaling
 from dualopt.optimizer.step.in_backward import InBackward, scaler_error
 from dualopt.optimizer.step.last_norm import last_norm
 from dualopt.optimizer.step.op import FUSED_UPDATE, Update
-from dualopt.options import RATE, Choice, Number
+from dualopt.options import RATE, Choice, Number, refuse
 from dualopt.regularizer import Regularizer
 
 Parameters: TypeAlias = Iterable[Any] | None
@@ -58,7 +57,8 @@ class Optimizer:
             takes every trainable parameter that its loss depends on.
         weight_decay: A number or `L2Decay` adds `wd * p` to the gradient; `L1Decay` adds
             `wd * sign(p)`. A parameter's own regularizer wins.
-        grad_clip: One of `nn.ClipGradByValue`, `ClipGradByNorm` and `ClipGradByGlobalNorm`.
+        grad_clip: One of `nn.ClipGradByValue`, `ClipGradByNorm` and `ClipGradByGlobalNorm`. For
+            a function of your own, call `apply_gradients(clip(opt.backward(loss)))`.
         name: What reports and programs call this optimizer.
         accumulate_steps: With k, a step only adds the gradients up, in float32, and every k-th
             updates by their mean. A missing gradient counts as zero, unless all k were missing.
@@ -207,7 +207,7 @@ class Optimizer:
         parameters: Iterable[Tensor | str] | None = None,
         no_grad_set: Iterable[Tensor | str] | None = None,
     ) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:
-        """Run the reverse walk from `loss`, unless it has run from there already, and step.
+        """Run the backward pass from `loss`, unless it has run already, and step.
 
         Args:
             startup_program: Needs no ops from an optimizer: a startup program resets the state of
@@ -222,27 +222,62 @@ class Optimizer:
         if (early := self._early()) is not None and (listed is not None or left_out):
             raise ValueError(
                 "under step_in_backward(), minimize takes neither parameters nor no_grad_set: the "
-                "walk updates all that it reaches. Set stop_gradient=True on the others."
+                "backward pass updates all that it reaches. Set stop_gradient=True on the others."
             )
-        pairs = dict(parameter_gradients(loss, listed, left_out))
-        members = self._groups.members
-        if strangers := [p for p in pairs if p not in members]:
-            if self._groups.adopts:
-                self.add_param_group({"params": strangers})
-            elif listed is not None:
-                raise ValueError("minimize was given a parameter that this optimizer does not have")
-        if listed is None:  # as in step(), a gradient from an earlier backward() counts too
-            pairs.update(parameter_gradients(loss, members, left_out))
+        found = pairs.of_loss(
+            self._groups, self.add_param_group, "minimize", loss, listed, left_out
+        )
+        own = pairs.in_order(self._groups, found)
         others_update = self._custody.claim is not None or (early and early.has_updated)
-        if not (others_update or any(p in members for p in pairs)):
+        if not (others_update or own):
             warnings.warn(
                 "minimize updates nothing: the loss depends on no trainable parameter of this "
                 "optimizer",
                 stacklevel=users_frame()[1],
             )
         # Others' gradients go along, so that a recorded update serves a group that is added later.
-        self._apply(list(pairs), list(pairs.values()))
-        return [], [(p, pairs[p]) for p in members if p in pairs]
+        self._apply(list(found), list(found.values()))
+        return [], own
+
+    def backward(
+        self,
+        loss: Tensor,
+        startup_program: Program | None = None,
+        parameters: Iterable[Tensor | str] | None = None,
+        no_grad_set: Iterable[Tensor | str] | None = None,
+        callbacks: None = None,
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Do the first half of `minimize`, and return the `(parameter, gradient)` pairs.
+
+        The arguments are those of `minimize`. `callbacks` is not supported.
+        """
+        refuse("callbacks", callbacks, "change the pairs that backward returns, or use a hook")
+        if self._early() is not None:
+            raise ValueError(
+                "under step_in_backward(), backward has no gradients to return, since each is "
+                "applied and freed as soon as it exists. Call minimize(loss)."
+            )
+        listed, left_out = (None if x is None else list(x) for x in (parameters, no_grad_set))
+        found = pairs.of_loss(
+            self._groups, self.add_param_group, "backward", loss, listed, left_out
+        )
+        return pairs.in_order(self._groups, found)
+
+    def apply_gradients(self, params_grads: Iterable[tuple[Tensor, Tensor | None]]) -> list[Any]:
+        """Do the second half of `minimize`: one step by these gradients, in place of `p.grad`.
+
+        The optimizer's clip and decay apply. A parameter that is not listed, or whose gradient is
+        None, is skipped. The result is an empty list, where Paddle has its ops.
+
+        >>> w = dualopt.Parameter([1.0])
+        >>> opt = optimizer.SGD(0.25, [w])
+        >>> _ = opt.apply_gradients([(p, g / 2) for p, g in opt.backward((w * w).sum())])
+        >>> w.item()
+        0.75
+        """
+        found = pairs.given(self._groups, self.add_param_group, params_grads)
+        self._apply(list(found), list(found.values()))
+        return []
 
     @checked
     def clear_grad(self, set_to_zero: bool = True) -> None:
@@ -252,6 +287,15 @@ class Optimizer:
         """
         depend_on(self._groups, "layout_changes")
         leaves.clear_gradients(self._groups.parameters, set_to_zero)
+
+    def clear_gradients(self, set_to_zero: bool = True) -> None:
+        """Do `clear_grad`, under its older name."""
+        self.clear_grad(set_to_zero)
+
+    @checked
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Do `clear_grad(set_to_zero=not set_to_none)`."""
+        self.clear_grad(not set_to_none)
 
     @property
     def param_groups(self) -> tuple[ParamGroup, ...]:
@@ -306,6 +350,10 @@ class Optimizer:
         """
         refuse_in_capture("set_state_dict()", "Call it outside.")
         return saving.restore(self._custody.engine, state_dict, strict=strict)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Do `set_state_dict`."""
+        self.set_state_dict(state_dict)
 
     def init(self, params: Any) -> Self:
         """Prepare `get_function` for these tensors or `InputSpec`s, set `state`, and return self.
