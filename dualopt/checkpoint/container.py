@@ -1,7 +1,7 @@
 """The safetensors container: named arrays and text, streamed to and from a file.
 
 The library's writer needs every array contiguous and on the host at once, which would copy all of
-a GPU's tensors. So the bytes are moved here, and the library checks each file that is read.
+a GPU's tensors. So the bytes are moved here. The library checks each file that it can read.
 """
 
 import json
@@ -45,12 +45,13 @@ class Source(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An array in a file."""
+    """An array in a file. Its `dtype` is None if the file's `code` for it is unknown."""
 
-    dtype: DType
+    dtype: DType | None
     shape: tuple[int, ...]
     start: int
     nbytes: int
+    code: str
 
 
 def _bytes_of(array: HostArray) -> memoryview:
@@ -119,8 +120,8 @@ class Writer:
 
     def write(self, file: BinaryIO) -> None:
         """Write the arrays, and then the header in front of them. Raise if one has changed."""
-        shared = threading.active_count() > 1
-        file.seek(self._start)
+        shared, origin = threading.active_count() > 1, file.tell()
+        file.seek(origin + self._start)
         for name, source in self._sources.items():
             self._checksums[name] = _stream(source, file)
         # Arrays that all read the same a second time held these values at one moment.
@@ -131,54 +132,92 @@ class Writer:
                     "mix values from different steps. An earlier file is left as it was. To save "
                     "in the background, take copy.deepcopy(state) between steps, and save that."
                 )
-        file.seek(0)
+        end = file.tell()
+        file.seek(origin)
         file.write(self._header())
+        file.seek(end)
 
 
-def _checked_header(file: BinaryIO, path: Path) -> dict[str, Any]:
-    import safetensors  # noqa: PLC0415 - `import dualopt` stays quick
+def is_safetensors(head: bytes) -> bool:
+    """Return whether a file begins as the format does."""
+    return head[4:9] == b"\0\0\0\0{"
 
-    size, head = os.fstat(file.fileno()).st_size, file.read(512)
+
+def _header(file: BinaryIO, size: int, path: Path | None) -> dict[str, Any]:
+    """Read the header of the `size` bytes at a file's position, and stop where the arrays begin."""
+    origin, head = file.tell(), file.read(512)
     if size <= 8:
         raise ValueError(f"it is cut short: it has only {size} bytes")
     # This comes before any other format: a header's length can look like a pickle's first bytes.
-    if head[4:9] != b"\0\0\0\0{":
-        raise ValueError(diagnosis(head, path))
+    if not is_safetensors(head):
+        raise ValueError(diagnosis(head, path or Path("FILE")))
     length = int.from_bytes(head[:8], "little")
     if length > MAX_HEADER:
         raise ValueError(f"it is damaged: its header claims {length:,} bytes, over {MAX_HEADER:,}")
     if 8 + length > size:
         raise ValueError(f"it is cut short: it has {size:,} bytes, and ends inside its header")
-    file.seek(8)
+    file.seek(origin + 8)
     try:
         header: dict[str, Any] = json.loads(file.read(length))
-        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != METADATA]
-        needed = 8 + length + max(ends, default=0)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"it is damaged: its header cannot be read ({error})") from None
-    if needed > size:
-        raise ValueError(f"it is cut short: it has {size:,} bytes of {needed:,}")
+    return header
+
+
+def _entry(name: str, listed: Any, start: int) -> Entry:
+    match listed:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(first), int(end)]} if (
+            all(type(size) is int and size >= 0 for size in (*shape, first, end - first))
+        ):
+            dtype = DTYPES.get(code)
+            if dtype is None or math.prod(shape) * dtype.itemsize == end - first:
+                return Entry(dtype, tuple(shape), start + first, end - first, code)
+    raise ValueError(f"it is damaged: the dtype, shape and offsets of {name!r} do not fit")
+
+
+def _end_of(entries: Mapping[str, Entry], start: int) -> int:
+    """Return where the arrays end, if they lie end to end."""
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].nbytes)):
+        if entry.start != start:
+            raise ValueError(f"it is damaged: {name!r} overlaps another tensor, or follows a gap")
+        start += entry.nbytes
+    return start
+
+
+def _check_with_library(path: Path) -> None:
+    import safetensors  # noqa: PLC0415 - `import dualopt` stays quick
+
     try:
         with safetensors.safe_open(path, "numpy"):
-            return header
+            return
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is damaged: {error}") from None
 
 
 class Reader:
-    """The checked header of an open file, and a way to read its arrays."""
+    """The checked header of an open file, and a way to read its arrays.
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        header = _checked_header(file, path)
+    Args:
+        path: None for a buffer, which is read from its position, and may go on after `end`.
+    """
+
+    def __init__(self, file: BinaryIO, path: Path | None) -> None:
+        origin = file.tell()
+        size = file.seek(0, os.SEEK_END) - file.seek(origin)
+        header = _header(file, size, path)
         self._file, start = file, file.tell()
         self.metadata: dict[str, str] = header.pop(METADATA, None) or {}
-        self.entries: dict[str, Entry] = {}
-        for name, entry in header.items():
-            if entry["dtype"] not in DTYPES:
-                raise ValueError(f"{name!r} has dtype {entry['dtype']}, not one of {list(DTYPES)}")
-            dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
-            offset = start + entry["data_offsets"][0]
-            self.entries[name] = Entry(dtype, shape, offset, math.prod(shape) * dtype.itemsize)
+        if not isinstance(self.metadata, dict) or {*map(type, self.metadata.values())} - {str}:
+            raise ValueError("it is damaged: its metadata must map names to strings")
+        self.entries = {name: _entry(name, listed, start) for name, listed in header.items()}
+        self.end = _end_of(self.entries, start)
+        if (needed := self.end - origin) > size:
+            raise ValueError(f"it is cut short: it has {size:,} bytes of {needed:,}")
+        if path is not None and needed < size:
+            raise ValueError(f"it is damaged: {size - needed:,} bytes follow its last tensor")
+        # The library refuses a whole file for one dtype that it does not know.
+        if path is not None and all(entry.dtype is not None for entry in self.entries.values()):
+            _check_with_library(path)
         try:
             listed = json.loads(self.metadata.get(CHECKSUMS, "{}"))
             self._checksums = {name: int(text, 16) for name, text in listed.items()}
@@ -193,10 +232,17 @@ class Reader:
         """Raise unless the text is what was written."""
         self._verify(METADATA, _text_checksum(self.metadata))
 
-    def read_into(self, name: str, array: HostArray) -> HostArray:
-        """Fill a contiguous array of an entry's shape and dtype, and return it."""
+    def read(self, name: str) -> HostArray:
+        """Return an array, or the bytes of one whose dtype is unknown."""
+        entry = self.entries[name]
+        if entry.dtype is not None:
+            array = np.empty(entry.shape, entry.dtype)
+        elif name in self._checksums:  # `save` wrote it, and writes no such dtype
+            raise ValueError(f"it is damaged: {name!r} has the unknown dtype {entry.code!r}")
+        else:
+            array = np.empty(entry.nbytes, np.uint8)
         data = _bytes_of(array)
-        self._file.seek(self.entries[name].start)
+        self._file.seek(entry.start)
         if self._file.readinto(data) != len(data):  # type: ignore[attr-defined]
             raise ValueError(f"it is cut short: it ends inside {name!r}")
         if name in self._checksums:

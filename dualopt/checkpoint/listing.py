@@ -5,9 +5,9 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from dualopt.checkpoint.container import KEY
-from dualopt.checkpoint.files import opened
-from dualopt.checkpoint.tree import VERSION, Stored, decode
+from dualopt.checkpoint.container import KEY, Entry, Reader
+from dualopt.checkpoint.files import contents
+from dualopt.checkpoint.tree import VERSION, Stored
 
 
 def _has_structure(node: Any) -> bool:
@@ -22,22 +22,31 @@ def _leaves(node: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _leaves(item, (*keys, key))
     else:
-        name = "/".join(map(str, keys)) or "value"
-        yield name if name.isprintable() else ascii(name), node
+        yield _printable("/".join(map(str, keys)) or "value"), node
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
 
 
 def listing(path: str | os.PathLike[str]) -> str:
-    """Return a summary of a file, and a line for each array and plain value in it."""
-    with opened(path) as reader:
-        leaves = list(_leaves(decode(reader, lambda stored: stored), ()))
-    kind = f"dualopt checkpoint, version {VERSION}" if KEY in reader.metadata else "safetensors"
-    total = sum(entry.nbytes for entry in reader.entries.values())
-    lines = [f"{kind}: {len(reader.entries):,} tensors, {total:,} bytes"]
+    """Return a summary of a checkpoint, and a line for each array and plain value in it."""
+    is_plain = False
+
+    def entry_of(reader: Reader, stored: Stored) -> Entry:
+        nonlocal is_plain
+        is_plain = KEY not in reader.metadata
+        return reader.entries[stored.name]
+
+    leaves = list(_leaves(contents(path, entry_of), ()))
+    entries = [leaf for _, leaf in leaves if isinstance(leaf, Entry)]
+    kind = "safetensors" if is_plain else f"dualopt checkpoint, version {VERSION}"
+    lines = [f"{kind}: {len(entries):,} tensors, {sum(e.nbytes for e in entries):,} bytes"]
     width = min(max(len(name) for name, _ in leaves), 60)
     for name, leaf in leaves:
-        if isinstance(leaf, Stored):
-            entry = reader.entries[leaf.name]
-            lines.append(f"{name:{width}}  {entry.dtype.name} {list(entry.shape)}")
+        if isinstance(leaf, Entry):
+            dtype = f"unknown {_printable(leaf.code)}" if leaf.dtype is None else leaf.dtype.name
+            lines.append(f"{name:{width}}  {dtype} {list(leaf.shape)}")
         else:
             lines.append(f"{name:{width}}  = {reprlib.repr(leaf)}")
     return "\n".join(lines)

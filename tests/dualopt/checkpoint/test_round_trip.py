@@ -126,7 +126,7 @@ def test_a_plain_file_loads_as_a_flat_dict(path):
 
 
 def test_inspect_lists_a_file_without_reading_its_tensors(capsys, monkeypatch, path):
-    monkeypatch.delattr(container.Reader, "read_into")
+    monkeypatch.delattr(container.Reader, "read")
     assert main(["inspect", str(VERSION_1)]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0] == "dualopt checkpoint, version 1: 3 tensors, 14 bytes"
