@@ -36,9 +36,6 @@ def test_a_folder_and_its_index_give_the_tensors_in_the_indexs_order(folder):
     assert_same_bits(dualopt.load(str(folder / INDEX), return_numpy=True), WEIGHTS)
     assert isinstance(dualopt.load(folder)["a"], dualopt.Tensor)
     assert listing(folder).startswith("safetensors: 3 tensors, 22 bytes\nb  float32 [2]\n")
-        "safetensors: 3 tensors, 22 bytes",
-        "b  float32 [2]",
-    ]
 
 
 def test_a_folder_with_one_file_loads_unless_an_index_names_others(folder):
