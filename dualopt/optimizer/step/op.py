@@ -1,8 +1,9 @@
 """The op `fused_update`: a step or a bucket, so that no optimizer knows which mode it is in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 from dualopt.eager.op import Op
 from dualopt.eager.tensor import Tensor
@@ -24,6 +25,14 @@ class Update:
     scaling: Scaling = UNSCALED
     is_bucket: bool = False
     """Whether this is one of several parts of a step, which then has no scaling."""
+
+    def only(self, present: Sequence[bool]) -> "Update | None":
+        """Return the update by just those inputs that are present, or None if it does nothing."""
+        if all(present):
+            return self
+        parameters = list(compress(self.parameters, present))
+        others_wait = self.custody.claim is not None
+        return replace(self, parameters=parameters) if parameters or others_wait else None
 
     def run(self, device: Device, gradients: list[Array]) -> None:
         """Do the update."""
