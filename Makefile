@@ -38,6 +38,7 @@ test-pythons:
 
 docs: .venv-peers/installed
 	$(PEERS)/python docs/api.py > docs/api.md
+	$(PEERS)/python -m benchmarks.chart
 
 # mypy runs where torch is installed, so that it checks dualopt.torch against torch's own types.
 lint: .venv/installed .venv-peers/installed

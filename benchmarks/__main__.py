@@ -1,4 +1,4 @@
-"""Time dualopt beside its peers, print Markdown tables, and draw the README's chart."""
+"""Time dualopt beside its peers, and print the results as Markdown tables."""
 
 import argparse
 import os
@@ -18,7 +18,6 @@ from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda.library import GpuUnavailableError
 from dualopt.kernels.places import device_at
 
-CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 ROUNDS = 5
 FEWER_ROUNDS = {"optimizers": 2, "eight-bit": 2, "bandwidth": 3, "muon": 3}  # a turn takes seconds
 
@@ -90,9 +89,7 @@ def _options() -> argparse.Namespace:
         type=int,
         help=f"turns for each library (default: {ROUNDS}, but fewer in {', '.join(FEWER_ROUNDS)})",
     )
-    parser.add_argument(
-        "--chart", type=Path, help="an SVG file to draw; by default the README's, after a full run"
-    )
+    parser.add_argument("--chart", type=Path, help="an SVG file for a chart of the CPU figures")
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
@@ -129,15 +126,15 @@ def _on_cpu(options: argparse.Namespace) -> None:
     machine = f"{host().cpu}, {_share_threads()} threads"
     print(f"{machine}, {host().lanes} lanes; {peers}")
     print(f"Products: scipy-openblas32 {version('scipy-openblas32')}")
-    shown = {
-        name: show(TABLES[name](options, options.rounds or FEWER_ROUNDS.get(name, ROUNDS)))
+    rows = [
+        row
         for name in options.tables
-    }
-    chart = _late("chart")
-    found = chart.ratios(shown)
-    if path := options.chart or (len(found) == len(chart.BARS) and CHART):
-        chart.draw(found, machine, path)
-        print(f"\nThe chart is in {path}.")
+        for row in show(TABLES[name](options, options.rounds or FEWER_ROUNDS.get(name, ROUNDS)))
+    ]
+    if options.chart:
+        chart = _late("chart")
+        chart.draw([chart.CPU._replace(title=f"CPU: {machine}")], rows, options.chart)
+        print(f"\nThe chart is in {options.chart}.")
 
 
 if __name__ == "__main__":

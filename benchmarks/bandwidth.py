@@ -8,12 +8,10 @@ import torch
 import dualopt
 from benchmarks.optimizers import CASES
 from benchmarks.tables import Row, Table
-from benchmarks.timing import medians, verdict
+from benchmarks.timing import medians
 from benchmarks.workloads import LEARNING_RATE, Workload
 from dualopt.optimizer.base import custody_of
 from dualopt.optimizer.report import bytes_moved
-
-TARGET = 0.9
 
 
 def _rows(size: str, rounds: int) -> Iterator[Row]:
@@ -34,15 +32,10 @@ def _rows(size: str, rounds: int) -> Iterator[Row]:
         }
         ours, best = speeds.pop(name), max(speeds.values())
         cells = f"{ours:.1f}", f"{best:.1f}", f"{ours / best:.2f}×"
-        yield [
-            name,
-            jobs[name][0],
-            *cells,
-            verdict(ours / best, TARGET if size == "gpt2" else None),
-        ]
+        yield [name, jobs[name][0], *cells]
 
 
 def table(size: str, rounds: int) -> Table:
     """Measure every rule on one size."""
-    header = "rule | bytes per value | GB/s | the machine's GB/s | ratio | target"
+    header = "rule | bytes per value | GB/s | reference GB/s | ratio"
     return Table(f"Memory traffic on {size}", header, _rows(size, rounds))

@@ -1,7 +1,7 @@
 """The classes of `dualopt.torch` beside those that they replace, on torch's tensors."""
 
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,26 +10,25 @@ import torch
 
 import dualopt.torch
 from benchmarks.tables import Table
-from benchmarks.timing import medians, verdict
+from benchmarks.timing import medians
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 Maker = Callable[..., torch.optim.Optimizer]
 
 
 class Contest(NamedTuple):
-    """Our class and a peer's, and the least speed relative to the peer on some sizes."""
+    """Our class and a peer's that does the same job."""
 
     title: str
     peer: str
     ours: Maker
     theirs: Maker
-    targets: Mapping[str, float]
 
     @property
     def header(self) -> str:
         """The names of the columns."""
         state = "our bytes per state value | the peer's"
-        return f"size | dualopt | {self.peer} | vs {self.peer} | {state} | target"
+        return f"size | dualopt | {self.peer} | vs {self.peer} | {state}"
 
 
 CONTESTS = {
@@ -38,14 +37,12 @@ CONTESTS = {
         "bitsandbytes",
         dualopt.torch.AdamW8bit,
         bitsandbytes.optim.AdamW8bit,
-        {"gpt2": 12},
     ),
     "adapter": Contest(
         "dualopt.torch.AdamW and torch's fused AdamW with fresh gradient buffers, ms",
         "torch",
         dualopt.torch.AdamW,
         partial(torch.optim.AdamW, fused=True),
-        {"tiny": 2, "many": 4, "gpt2": 1},
     ),
 }
 
@@ -72,26 +69,15 @@ class Update:
         return sum(sizes.values()) / (2 * sum(p.numel() for p in self.parameters))
 
 
-def row(contest: Contest, size: str, times: list[float], state: list[float]) -> list[object]:
-    """Return the cells under the header, from milliseconds and bytes, with ours first in each."""
-    ratio = times[1] / times[0]
-    sizes = [f"{count:.3f}" for count in state]
-    return [
-        size,
-        *(f"{ms:.4g}" for ms in times),
-        f"{ratio:.2f}×",
-        *sizes,
-        verdict(ratio, contest.targets.get(size)),
-    ]
-
-
 def measure(contest: Contest, size: str, rounds: int) -> list[object]:
     """Time both classes in turns on one size, and return the row."""
     gc.collect()  # a cycle could keep the last row's gigabytes
     makers = {"dualopt": contest.ours, contest.peer: contest.theirs}
     updates = {name: Update(make, Workload(size)) for name, make in makers.items()}
     times = medians({name: (u.move_gradients, u.step) for name, u in updates.items()}, rounds)
-    return row(contest, size, list(times.values()), [u.bytes_per_value() for u in updates.values()])
+    ours, theirs = times.values()
+    state = [f"{update.bytes_per_value():.3f}" for update in updates.values()]
+    return [size, f"{ours:.4g}", f"{theirs:.4g}", f"{theirs / ours:.2f}×", *state]
 
 
 def table(name: str, sizes: Sequence[str], rounds: int) -> Table:

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import memory
 from benchmarks.tables import Table
-from benchmarks.timing import medians, more_if_quick, verdict
+from benchmarks.timing import medians, more_if_quick
 from benchmarks.whole_steps import prepare
 from dualopt import static
 
@@ -16,14 +16,8 @@ TITLES = {
     "wide": "MLP 784-1024-1024-10, batch 256",
     "distilgpt2": "distilgpt2, 4 × 128 tokens",
 }
-TARGETS = {
-    ("small", "static"): ("jax.jit", 2.0),
-    ("small", "eager"): ("torch", 1.0),
-    ("wide", "static"): ("jax.jit", 0.95),
-    ("wide", "eager"): ("torch", 0.9),
-    ("distilgpt2", "static"): ("torch", 1.2),
-}
-HEADER = "model | library | step, ms | first call, ms | peak memory, MB | ratio | target"
+PEERS = ("torch", "jax.jit")
+HEADER = "model | library | step, ms | first call, ms | peak memory, MB | vs torch | vs jax.jit"
 GROWTH_HEADER = "ops | record, µs per op | plan and first run, µs per op | run, µs per op"
 
 
@@ -45,19 +39,12 @@ def _rows(model: str, rounds: int) -> Iterator[list[str]]:
     rounds = more_if_quick(rounds, model == "small")
     times = medians({name: (lambda: None, prepare(name, model)()) for name in libraries}, rounds)
     for name, (first, peak) in alone.items():
-        judged = ["", ""]
-        if (model, name) in TARGETS:
-            peer, target = TARGETS[model, name]
-            ratio = times[peer] / times[name]
-            judged = [f"{ratio:.2f}× {peer}", verdict(ratio, target)]
-        yield [
-            TITLES[model],
-            name,
-            f"{times[name]:.3f}",
-            f"{first:.0f}",
-            f"{peak / 1e6:.0f}",
-            *judged,
+        ratios = [
+            f"{times[peer] / times[name]:.2f}×" if peer in times and name not in PEERS else ""
+            for peer in PEERS
         ]
+        cells = f"{times[name]:.3f}", f"{first:.0f}", f"{peak / 1e6:.0f}"
+        yield [TITLES[model], name, *cells, *ratios]
 
 
 def table(models: Sequence[str], rounds: int) -> Table:

@@ -9,13 +9,7 @@ from benchmarks.timing import Action, medians
 from benchmarks.workloads import Workload
 from dualopt.kernels.cuda.library import load_cupy
 
-HEADER = "workload | dualopt ms | GB/s | copy GB/s | of copy | torch ms | GB/s | vs torch | target"
-
-# The least speed relative to the named entry.
-TARGETS = {
-    Workload("gpt2", device="gpu"): ("copy", 0.9),
-    Workload("many", device="gpu"): ("torch", 2),
-}
+HEADER = "workload | dualopt ms | GB/s | copy GB/s | of copy | torch ms | GB/s | vs torch"
 
 _STEPS_IN_A_ROW = 10  # as in training, the host queues a step while the device runs the last
 
@@ -57,16 +51,10 @@ def row(workload: Workload, times: Mapping[str, float]) -> list[object]:
     rate = {name: f"{bytes_moved(workload) / ms / 1e6:.4g}" for name, ms in times.items()}
     ratio = {name: ms / times["dualopt"] for name, ms in times.items()}
     ours = [f"{times['dualopt']:.4g}", rate["dualopt"], rate["copy"], f"{ratio['copy']:.0%}"]
-    theirs, verdict = ["absent"] * 3, ""
+    theirs = ["absent"] * 3
     if "torch" in times:
         theirs = [f"{times['torch']:.4g}", rate["torch"], f"{ratio['torch']:.2f}×"]
-    if workload in TARGETS:
-        name, least = TARGETS[workload]
-        outcome = (
-            "not measured" if name not in ratio else "met" if ratio[name] >= least else "MISSED"
-        )
-        verdict = f"{least}× {name}: {outcome}"
-    return [workload, *ours, *theirs, verdict]
+    return [workload, *ours, *theirs]
 
 
 def _measure(workload: Workload, rounds: int) -> dict[str, float]:

@@ -15,15 +15,10 @@ from numpy.typing import NDArray
 import dualopt
 from benchmarks import foreach_rules
 from benchmarks.tables import Table
-from benchmarks.timing import Action, medians, verdict
+from benchmarks.timing import Action, medians
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
-HEADER = (
-    "size | optimizer | dualopt | torch | torch's form | vs torch | torch's loop | vs loop | target"
-)
-TARGET = 4  # the least speed on gpt2, relative to a form that is not fused
-OWN_TARGETS = {"RMSProp": 5, "Adafactor": 6}
-AGAINST_THE_FASTEST = {"Adafactor"}  # whose target holds for the loop too
+HEADER = "size | optimizer | dualopt | torch | torch's form | vs torch | torch's loop | vs loop"
 
 FUSED, FOREACH, OPS, LOOP = "fused", "foreach", "_foreach ops", "loop"
 ONLY_LOOP = "a loop, its only form"
@@ -102,10 +97,8 @@ def row(size: str, name: str, times: Mapping[str, float]) -> list[object]:
     form = next(key for key in times if key not in ("dualopt", LOOP))
     ratio = {key: ms / times["dualopt"] for key, ms in times.items()}
     loop = [f"{times[LOOP]:.4g}", f"{ratio[LOOP]:.2f}×"] if LOOP in times else ["", ""]
-    target = OWN_TARGETS.get(name, TARGET) if size == "gpt2" and form != FUSED else None
     measured = [f"{times['dualopt']:.4g}", f"{times[form]:.4g}", form, f"{ratio[form]:.2f}×"]
-    judged = min(ratio[form], ratio[LOOP]) if name in AGAINST_THE_FASTEST else ratio[form]
-    return [size, name, *measured, *loop, verdict(judged, target)]
+    return [size, name, *measured, *loop]
 
 
 def _measure(pair: Pair, rounds: int) -> dict[str, float]:

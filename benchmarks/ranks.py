@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tables import Table
-from benchmarks.timing import verdict
 from benchmarks.whole_steps import (
     DECAY,
     RATE,
@@ -31,7 +30,7 @@ from benchmarks.whole_steps import (
 from dualopt import distributed, io, jit, module, nn, optimizer
 from dualopt.optimizer.base import custody_of
 
-HEADER = "library | steps per second | vs DDP | most state on a rank, MB | of unsharded | target"
+HEADER = "library | steps per second | vs DDP | most state on a rank, MB | of unsharded"
 RANKS, PEER, _STEPS = 2, "torch DDP", 10
 
 
@@ -138,9 +137,7 @@ def _rows(rounds: int) -> Iterator[list[str]]:
     found = json.loads(printed.splitlines()[-1])
     for name, (speed, state) in found.items():
         ratio, part = speed / found[PEER][0], state / found["distributed_optimizer"][1]
-        judged = f"{verdict(ratio, 1)}; 55%: {'met' if part <= 0.55 else 'MISSED'}"
-        cells = f"{speed:.1f}", f"{ratio:.2f}×", f"{state / 1e6:.1f}", f"{part:.0%}"
-        yield [name, *cells, judged if "sharded" in name else ""]
+        yield [name, f"{speed:.1f}", f"{ratio:.2f}×", f"{state / 1e6:.1f}", f"{part:.0%}"]
 
 
 def table(rounds: int) -> Table:

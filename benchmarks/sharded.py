@@ -14,11 +14,10 @@ from torch.distributed.tensor import distribute_tensor
 
 from benchmarks import drop_in
 from benchmarks.tables import Table
-from benchmarks.timing import medians, verdict
+from benchmarks.timing import medians
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
-HEADER = "size | dualopt | torch | vs torch | target"
-TARGETS = {"many": 3}
+HEADER = "size | dualopt | torch | vs torch"
 
 
 class _Model(torch.nn.Module):
@@ -46,14 +45,7 @@ def _measure(size: str, rounds: int) -> list[object]:
     updates = {name: Update(make, Workload(size)) for name, make in makers.items()}
     steps = {name: (update.move_gradients, update.step) for name, update in updates.items()}
     ours, theirs = medians(steps, rounds).values()
-    ratio = theirs / ours
-    return [
-        size,
-        f"{ours:.4g}",
-        f"{theirs:.4g}",
-        f"{ratio:.2f}×",
-        verdict(ratio, TARGETS.get(size)),
-    ]
+    return [size, f"{ours:.4g}", f"{theirs:.4g}", f"{theirs / ours:.2f}×"]
 
 
 def _rows(sizes: Sequence[str], rounds: int) -> Iterator[list[object]]:

@@ -9,9 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.tables import Table
-from benchmarks.timing import verdict
 
-TARGET = 8
 _END = "import time; print(time.time())"
 SCRIPTS = {
     "dualopt": """
@@ -61,6 +59,6 @@ def table(rounds: int) -> Table:
     row = [f"{seconds:.2f}" for seconds in (first, ours, theirs)]
     return Table(
         "From the start to the first step, s",
-        "dualopt, first process | dualopt, later ones | torch | vs torch | target",
-        [[*row, f"{theirs / ours:.2f}×", verdict(theirs / ours, TARGET)]],
+        "dualopt, first process | dualopt, later ones | torch | vs torch",
+        [[*row, f"{theirs / ours:.2f}×"]],
     )

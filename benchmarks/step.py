@@ -9,16 +9,8 @@ from types import ModuleType
 import dualopt
 from benchmarks import memory
 from benchmarks.tables import Row, Table
-from benchmarks.timing import medians, more_if_quick, verdict
+from benchmarks.timing import medians, more_if_quick
 from benchmarks.workloads import NETWORKS, Workload
-
-# The least speed relative to torch.
-TARGETS = {
-    Workload("tiny"): 6,
-    Workload("many"): 10,
-    Workload("gpt2"): 1.05,
-    Workload("gpt2", mixed=True): 1.6,
-}
 
 
 def _libraries(*names: str) -> dict[str, ModuleType]:
@@ -40,13 +32,12 @@ def _step_rows(workload: Workload, rounds: int) -> Iterator[Row]:
             for name, update in updates.items()
         }
         times = medians(entries, more_if_quick(rounds, workload.size != "gpt2"))
-        judged = verdict(times["torch"] / times["dualopt"], TARGETS.get(workload))
-        yield [workload, buffers, *_comparison(times), judged]
+        yield [workload, buffers, *_comparison(times)]
 
 
 def alone(workloads: Sequence[Workload], rounds: int) -> Table:
     """Time steps on given gradients."""
-    header = "workload | gradient buffers | dualopt | torch | Optax | vs torch | vs Optax | target"
+    header = "workload | gradient buffers | dualopt | torch | Optax | vs torch | vs Optax"
     return Table("One step, ms", header, (row for w in workloads for row in _step_rows(w, rounds)))
 
 
@@ -86,6 +77,6 @@ def _growth_row(count: int, rounds: int) -> Row:
 
 def growth(rounds: int) -> Table:
     """Measure what each tensor of 1,024 values costs, among few and among many."""
-    header = "tensors | making and first step, µs each | later steps, µs each | memory, kB each"
+    header = "tensors | set-up and first step, µs each | later steps, µs each | memory, kB each"
     rows = (memory.in_new_process(_growth_row, count, rounds) for count in (1_000, 10_000))
     return Table("Many tensors", header, rows)

@@ -1,6 +1,7 @@
-"""Tables of results, printed as Markdown while they are measured."""
+"""Tables of results, printed as Markdown while they are measured, and read back from it."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 Row = Sequence[object]
@@ -22,3 +23,11 @@ def show(table: Table) -> list[dict[str, str]]:
         shown.append(dict(zip(names, map(str, row), strict=True)))
         print(f"| {' | '.join(shown[-1].values())} |", flush=True)
     return shown
+
+
+def read(markdown: str) -> Iterator[dict[str, str]]:
+    """Yield the rows of all the tables in a text, as `show` returns them."""
+    for table in re.findall(r"(?:^\|.*\n)+", markdown, re.MULTILINE):
+        names, _, *rows = (map(str.strip, line.split("|")[1:-1]) for line in table.splitlines())
+        columns = list(names)
+        yield from (dict(zip(columns, cells, strict=True)) for cells in rows)

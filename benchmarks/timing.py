@@ -19,11 +19,6 @@ def more_if_quick(rounds: int, quick: bool) -> int:
     return 4 * rounds if quick else rounds
 
 
-def verdict(ratio: float, target: float | None) -> str:
-    """Return whether a ratio meets its target, if it has one."""
-    return "" if target is None else f"{target}×: {'met' if ratio >= target else 'MISSED'}"
-
-
 def _wall_seconds(step: Action) -> float:
     start = time.perf_counter()
     step()

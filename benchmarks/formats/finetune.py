@@ -68,5 +68,7 @@ def _rows(name: str, steps: int) -> Iterator[Row]:
 
 def table(name: str, steps: int = STEPS) -> Table:
     """Train one model in every set-up."""
-    header = f"set-up | held-out loss | share of the fall | {footprint.COLUMNS} | step, ms"
+    header = (
+        f"set-up | held-out loss | share of the loss reduction | {footprint.COLUMNS} | step, ms"
+    )
     return Table(f"{steps} steps of {name}", header, _rows(name, steps))

@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
         return [f"{self.kept / self.parameters:.2f}", f"{self.peak / 1e6:,.0f}"]
 
 
-COLUMNS = "bytes a parameter | peak, MB"
+COLUMNS = "bytes per parameter | peak, MB"
 
 
 def _in_use() -> int:

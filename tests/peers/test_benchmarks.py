@@ -60,22 +60,15 @@ def test_each_of_torchs_forms_does_the_job_of_our_optimizer(name):
 
 
 @pytest.mark.parametrize(
-    ("size", "times", "verdict"),
+    ("times", "cells"),
     [
-        ("gpt2", {"foreach": 4.0}, "4×: met"),
-        ("gpt2", {"foreach": 3.9, "loop": 9.0}, "4×: MISSED"),
-        ("gpt2", {"fused": 1.0}, ""),
-        ("tiny", {"foreach": 1.0}, ""),
+        ({"foreach": 8.0, "loop": 9.0}, ["8", "foreach", "4.00×", "9", "4.50×"]),
+        ({"fused": 1.0}, ["1", "fused", "0.50×", "", ""]),
     ],
 )
-def test_the_target_applies_to_foreach_on_gpt2(size, times, verdict):
-    row = optimizers.row(size, "NAdam", {"dualopt": 1.0, **times})
-    assert (len(row), row[-1]) == (optimizers.HEADER.count("|") + 1, verdict)
-
-
-def test_adafactors_target_holds_against_torchs_fastest_form():
-    row = optimizers.row("gpt2", "Adafactor", {"dualopt": 1.0, "foreach": 9.0, "loop": 5.0})
-    assert row[-1] == "6×: MISSED"
+def test_a_row_compares_with_each_of_torchs_forms(times, cells):
+    row = optimizers.row("gpt2", "NAdam", {"dualopt": 2.0, **times})
+    assert (len(row), row[3:]) == (optimizers.HEADER.count("|") + 1, cells)
 
 
 def test_both_libraries_end_on_the_same_average():
@@ -108,25 +101,9 @@ def test_a_drop_in_class_and_its_peer_do_the_same_job(name, tolerance, state):
         assert state[0] <= update.bytes_per_value() < state[1]
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "ratio", "verdict"),
-    [
-        ("eight-bit", "gpt2", 12.0, "12×: met"),
-        ("eight-bit", "gpt2", 11.9, "12×: MISSED"),
-        ("eight-bit", "many", 1.0, ""),
-        ("adapter", "many", 3.9, "4×: MISSED"),
-        ("adapter", "gpt2", 1.0, "1×: met"),
-    ],
-)
-def test_the_drop_in_targets(name, size, ratio, verdict):
-    table = drop_in.CONTESTS[name]
-    row = drop_in.row(table, size, [1.0, ratio], [1.0, 1.0])
-    assert (len(row), row[-1]) == (table.header.count("|") + 1, verdict)
-
-
 def test_the_fsdp2_table_has_a_row_for_a_size():
     printed = report("--tables", "fsdp2")
-    assert f"| {sharded.HEADER} |\n{'|---' * 5}|\n| tiny |" in printed
+    assert f"| {sharded.HEADER} |\n{'|---' * 4}|\n| tiny |" in printed
 
 
 def test_the_low_bit_table_times_each_format_beside_32_bits():
@@ -145,7 +122,7 @@ def test_a_report_of_some_tables_has_only_those_and_draws_their_bars(tmp_path):
     assert f"| {Workload('tiny')} | fresh |" in printed and "| 4 tensors, 9,610 values |" in printed
     assert "torch DDP" not in printed
     chart = (tmp_path / "chart.svg").read_text()
-    assert "4 small tensors" in chart and "process start" not in chart
+    assert "4 small tensors" in chart and "start-up" not in chart
 
 
 @pytest.mark.huge
@@ -158,12 +135,12 @@ def test_the_report_has_a_row_for_each_measurement_and_draws_the_chart(tmp_path)
     for name in optimizers.CASES:
         assert f"| tiny | {name} |" in printed
     for table in drop_in.CONTESTS.values():
-        assert f"| {table.header} |\n{'|---' * 7}|\n| tiny |" in printed
+        assert f"| {table.header} |\n{'|---' * 6}|\n| tiny |" in printed
     assert "memory" in printed
     assert printed.count("| MLP 64-128-128-10, batch 32 |") == 4 and "| 10,000 |" in printed
     assert "| torch DDP |" in printed and "| AdamW | 28 |" in printed
     chart = (tmp_path / "chart.svg").read_text()
-    assert all(label in chart for label in ("4 small tensors", "small MLP", "process start"))
+    assert all(label in chart for label in ("4 small tensors", "small MLP", "start-up"))
 
 
 @pytest.mark.parametrize("library", ["static", "eager", "jax.jit"])

@@ -36,7 +36,7 @@ def test_small_updates_add_up_only_with_a_master_or_stochastic_rounding(monkeypa
     monkeypatch.setattr(footprint, "measure", lambda setup, name: footprint.Footprint(1, 1, 1))
     # Each step is the rate, so these add up to 5.0 of bfloat16's steps at the weights' 0.02.
     rows = show(finetune.table("tiny", steps=61))
-    shares = {row["set-up"]: float(row["share of the fall"].rstrip("%")) for row in rows}
+    shares = {row["set-up"]: float(row["share of the loss reduction"].rstrip("%")) for row in rows}
     stuck = {"torch, plain bfloat16", "bitsandbytes, 8 bits", setups.CONTROL}
     expected = {setup: 0 if setup in stuck else 100 for setup in setups.SETUPS}
     assert shares == pytest.approx(expected, abs=3)
