@@ -1,4 +1,4 @@
-"""The 8-bit codec, held to a NumPy reading of the format in docs/precision.md."""
+"""The 8-bit codec, held to a NumPy reading of the format in docs/low-bit-state.md."""
 
 import numpy as np
 import pytest
