@@ -68,7 +68,7 @@ def _propagate(
         if not latest:
             return visited
         visited.append(heapq.heappop(latest)[1])
-        contributions = visited[-1].contributions(pending, current)
+        contributions = current.shares(visited[-1], pending)
 
 
 def walk(loss: Tensor, seed: Tensor | None, *, retain_graph: bool) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
@@ -146,6 +146,11 @@ class Mode(Protocol):
     def check_loss(self, loss: Tensor) -> None:
         """Raise unless the reverse walk can start from `loss` in this mode."""
 
+    def shares(
+        self, origin: Origin, pending: dict[Origin, Tensor]
+    ) -> Iterable[tuple[Tensor, Tensor]]:
+        """Visit an op in the reverse walk: return its `contributions`."""
+
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
     ) -> None:
@@ -270,6 +275,11 @@ class _Eager:
 
     def check_loss(self, loss: Tensor) -> None:
         _ = loss._data  # a variable has none, and says so
+
+    def shares(
+        self, origin: Origin, pending: dict[Origin, Tensor]
+    ) -> Iterable[tuple[Tensor, Tensor]]:
+        return origin.contributions(pending, self)
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

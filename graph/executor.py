@@ -8,7 +8,7 @@ from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.feeds import checked_feeds
-from dualopt.graph.plan import Plan
+from dualopt.graph.plan import Plan, Timing
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
@@ -110,11 +110,10 @@ class Executor:
         """
         program, feeds, fetches = self._checked(program, feed, fetch_list)
         self._initialize(program)
-        seconds: list[float] = []
+        timings: list[Timing] = []
         with self._device.active():
-            plan = self._plan(program, feeds, fetches)
-            plan.run(feeds.values(), id, seconds)
-        return tabulate(plan, seconds)
+            self._plan(program, feeds, fetches).run(feeds.values(), id, timings)
+        return tabulate(timings)
 
     def close(self) -> None:
         """Free the plans and their buffer. A later run plans again."""

@@ -13,10 +13,11 @@ from dualopt.eager import generator
 from dualopt.eager.dispatch import mark_written
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes import optimize
 from dualopt.graph.passes.buffers import reuse_buffers
 from dualopt.graph.plan_cache import PlanCache
-from dualopt.graph.program import Instruction, Program
+from dualopt.graph.program import Program
 from dualopt.graph.segments import Piece, as_call, run_pieces, segmented
 from dualopt.graph.variable import Variable
 from dualopt.graph.workspace import StepBinder, Workspace
@@ -36,6 +37,13 @@ class _Bound(NamedTuple):
     run: Call
     outputs: list[Array]
     followers: PlanCache[Plan]
+
+
+class Timing(NamedTuple):
+    """The time that each of a plan's steps took in one run."""
+
+    plan: Plan
+    seconds: list[float]
 
 
 class Plan:
@@ -154,13 +162,13 @@ class Plan:
         self,
         feeds: Iterable[Array],
         deliver: Callable[[Array], Any],
-        seconds: list[float] | None = None,
+        timings: list[Timing] | None = None,
     ) -> list[Any]:
         """Run once, and return what `deliver` makes of each fetched buffer.
 
         Args:
             feeds: In the order of the shapes that the plan was made for.
-            seconds: A list to which the time of each of `steps` is appended. They then run apart.
+            timings: A list to which this run's times are appended. The steps then run apart.
         """
         device = self._workspace.device
         with self._workspace.lock:
@@ -171,9 +179,10 @@ class Plan:
                 self._keys.host.view(np.uint64)[:] = generator.current().keys(len(self._draws))
                 self._keys.push()
             mark_written(self._written)
-            if seconds is None:
+            if timings is None:
                 run()
             else:
+                timings.append(Timing(self, seconds := []))
                 run_pieces([Piece(partial(_timed, c, device, seconds), step) for c, step in pieces])
             return list(map(deliver, outputs))
 

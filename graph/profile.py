@@ -1,13 +1,13 @@
 """The table of where a run's time goes, with the memory that its plan takes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
-from dualopt.graph.plan import Plan
-from dualopt.graph.program import Instruction
+from dualopt.graph.instruction import Instruction
+from dualopt.graph.plan import Plan, Timing
 from dualopt.graph.segments import calls_of
 from dualopt.graph.text import type_text
 from dualopt.kernels.calls import Joinable, parts
@@ -67,9 +67,10 @@ def _heading(step: Instruction) -> tuple[str, str, str]:
     return "+".join(link.op.name for link in links), result, line
 
 
-def _paths(plan: Plan) -> dict[str, tuple[str, ...]]:
+def _paths(plans: Iterable[Plan]) -> dict[str, tuple[str, ...]]:
     found: dict[str, dict[str, None]] = defaultdict(dict)
-    for step, (call, _) in zip(plan.steps, plan.pieces, strict=True):
+    for call, step in (piece for plan in plans for piece in plan.pieces):
+        assert step is not None
         for part in parts(call):
             if isinstance(part, Joinable) and part.path is not None:
                 found[step.op.name][part.path] = None
@@ -80,22 +81,26 @@ def _counted(count: int, thing: str) -> str:
     return f"{count} {thing}{'' if count == 1 else 's'}"
 
 
-def _replay(plan: Plan) -> str:
-    made = list(calls_of(plan.segments))
+def _replay(plans: Sequence[Plan]) -> str:
+    made = [piece for plan in plans for piece in calls_of(plan.segments)]
     apart = [step.op.name for _, step in made if step is not None]
-    kind = "native call" if plan.routine.device.is_host else "CUDA graph"
+    kind = "native call" if all(plan.routine.device.is_host for plan in plans) else "CUDA graph"
     if not (joined := len(made) - len(apart)):
         return _counted(len(apart), "separate call")
     others = f" and {_counted(len(apart), 'separate call')} ({', '.join(dict.fromkeys(apart))})"
     return _counted(joined, kind) + (others if apart else "")
 
 
-def tabulate(plan: Plan, seconds: Sequence[float]) -> Profile:
-    """Return the profile of a run in which the plan's steps took these times."""
+def tabulate(timings: Sequence[Timing]) -> Profile:
+    """Return the profile of a run. One that branches or loops runs several plans."""
     times = defaultdict(list)
-    for step, taken in zip(plan.steps, seconds, strict=True):
-        times[_heading(step)].append(taken)
+    for plan, seconds in timings:
+        for step, taken in zip(plan.steps, seconds, strict=True):
+            times[_heading(step)].append(taken)
     entries = [Entry(*heading, len(taken), sum(taken)) for heading, taken in times.items()]
     entries.sort(key=lambda entry: -entry.seconds)
-    unshared = sum(tensor.size * tensor._dtype.itemsize for tensor in plan.layout.offsets)
-    return Profile(tuple(entries), plan.layout.size, unshared, _paths(plan), _replay(plan))
+    ran = [timing.plan for timing in timings]
+    plans = dict.fromkeys(ran)
+    planned = sum(plan.layout.size for plan in plans)
+    unshared = sum(t.size * t._dtype.itemsize for plan in plans for t in plan.layout.offsets)
+    return Profile(tuple(entries), planned, unshared, _paths(plans), _replay(ran))

@@ -3,71 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.op import Op
 from dualopt.eager.ops.training import ALIAS, WHEN_TRAINING
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import size_sources
 from dualopt.eager.tensor import Memory, Scalar, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.text import as_dot, as_text
 from dualopt.graph.variable import Variable
-from dualopt.kernels.dtypes import DType
-
-
-class Line(NamedTuple):
-    """A place in the user's source."""
-
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Instruction:
-    """One recorded op. One that only writes has no results."""
-
-    op: Op
-    inputs: tuple[Tensor, ...]
-    attrs: dict[str, Any]
-    results: tuple[Variable, ...]
-    line: Line
-    time: int
-    dtypes: tuple[DType, ...]
-    """The inputs' dtypes when recorded: `Layer.to` can change a parameter's later."""
-
-    @property
-    def needs(self) -> list[Tensor]:
-        """The inputs, and the variables whose sizes the attributes use."""
-        return [*self.inputs, *size_sources(tuple(self.attrs.values()))]
-
-    @property
-    def targets(self) -> Iterable[Tensor]:
-        """The tensors that it changes in place."""
-        return () if self.op.writes is None else self.op.writes(*self.inputs, **self.attrs)
-
-    def blame(self, error: Exception) -> None:
-        """Add to an error's message this op, and the user's line that recorded it."""
-        where = f"in {self.op.name}, recorded at {self.line}"
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (f"{error.args[0]} ({where})",)
-        else:
-            error.add_note(where)
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Take the blame for the body's errors."""
-        try:
-            yield
-        except Exception as error:
-            self.blame(error)
-            raise
 
 
 @dataclass
@@ -122,7 +68,7 @@ class Program:
 
     def _captured(self) -> list[Tensor]:
         """Return the tensors with values of their own that the ops read."""
-        inputs = (tensor for instruction in self._instructions for tensor in instruction.inputs)
+        inputs = (tensor for instruction in self._instructions for tensor in instruction.reads)
         return [t for t in dict.fromkeys(inputs) if not isinstance(t, Variable | Scalar)]
 
     def all_parameters(self) -> list[Parameter]:

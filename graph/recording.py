@@ -1,7 +1,7 @@
 """Recording: the mode that appends ops to a program, and the calls that turn it on and off."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager import dispatch
@@ -11,7 +11,8 @@ from dualopt.eager.ops.creation import float_dtype
 from dualopt.eager.shapes import Spec, as_shape
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
-from dualopt.graph.program import Initialization, Instruction, Line, Program
+from dualopt.graph.instruction import Instruction, Line
+from dualopt.graph.program import Initialization, Program
 from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.device import Device
@@ -92,6 +93,11 @@ class Recorder:
                 "the loss was not recorded into this program, so its gradient cannot be. "
                 "Compute it under the same program_guard as its backward pass."
             )
+
+    def shares(
+        self, origin: Origin, pending: dict[Origin, Tensor]
+    ) -> Iterable[tuple[Tensor, Tensor]]:
+        return origin.contributions(pending, self)
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

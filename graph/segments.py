@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualopt.graph.program import Instruction
+from dualopt.graph.instruction import Instruction
 from dualopt.kernels.calls import NOTHING, Call, Joinable, Prepared, parts
 from dualopt.kernels.device import Device
 

@@ -11,7 +11,8 @@ from dualopt.eager.op import OPS
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Scalar, Tensor
-from dualopt.graph.program import Instruction, Line, Program
+from dualopt.graph.instruction import Instruction, Line
+from dualopt.graph.program import Program
 from dualopt.graph.recording import Recorder
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import as_dtype

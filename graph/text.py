@@ -9,7 +9,8 @@ from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.variable import Variable
 
 if TYPE_CHECKING:
-    from dualopt.graph.program import Instruction, Program
+    from dualopt.graph.instruction import Instruction
+    from dualopt.graph.program import Program
 
 
 def type_text(tensor: Tensor) -> str:

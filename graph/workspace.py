@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Protocol
 
-from dualopt.graph.program import Instruction
+from dualopt.graph.instruction import Instruction
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import UINT8, DType
 from dualopt.kernels.launch import Array

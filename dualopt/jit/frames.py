@@ -5,7 +5,7 @@ from typing import Any
 
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.layouts import Arranged, arrangement
-from dualopt.graph.plan import Plan
+from dualopt.graph.plan import Plan, Timing
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.program import Program
 from dualopt.graph.variable import Variable
@@ -44,10 +44,10 @@ class Staged(Plan):
         self,
         feeds: Iterable[Array],
         deliver: Callable[[Array], Any],
-        seconds: list[float] | None = None,
+        timings: list[Timing] | None = None,
     ) -> list[Any]:
         if not self._arranged:
-            return super().run(feeds, deliver, seconds)
+            return super().run(feeds, deliver, timings)
         with self._workspace.lock:
             dense = []
             for at, array in enumerate(feeds):
@@ -55,7 +55,7 @@ class Staged(Plan):
                     self._arranged[at].fill(array)
                 else:
                     dense.append(array)
-            return super().run(dense, deliver, seconds)
+            return super().run(dense, deliver, timings)
 
 
 class Frame:

@@ -15,6 +15,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import attributes_of
 from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.plan import Timing
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
@@ -74,9 +75,8 @@ class StaticFunction:
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Call the function, and return its time per op and its planned memory."""
         trace, tensors = self._trace(args, kwargs)
-        plan, seconds = self._staged(trace, tensors), list[float]()
-        trace.run(self._frames[trace.device], tensors, seconds)
-        return tabulate(plan, seconds)
+        trace.run(self._frames[trace.device], tensors, timings := list[Timing]())
+        return tabulate(timings)
 
     def _staged(self, trace: Trace, tensors: list[Tensor]) -> Staged:
         frames = self._frames[trace.device]

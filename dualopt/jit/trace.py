@@ -15,6 +15,7 @@ from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Memory, Revision, Tensor
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.nests import flatten, rebuild
+from dualopt.graph.plan import Timing
 from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable, source_of
 from dualopt.jit.arguments import Arguments, Input
@@ -180,9 +181,12 @@ class Trace:
         used = [*self._fetches, *(captured if self._reverse.usable else ())]
         written = False
         for step in self.program._instructions:
-            if written:
-                used += step.inputs
-            written = written or not changed.isdisjoint(map(_memory_of, step.targets))
+            writes = not changed.isdisjoint(map(_memory_of, step.targets))
+            if written or (writes and step.blocks):
+                used += (
+                    tensor for tensor in step.reads if written or tensor._memory not in changed
+                )
+            written = written or writes
         return set(map(_memory_of, used))
 
     def _with_carried(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -238,7 +242,9 @@ class Trace:
         with self.device.active():
             return frame.staged(self.program, self._feeds, arrays, self._fetches)
 
-    def run(self, frames: Frames, tensors: list[Tensor], seconds: list[float] | None = None) -> Any:
+    def run(
+        self, frames: Frames, tensors: list[Tensor], timings: list[Timing] | None = None
+    ) -> Any:
         """Do what a call of the function does, and return what it returns."""
         tensors = self._with_carried(tensors)
         device, fed = self.device, self._fed(tensors)
@@ -248,7 +254,7 @@ class Trace:
         arrays, frame = [tensor._data for tensor in fed], frames.take()
         with device.active():
             staged = frame.staged(self.program, self._feeds, arrays, self._fetches)
-            fetched = staged.run(arrays, _in_place, seconds)
+            fetched = staged.run(arrays, _in_place, timings)
             copies = [Tensor(copy_alike(device, a), device) for a in fetched[: self._copies]]
         self._leave(copies[len(self._outputs) :], fed, actual)
         if self._reverse.usable:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from dualopt.eager.tensor import Memory, Tensor
-from dualopt.graph.program import Line
+from dualopt.graph.instruction import Line
 from dualopt.jit.guards import Guard
 from dualopt.kernels.caller import users_frame
 

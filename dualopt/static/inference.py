@@ -8,7 +8,8 @@ from typing import Any
 from dualopt.checkpoint.files import as_file_path, load_onto, save
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.executor import Executor
-from dualopt.graph.program import Instruction, Program
+from dualopt.graph.instruction import Instruction
+from dualopt.graph.program import Program
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.stored import as_data, from_data
 from dualopt.graph.variable import Variable, source_of

@@ -4,8 +4,8 @@ from bisect import bisect_left, insort
 from typing import NamedTuple
 
 from dualopt.eager.tensor import Memory, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 
 
 class Layout(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dualopt.eager.dispatch import EAGER
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 
 # A constant lives as long as its plan, where a computed value shares its buffer with others.
 _MOST_ELEMENTS = 1 << 20

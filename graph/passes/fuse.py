@@ -11,8 +11,8 @@ from dualopt.eager.ops.creation import CAST
 from dualopt.eager.ops.layout import SUM_TO
 from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 from dualopt.graph.variable import Variable
 from dualopt.kernels.calls import Call
 from dualopt.kernels.codecs.plain import rounded

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 
 
 def _key(item: Any) -> Hashable:

@@ -10,7 +10,7 @@ def prune(routine: Routine) -> Routine:
     needed = set(routine.fetches)
     kept = []
     for step in reversed(routine.steps):
-        if not step.results or not needed.isdisjoint(step.results):
+        if step.acts or not needed.isdisjoint(step.results):
             kept.append(step)
             needed.update(step.needs)
     return replace(routine, steps=kept[::-1])

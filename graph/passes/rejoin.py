@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dualopt.eager.ops.slicing import CONCAT, SECTIONS
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 
 
 def rejoin_sections(routine: Routine) -> Routine:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from dualopt.eager.tensor import Memory, Tensor
-from dualopt.graph.program import Instruction, Program
+from dualopt.graph.instruction import Instruction
+from dualopt.graph.program import Program
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
 from dualopt.kernels.locks import cached_property

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from dualopt.eager.shapes import Shape, resolved
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
-from dualopt.graph.program import Instruction
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import UINT8, DType
