@@ -54,7 +54,8 @@ class Slide(NamedTuple):
         before, after = self.margins(size)
         if (slack := before + size + after - self.reach) < 0:
             raise ValueError(
-                f"a window of {self.reach} does not fit {size} values and their padding"
+                f"a window of {self.reach} does not fit an axis of size {size} with padding "
+                f"{(before, after)}. Use a smaller kernel, or more padding."
             )
         # With `ceil` a last window may overhang, if it starts before the values end.
         last = slack // self.stride

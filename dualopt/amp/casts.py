@@ -51,7 +51,9 @@ def _names(given: Iterable[str] | None, option: str) -> frozenset[str]:
         raise TypeError(f"{option} must be a list of names, got {given!r}")
     names = frozenset(_PADDLE_NAMES.get(name, name) for name in given or ())
     if unknown := names and names - _castable() - _RETIRED:
-        raise ValueError(f"{option} names {sorted(unknown)}, but the ops are {sorted(_castable())}")
+        raise ValueError(
+            f"{option} has unknown ops {sorted(unknown)}; the ops are {sorted(_castable())}"
+        )
     return names
 
 
@@ -111,7 +113,9 @@ def auto_cast(
     white = _names(custom_white_list, "custom_white_list")
     black = _names(custom_black_list, "custom_black_list")
     if white & black:
-        raise ValueError(f"{sorted(white & black)} cannot be on both lists")
+        raise ValueError(
+            f"{sorted(white & black)} cannot be in both custom_white_list and custom_black_list"
+        )
     if black & _PRODUCTS:  # a linear layer's product is a matmul
         black |= _PRODUCTS
     white, black = _WHITE | white, (_BLACK - white) | black

@@ -32,11 +32,13 @@ def _grouped(key: Keys, value: Any, what: str = "value") -> dict[str, list[Any]]
     """Return each key's values, from one key or a list of keys, each with one value or a list."""
     if mode.get() is not EAGER:
         raise RuntimeError(
-            "a store's calls cannot be recorded. In a program, use distributed_optimizer."
+            "a KVStore's calls cannot be recorded. In a program, use distributed_optimizer."
         )
     keys, values = (key, value) if isinstance(key, list | tuple) else ([key], [value])
     if not isinstance(values, list | tuple) or len(values) != len(keys):
-        raise ValueError(f"{len(keys)} keys need a list with a {what}, or a list of them, for each")
+        raise ValueError(
+            f"{len(keys)} keys need a list of {len(keys)} items, each a {what} or a list of them"
+        )
     grouped: dict[str, list[Any]] = {}
     for one, given in zip(keys, values, strict=True):
         if isinstance(one, bool) or not isinstance(one, numbers.Integral | str):
@@ -106,7 +108,7 @@ class KVStore:
         """Update the values of some keys in the places of an optimizer's parameters."""
         values = {key: self._values[key] for key in members}
         reducer = self._reducer_for(next(iter(values.values())))
-        claim = Claim("a store", "push() or update()")
+        claim = Claim("a KVStore", "push() or update()")
         self._server = Server(custody_of(optimizer), claim, members, values, reducer)
         self._optimizer = optimizer
         return self._server

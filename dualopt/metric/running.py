@@ -238,7 +238,10 @@ def create(metric: Any, *args: Any, **kwargs: Any) -> EvalMetric:
     """
     if isinstance(metric, EvalMetric):
         if args or kwargs:
-            raise TypeError("a metric that is already made takes no arguments")
+            raise TypeError(
+                "metric.create got a metric object, so it cannot apply further arguments. Pass "
+                "the metric's name instead."
+            )
         return metric
     if isinstance(metric, list | tuple):
         return CompositeEvalMetric(create(one, *args, **kwargs) for one in metric)

@@ -265,7 +265,8 @@ class BaseModule(ABC):
             )
         if isinstance(train_data, Iterator) and not hasattr(train_data, "reset"):
             raise TypeError(
-                "train_data can be passed over only once: give it reset(), or make a list"
+                "train_data is an iterator that can be read only once, but fit reads it in each "
+                "epoch. Pass a list, or an iterator with a reset() method."
             )
         if checkpoint is not None:
             as_file_path(checkpoint, "checkpoint")
@@ -289,7 +290,10 @@ class BaseModule(ABC):
         updater = self._optimizing("fit")
         scheduler = custody_of(updater.optimizer).engine.rate.scheduler
         if isinstance(scheduler, ReduceOnPlateau) and schedule_every is not None:
-            raise ValueError("step ReduceOnPlateau in a callback, and pass schedule_every=None")
+            raise ValueError(
+                "fit cannot step ReduceOnPlateau, which needs a metric. Step it in a callback, "
+                "and pass schedule_every=None."
+            )
         if checkpoint is not None and (done := resuming.latest(checkpoint, end, updater)) > first:
             first = done
             resuming.restore(checkpoint, done, updater, train_data, self.load_params)

@@ -92,7 +92,8 @@ def count_samples(descs: Sequence[DataDesc]) -> tuple[int, int]:
     samples = {desc.name: desc.shape[axis] for desc, axis in axes}
     if len(set(samples.values())) != 1:
         raise ValueError(
-            f"the inputs must agree on their samples, along the N of their layouts: got {samples}"
+            "all inputs must have the same number of samples (the N axis of their layouts), got "
+            f"{samples}"
         )
     return next(iter(samples.values())), axes[0][1]
 

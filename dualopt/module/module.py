@@ -88,14 +88,18 @@ class Module(BaseModule):
         self.label_names = _names(label_names, "label_names")
         self._states = States(_names(state_names, "state_names"))
         if len({*self.data_names, *self._states.names}) < len(data_names) + len(self._states.names):
-            raise ValueError("data_names and state_names must all differ")
+            raise ValueError(
+                "data_names and state_names must all differ, got "
+                f"{[*self.data_names, *self._states.names]}"
+            )
         places: Any = context if isinstance(context, list | tuple) else [context]
         self._devices = list(map(device_at, places))
         loads = [1] * len(places) if work_load_list is None else work_load_list
         self._loads = [float(Number(at_least=0).checked("a work load", load)) for load in loads]
         if len(loads) != len(places) or not sum(self._loads):
             raise ValueError(
-                f"{len(places)} contexts need as many work loads, not all 0, got {loads}"
+                f"work_load_list must have one number for each of the {len(places)} contexts, and "
+                f"not all 0, got {loads}"
             )
         self._fixed_names = _names(fixed_param_names, "fixed_param_names")
         self._group: Group | None = None
@@ -184,7 +188,7 @@ class Module(BaseModule):
             weights = Weights(self.network, self._devices, initialized=self.params_initialized)
             return Group(self.network, self._loss, weights)
         if not isinstance(other, Module) or other._devices != self._devices:
-            raise ValueError("weights are shared only with another Module on the same contexts")
+            raise ValueError("shared_module must be another Module on the same contexts")
         return Group(self.network, self._loss, other._bound("sharing a module").weights)
 
     def _take(self, group: Group) -> None:

@@ -53,7 +53,10 @@ def restore(
     if not (isinstance(ranks, list) and ranks and all(isinstance(own, Mapping) for own in ranks)):
         raise ValueError(f"{str(path)!r} was not written by fit")
     if (saved.get("scaler") is None) != (updater.scaler is None):
-        raise ValueError(f"{str(path)!r} and this run differ in whether they have a scaler")
+        raise ValueError(
+            f"{str(path)!r} was saved {'with' if updater.scaler is None else 'without'} a scaler, "
+            "unlike this run. Pass the same scaler option, or another checkpoint prefix."
+        )
     updater.load(checkpoint_path(prefix, epoch, "states"))
     load_params(checkpoint_path(prefix, epoch, "params"))
     rank, size = (0, 1) if updater.world is None else (updater.world.rank, updater.world.size)

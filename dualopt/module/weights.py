@@ -43,7 +43,9 @@ class Weights:
             if tensor in self.names:
                 continue
             if name not in ours or form_of(name, ours[name]) != form_of(name, tensor):
-                raise ValueError(f"the shared module has nothing like {form_of(name, tensor)}")
+                raise ValueError(
+                    f"shared_module has no tensor that matches {form_of(name, tensor)}"
+                )
             ties.append(name)
         layers = dict(network._tree())
         for name in ties:
@@ -70,8 +72,8 @@ class Weights:
             if new := self._strangers(owner, buffers=buffers):
                 raise RuntimeError(
                     f"the network got new tensors for {new} after bind, which the module would "
-                    f"not train or keep alike. To change values, write them with set_value or "
-                    f"assign. {_REBIND}"
+                    "neither train nor synchronize between replicas. To change values, write them "
+                    f"with set_value or assign. {_REBIND}"
                 )
 
     def settle(self) -> None:

@@ -155,7 +155,8 @@ def _infer_cross_entropy(scores: Spec, label: Spec, *, ignore_index: int) -> lis
     classes = scores.shape[-1]
     if len(shape) != len(scores.shape) or (is_known(classes) and classes > 2**31):
         raise ValueError(
-            f"it needs a column of labels and at most 2**31 classes, got {scores.shape}"
+            "the labels need a last axis of size 1, and the scores at most 2**31 classes, got "
+            f"scores of shape {scores.shape}"
         )
     return [(shape, compute_dtype(dtype))] * 3
 
@@ -287,6 +288,9 @@ def one_hot(x: Tensor, num_classes: Dim = -1, name: str | None = None) -> Tensor
         if classes != -1:
             raise ValueError(f"num_classes must be at least 1, or -1, got {classes}")
         if label._device is None:
-            raise ValueError(f"{label!r} has no values yet to count classes by; pass num_classes")
+            raise ValueError(
+                f"one_hot cannot infer the number of classes from {label!r}, which has no values "
+                "while a program is recorded. Pass num_classes."
+            )
         classes = int(label.numpy().max(initial=0)) + 1
     return apply(ONE_HOT, label, classes=classes)

@@ -61,8 +61,8 @@ def check_averages(engine: Engine) -> None:
         if group.uses("ema_decay") or group.definition.evaluates:
             return
     raise RuntimeError(
-        f"{engine.definition.name} has no weights to swap in. Pass ema_decay=, or define "
-        "evaluation_weights beside the rule."
+        f"{engine.definition.name} keeps no averaged weights. Pass ema_decay=, or define "
+        "evaluation_weights in the rule's class."
     )
 
 

@@ -145,9 +145,9 @@ def _check_accumulator(
     name: str, declared: Accumulator, hyperparameters: Declared, others: Mapping[str, Any]
 ) -> None:
     if declared.per not in (kinds := ("element", "row", "column", "optimizer")):
-        raise TypeError(f"per of accumulator {name!r} must be one of {kinds}")
+        raise TypeError(f"accumulator {name!r}: per must be one of {kinds}")
     if declared.shape is not None and not callable(declared.shape):
-        raise TypeError(f"shape of accumulator {name!r} must be a function of rows and columns")
+        raise TypeError(f"accumulator {name!r}: shape must be a function of rows and columns")
     forms = [declared.per != "element", declared.shape is not None, declared.scalar]
     if sum(forms) > 1 or (any(forms[:2]) and (declared.history or declared.sum_of)):
         raise TypeError(
@@ -167,14 +167,15 @@ def _check_accumulator(
         )
     exact = declared.exact
     if isinstance(exact, str) and not isinstance(hyperparameters.get(exact), Choice):
-        raise TypeError(f"exact of accumulator {name!r} must be a bool or name a Choice")
+        raise TypeError(f"accumulator {name!r}: exact must be a bool or name a Choice")
     least = declared.min_bits
     by_choice = least if isinstance(least, Mapping) else {}
     if not {*by_choice.values(), *([] if by_choice else [least])} <= {*WIDTHS} or not all(
         isinstance(hyperparameters.get(choice), Choice) for choice in by_choice
     ):
         raise TypeError(
-            f"min_bits of accumulator {name!r} must be one of {WIDTHS}, or a dict of them by Choice"
+            f"accumulator {name!r}: min_bits must be one of {WIDTHS}, or a dict from Choice names "
+            "to those"
         )
     if declared.relative_to is not None:
         _check_pair(name, declared, others.get(declared.relative_to))

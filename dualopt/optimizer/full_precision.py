@@ -40,10 +40,14 @@ def _checked(engine: Engine, member: Member, given: Any) -> Tensor:
         if values._memory.holds_parameter:  # which may be set before this is read
             values = clone(values.detach())
     if values._shape != parameter._shape:
-        raise ValueError(f"{key!r} has the shape {parameter.shape}, got {values.shape}")
+        raise ValueError(
+            f"parameter {key!r} has the shape {parameter.shape}, but its new values have "
+            f"{values.shape}"
+        )
     if engine.target(member).signature.master is None and parameter.dtype in HALVES:
         raise ValueError(
-            f"{key!r} has no master to keep the low bits in: pass multi_precision or master_bits"
+            f"parameter {key!r} has no master weights, so the values would be rounded to half "
+            "precision. Give the optimizer multi_precision=True or master_bits."
         )
     return values
 

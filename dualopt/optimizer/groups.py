@@ -52,7 +52,10 @@ def _check_storage(options: Mapping[str, Any], hyperparameters: Declared) -> Non
         )
     masters = ["multi_precision", *({"master_bits"} - {*hyperparameters})]
     if options["stochastic_rounding"] and (given := [name for name in masters if options[name]]):
-        raise ValueError(f"stochastic_rounding replaces masters: choose it or {given[0]}")
+        raise ValueError(
+            "stochastic_rounding trains without master weights, so it cannot be combined with "
+            f"{given[0]}. Choose one."
+        )
 
 
 def _is_zero(value: float | Tensor) -> bool:
@@ -219,7 +222,10 @@ def _named(item: Any) -> tuple[str | None, Tensor]:
     if tensor.dtype not in FLOATS:
         raise TypeError(f"an optimizer updates floats, got a {tensor.dtype.name} tensor")
     if not tensor.is_leaf:
-        raise ValueError("an optimizer cannot update a tensor that was computed from others")
+        raise ValueError(
+            "an optimizer cannot update a non-leaf tensor, one that was computed from others. "
+            "Wrap it in dualopt.Parameter, or pass the tensors that it came from."
+        )
     return name, tensor
 
 
@@ -293,7 +299,7 @@ class Groups:
         """Add what the user passed as `parameters`: one list of parameters, or a list of groups."""
         items = _listed(parameters, "parameters")
         if not items:
-            raise ValueError("parameters is empty. If it is a generator, it may be used up.")
+            raise ValueError("parameters is empty. If it is a generator, it may be exhausted.")
         for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
             self.add(group)
 
@@ -314,7 +320,8 @@ class Groups:
                 key = str(position) if name is None else name
                 if key in keys or key in self._keys:
                     raise ValueError(
-                        f"two parameters have the name {key!r}, which keys their state"
+                        f"two parameters have the name {key!r}, but the state dict needs unique "
+                        "names. Rename one."
                     )
                 keys.add(key)
                 new[tensor] = Member(tensor, key, len(self.groups), position)

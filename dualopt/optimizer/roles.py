@@ -115,7 +115,9 @@ def sort_parameters(
     options = defaultdict[int, dict[str, Any]](dict)
     for option, names, value in wishes:
         if not (found := tree.named(option, names) & hidden):
-            raise ValueError(f"{option} names only parameters that are not hidden matrices")
+            raise ValueError(
+                f"{option} applies only to hidden matrices, but {names!r} selects none"
+            )
         for at in found:
             options[at][option] = value
     parts: dict[tuple[Any, ...], Part] = {}

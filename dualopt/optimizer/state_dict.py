@@ -93,7 +93,10 @@ def _checked_accumulation(engine: Engine, saved: Any) -> tuple[int, bool]:
         else []
     )
     if saved not in fitting or saved["calls"] not in range(steps):
-        raise ValueError(f"the saved accumulation {saved!r} does not fit accumulate_steps={steps}")
+        raise ValueError(
+            f"the state dict's gradient accumulation, {saved!r}, does not match this optimizer's "
+            f"accumulate_steps={steps}"
+        )
     return int(saved["calls"]), bool(saved["dropped"])
 
 
@@ -101,7 +104,10 @@ def _check_rule(engine: Engine, member: Member, given: Mapping[str, Any]) -> Non
     rules, own = given.get(_RULES), engine.rule_of(member).kind
     saved = rules.get(member.key) if isinstance(rules, Mapping) else None
     if (saved := saved or given["optimizer"]) != own:
-        raise ValueError(f"the state of {member.key!r} is of {saved!r}, but its rule is {own!r}")
+        raise ValueError(
+            f"the state of parameter {member.key!r} was saved by {saved!r}, but its rule is now "
+            f"{own!r}"
+        )
 
 
 def _wanted(engine: Engine, member: Member, saved: Any) -> Any:
@@ -116,7 +122,10 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
     if not isinstance(given, Mapping) or not isinstance(given.get("state"), Mapping):
         raise ValueError("this is not an optimizer's state dict: it has no 'state'")
     if given.get("optimizer") != (kind := engine.definition.kind):
-        raise ValueError(f"the state dict is of {given.get('optimizer')!r}, but this is {kind!r}")
+        raise ValueError(
+            f"this state dict was saved by {given.get('optimizer')!r}, but this optimizer is "
+            f"{kind!r}"
+        )
     if not engine.groups.members:
         raise ValueError("this optimizer has no parameters yet: record minimize() before loading")
     saved, fitting = dict(given["state"]), {}
@@ -143,8 +152,8 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
     unused += [key for key in given if key not in {*used, _RULES}]
     if strict and (missing or unused):
         raise ValueError(
-            f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "
-            "Pass strict=False to load what matches."
+            f"the state dict does not fit the optimizer: missing keys {missing}, unexpected keys "
+            f"{unused}. Pass strict=False to load the keys that match."
         )
     accumulation = None
     if _ACCUMULATION in used & set(given):

@@ -139,8 +139,8 @@ class SameWeights:
         sums = self._world.table(self._device.download(self._sums))
         for rank, at in np.argwhere(sums != sums[0])[:1]:
             raise RuntimeError(
-                f"the ranks' weights differ: {list(self._tensors)[at]!r} has other values on "
-                f"rank {rank} than on rank 0. Load or change weights on every rank alike, or "
-                "before they are shared, when all get rank 0's."
+                f"the ranks' weights differ: {list(self._tensors)[at]!r} has other values on rank "
+                f"{rank} than on rank 0. Load or change the weights in the same way on every rank, "
+                "or before rank 0's weights are broadcast at the start."
             )
         self._turn = (self._turn + 1) % _TURNS

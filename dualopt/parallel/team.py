@@ -115,7 +115,10 @@ class Team:
         named = {key: tensor for key, tensor in own.items() if tensor in members}
         found = set(named.values())
         if strangers := [m.key for p, m in members.items() if p not in found]:
-            raise ValueError(f"the optimizer's parameter {strangers[0]!r} is not the network's")
+            raise ValueError(
+                f"the optimizer's parameter {strangers[0]!r} is not the network's. Build the "
+                "optimizer from network.parameters(), or without parameters."
+            )
         self._same_weights = None
         if self.world is not None:
             self.world.meet("the start of training", [str(form_of(*item)) for item in own.items()])

@@ -154,7 +154,9 @@ class Optimizer(torch.optim.Optimizer):
             given[name] = options.option(name, self._value(group, name), kind)
         for name in FOR_ALL_GROUPS:
             if self._value(group, name) != self._default(name):
-                raise ValueError(f"{name} holds for all groups: give it to the optimizer")
+                raise ValueError(
+                    f"{name} applies to all groups: pass it to the optimizer, not to a group"
+                )
         if (limit := self._value(group, "max_grad_norm")) != self._default("max_grad_norm"):
             given["grad_clip"] = _clip(limit)
         return given
@@ -355,7 +357,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _refuse_if_swapped(self) -> None:
         if self._is_swapped:
-            raise RuntimeError("the weights are swapped: leave `with opt.averaged()` first")
+            raise RuntimeError(
+                "this call is not allowed while the parameters hold the averaged weights: leave "
+                "`with opt.averaged()` first"
+            )
 
     def averaged(self) -> AbstractContextManager[None]:
         """Return the block in which the parameters hold the weights to evaluate with.

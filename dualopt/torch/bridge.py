@@ -255,8 +255,8 @@ class Bridge:
             for link in new:
                 if self.parts[link.place].has_overall_sums(link) and self._is_spread:
                     raise ValueError(
-                        f"the rule of parameter {link.key!r} adds up over all its parameters, so "
-                        "they must be on one device, and without sharded_over"
+                        f"the rule of parameter {link.key!r} sums over all its parameters, so they "
+                        "must be on one device, and sharded_over must be off"
                     )
             for link in new:
                 entry = state.setdefault(link.theirs, {})
@@ -344,7 +344,10 @@ class Bridge:
         elif self._scaling is not None and self._scaling[1]:  # a first step, which was left out
             norm = torch.zeros((), dtype=torch.float64, device=self._scaling[1].device)
         else:
-            raise RuntimeError("the last step had no gradient under the optimizer's max_grad_norm")
+            raise RuntimeError(
+                "there is no norm: no parameter under the optimizer's max_grad_norm had a "
+                "gradient in the last step"
+            )
         if self._scaling is None:
             return norm
         return norm.masked_fill(self._scaling[1].to(norm.device).reshape(()) != 0, torch.inf)

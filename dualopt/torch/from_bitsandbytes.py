@@ -63,8 +63,9 @@ def translated(
     )
     if names != _NAMES.get(kind):
         raise ValueError(
-            f"this state dict was saved by bitsandbytes, by a class that {ours} cannot go on from. "
-            "Its Adam, AdamW, Lion and Adagrad classes load into ours of the same rule."
+            f"this state dict was saved by bitsandbytes, by a class whose state {ours} cannot use. "
+            "The state dicts of its Adam, AdamW, Lion and Adagrad load into dualopt's classes of "
+            "the same algorithm."
         )
     kept = {k: v for k, v in entry.items() if k != _WRAPPER and k.rstrip("12") not in _ITS_OWN}
     return kept | {name: _decoded(entry, number) for number, name in enumerate(names, 1)}

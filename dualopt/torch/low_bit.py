@@ -107,7 +107,7 @@ class Blocks(NamedTuple):
         """Return the values that the codes stand for. Relative ones lack their base's root."""
         by_rows, end = self.ranges.dim() == len(quantity.pages) + 3, self.format
         if (old := _coded(quantity, by_rows=by_rows).get(end)) is None:
-            kept = "never keeps it so" if quantity.others else "keeps it only wide"
+            kept = "does not support that format" if quantity.others else "never quantizes it"
             raise ValueError(
                 f"{name} holds {BITS[end]}-bit codes beside {name}{end}, but this optimizer {kept}"
             )

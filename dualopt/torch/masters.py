@@ -47,7 +47,9 @@ def by_key(groups: Sequence[Mapping[str, Any]], model: torch.nn.Module | None) -
             keys.setdefault(parameter, name or len(keys))
     if model is None:
         if len(set(keys.values())) < len(keys):
-            raise ValueError("two of the optimizer's parameters have one name: pass their model")
+            raise ValueError(
+                "two of the optimizer's parameters have the same name: pass their model"
+            )
         return {key: parameter for parameter, key in keys.items()}
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -76,10 +78,14 @@ def _checked(bridge: Bridge, key: Any, parameter: torch.Tensor, values: Any) -> 
         got = f"{values.dtype} on {values.device}" if torch.is_tensor(values) else type(values)
         raise TypeError(f"{key!r} must be a tensor of floats, got {got}")
     if values.shape != parameter.shape:
-        raise ValueError(f"{key!r} has the shape {list(parameter.shape)}, got {list(values.shape)}")
+        raise ValueError(
+            f"parameter {key!r} has the shape {list(parameter.shape)}, but its new values have "
+            f"{list(values.shape)}"
+        )
     if parameter.dtype in _HALVES and not part.has_master(link):
         raise ValueError(
-            f"{key!r} has no master to keep the low bits in: pass multi_precision or master_bits"
+            f"parameter {key!r} has no master weights, so the values would be rounded to half "
+            "precision. Give the optimizer multi_precision=True or master_bits."
         )
     return values.detach()
 

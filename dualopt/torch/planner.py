@@ -61,8 +61,9 @@ def _other_master(path: str, key: str, saved: Mapping[str, Any]) -> str | None:
     form = next((form for form in MASTERS if path + parameter + dot + form in saved), None)
     if form and parameter:
         raise ValueError(
-            f"the folder has {form!r} for this optimizer's {own!r}, which torch would drop from a "
-            "flattened state dict. Load it under the options that saved it, and then change them."
+            f"the checkpoint has {form!r} where this optimizer has {own!r}, and torch would drop "
+            "it from a flattened state dict. Load it with the options that saved it, and then "
+            "change them."
         )
     return form
 

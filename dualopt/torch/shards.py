@@ -90,11 +90,15 @@ class Box(NamedTuple):
     def of(cls, tensor: Any) -> "Box":
         """Return the box of a distributed parameter."""
         if any(placement.is_partial() for placement in tensor.placements):
-            raise RuntimeError(f"a parameter has the placements {tensor.placements}, a partial sum")
+            raise RuntimeError(
+                f"a parameter has the placements {tensor.placements}, but a partial sum cannot be "
+                "updated. Redistribute it to Shard or Replicate."
+            )
         chunks = tensor.__create_chunk_list__()
         if len(chunks) != 1 or tuple(chunks[0].sizes) != local_of(tensor).shape:
             raise RuntimeError(
-                f"a parameter's shard under {tensor.placements} is not one box of the whole tensor"
+                f"the placements {tensor.placements} are not supported: a parameter's local shard "
+                "must be one contiguous slice along each axis"
             )
         offsets, sizes = tuple(chunks[0].offsets), tuple(chunks[0].sizes)
         return cls(tensor.device_mesh, tensor.placements, tuple(tensor.shape), offsets, sizes)

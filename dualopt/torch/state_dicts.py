@@ -82,8 +82,11 @@ def off_the_device(state: dict[Any, Any], live: Groups) -> dict[Any, Any]:
 def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:
     """Raise unless a state dict's groups and entries are those of these parameters."""
     saved = given["param_groups"]
-    if [len(g["params"]) for g in saved] != [len(g["params"]) for g in live]:
-        raise ValueError("the state dict's groups do not have the sizes of this optimizer's")
+    found, wanted = ([len(g["params"]) for g in groups] for groups in (saved, live))
+    if found != wanted:
+        raise ValueError(
+            f"the state dict's groups have {found} parameters, but this optimizer's have {wanted}"
+        )
     numbered = {key for key in given["state"] if isinstance(key, int)}
     if strays := numbered.difference(*(g["params"] for g in saved)):
         raise ValueError(f"the state dict has state for {strays}, which no group lists")
@@ -105,7 +108,10 @@ def merged_group(
         moved: Whether bitsandbytes saved it.
     """
     if not moved and (lacking := [name for name in needed if name not in saved]):
-        raise ValueError(f"the state dict is of another optimizer: its groups lack {lacking}")
+        raise ValueError(
+            f"this state dict was saved by another optimizer class: its groups lack {lacking}. "
+            "Load it into the class that saved it."
+        )
     group = {**own, **saved}
     group |= {name: own[name] for name in own if name in kept or is_blank(group[name])}
     if moved and "decoupled_weight_decay" in own:  # as in all of bitsandbytes' Adam classes
@@ -133,7 +139,10 @@ def unpack_state(
         if foreign := sorted(
             _TORCHS_STATE.intersection(str(k).split(".")[0] for k in others[index])
         ):
-            raise ValueError(f"the state dict is of another optimizer: {ours} keeps no {foreign}")
+            raise ValueError(
+                "this state dict was saved by another optimizer class: it has the state "
+                f"{foreign}, which {ours} does not use. Load it into the class that saved it."
+            )
         if len(others[index]) < len(entry):
             part, link = bridge.part_for(parameter)
             own[parameter] = part.loaded(link, entry)

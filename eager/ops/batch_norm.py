@@ -25,7 +25,10 @@ from dualopt.kernels.reducing import bind_reduction, unchanged
 
 def _vector(x: Spec, axis: int) -> Inferred:
     if not 0 <= axis < len(x.shape) or x.dtype not in FLOATS:
-        raise ValueError(f"{x.dtype} of shape {x.shape} has no channels of floats on axis {axis}")
+        raise ValueError(
+            f"the input must be floats with channels on axis {axis}, got {x.dtype} of shape "
+            f"{x.shape}"
+        )
     return (x.shape[axis],), compute_dtype(x.dtype)
 
 
@@ -42,7 +45,8 @@ def _infer(x: Spec, *vectors: Spec, axis: int, **attrs: Any) -> list[Inferred]:
             or differ((*given.shape, None)[0], channels)
         ):
             raise ValueError(
-                f"{given.dtype} of shape {given.shape} does not fit {channels} channels"
+                f"statistics, weights and biases must be {dtype} of shape ({channels},), got "
+                f"{given.dtype} of shape {given.shape}"
             )
     return [(x.shape, x.dtype)]
 

@@ -162,7 +162,10 @@ def randint(
         raise TypeError(f"randint's dtype must be an integer type, got {chosen.name}")
     limits = np.iinfo(chosen)
     if not (limits.min <= low < high <= limits.max + 1 and high - low <= 2**52):
-        raise ValueError(f"[{low}, {high}) must hold 1 to 2**52 values that fit {chosen.name}")
+        raise ValueError(
+            f"randint needs low < high, at most 2**52 apart, and values that fit {chosen.name}, "
+            f"got [{low}, {high})"
+        )
     return apply(RANDINT, shape=as_shape(shape), dtype=chosen, numbers=(low, float(high - low)))
 
 

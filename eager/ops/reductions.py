@@ -56,7 +56,7 @@ def _infer(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
 
 def _infer_extreme(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
     if 0 in [x.shape[axis] for axis in axes]:
-        raise ValueError(f"an empty axis has no extreme, got shape {x.shape}")
+        raise ValueError(f"an empty axis has no maximum or minimum, got shape {x.shape}")
     return _infer(x, axes=axes, keepdim=keepdim)
 
 

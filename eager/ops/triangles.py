@@ -11,7 +11,7 @@ from dualopt.eager.tensor import Tensor
 def diagonals(x: Tensor) -> Tensor:
     """Return the matrix that has each element's column less its row."""
     if x.ndim < 2:
-        raise ValueError(f"a triangle needs at least 2 axes, got shape {x._shape}")
+        raise ValueError(f"tril and triu need at least 2 axes, got shape {x._shape}")
     rows, columns = (positions_along(size, x) for size in x._shape[-2:])
     return columns - unsqueeze(rows, 1)
 

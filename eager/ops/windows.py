@@ -18,7 +18,10 @@ def slides_of(geometry: Geometry) -> tuple[Slide, Slide]:
     for slide in slides:
         sizes, margins = slide[:3], slide.padding or (0, 0)
         if not is_known(*sizes, *margins) or min(sizes) < 1 or min(margins) < 0:
-            raise ValueError(f"{slide} is no way for a window to move")
+            raise ValueError(
+                "kernel size, stride and dilation must be at least 1, and padding at least 0, got "
+                f"{slide}"
+            )
     return down, across
 
 

@@ -97,15 +97,15 @@ class Value:
 
     def numpy(self) -> NDArray[Any]:
         """Return its numbers, in its own shape. It has any only under `interpreted()`."""
-        return self._numbers("a traced value has numbers only inside rules.interpreted()")
+        return self._numbers("a traced value can be read only inside rules.interpreted()")
 
     def _numbers(self, refusal: str) -> NDArray[Any]:
         if self._reader is None:
             raise TraceError(refusal)
         if self._reader is not reader.get():
             raise TraceError(
-                "a traced value has numbers only during the run of the rule that made it. To keep "
-                "them, keep its numpy()."
+                "a traced value can be read only during the call of the rule that made it. To use "
+                "it later, keep its numpy()."
             )
         return self._reader.numbers(self)
 

@@ -142,7 +142,7 @@ SPOILERS = {
     "step count": lambda saved: saved["state"][2].update(step=torch.tensor(-1.0)),
     "must be a dict": lambda saved: saved["state"].update({2: 5}),
     "no group lists": lambda saved: saved["state"].update({9: {}}),
-    "sizes": lambda saved: saved["param_groups"][0]["params"].pop(),
+    "groups have .4. parameters": lambda saved: saved["param_groups"][0]["params"].pop(),
     "another optimizer": lambda saved: saved["param_groups"][0].pop("betas"),
     r"betas\[0\]": lambda saved: saved["param_groups"][0].update(betas=(2.0, 0.9)),
 }

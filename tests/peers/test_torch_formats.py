@@ -230,7 +230,7 @@ def test_bad_master_weights_change_nothing():
     opt, before = ours.AdamW(model.named_parameters(), master_bits=24), model[0].bias.clone()
     for error, message, bad in [
         (ValueError, "no parameter '1.running_mean'", {"1.running_mean": torch.ones(4)}),
-        (ValueError, r"shape \[4\], got \[5\]", {"1.bias": torch.ones(5)}),
+        (ValueError, r"shape \[4\], but its new values have \[5\]", {"1.bias": torch.ones(5)}),
         (TypeError, "tensor of floats", {"1.bias": torch.arange(4)}),
     ]:
         with pytest.raises(error, match=message):

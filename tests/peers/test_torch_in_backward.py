@@ -174,7 +174,7 @@ def test_what_needs_all_gradients_is_refused_by_name(monkeypatch):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     opt.param_groups[0]["max_grad_norm"] = None
     train(model, opt, [0])
-    with opt.averaged(), pytest.raises(RuntimeError, match="swapped"):
+    with opt.averaged(), pytest.raises(RuntimeError, match="hold the averaged weights"):
         model(0).backward()
     (scaler := torch.amp.GradScaler("cpu")).scale(model(0)).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):

@@ -230,7 +230,7 @@ def test_for_model_refuses_an_option_that_adamw_lacks():
 @pytest.mark.parametrize("kind", [ours.Prodigy, ours.SOAP])
 def test_scaled_or_rotated_moments_are_never_loaded_as_adams(kind):
     train(opt := kind(weights((4, 4))), range(2))
-    with pytest.raises(ValueError, match="of another optimizer: AdamW keeps no"):
+    with pytest.raises(ValueError, match="another optimizer class: .* AdamW does not use"):
         ours.AdamW(weights((4, 4))).load_state_dict(opt.state_dict())
 
 

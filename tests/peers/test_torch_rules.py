@@ -164,7 +164,7 @@ def test_an_unfit_parameter_is_named_before_any_state_is_made():
 
 
 def test_overall_sums_are_refused_where_other_ranks_hold_parameters():
-    with pytest.raises(ValueError, match="without sharded_over"):
+    with pytest.raises(ValueError, match="sharded_over must be off"):
         train(ours.from_rule(Everything)(weights((4, 3)), sharded_over=True), [0])
 
 
@@ -234,7 +234,7 @@ def test_a_group_keeps_its_rules_state_names_and_bits():
         ({"rule": ours.AdamW, "beta2": 0.5}, "AdamW takes no 'beta2'"),
         ({"rule": optimizer.AdamW, "eps": 0.5}, "AdamW takes no 'eps'"),
         ({"rule": ours.AdamW, "betas": (0.5, 2)}, r"betas\[1\] must be in"),
-        ({"rule": ours.AdamW, "rounding_seed": 1}, "for all groups"),
+        ({"rule": ours.AdamW, "rounding_seed": 1}, "applies to all groups"),
     ],
 )
 def test_a_bad_group_is_refused_and_not_added(group, message):
@@ -313,7 +313,7 @@ def test_averaged_swaps_in_torchs_moving_average_and_restores_every_bit(kind):
     with pytest.raises(KeyError), opt.averaged():
         torch.testing.assert_close(list(model), [*list(wanted.module)[:2], before[2]])
         for refused in (opt.step, opt.averaged().__enter__, lambda: opt.load_state_dict({})):
-            with pytest.raises(RuntimeError, match="the weights are swapped"):
+            with pytest.raises(RuntimeError, match="hold the averaged weights"):
                 refused()
         raise KeyError
     assert_same_bits(list(model), before)

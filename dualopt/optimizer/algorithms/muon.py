@@ -78,7 +78,9 @@ def _matrices(stacked: bool, heads: int) -> Matrices:
 def check_adamw(adamw: Mapping[str, Any] | None, rate_key: str) -> None:
     """Raise if `for_model`'s `adamw` has a key that the mix sets itself."""
     if taken := {"params", "rule", rate_key} & set(adamw or ()):
-        raise ValueError(f"adamw cannot set {min(taken)!r}. For its rate, give adamw_ratio")
+        raise ValueError(
+            f"adamw cannot set {min(taken)!r}. To set AdamW's learning rate, pass adamw_ratio."
+        )
 
 
 def role_ratios(

@@ -21,7 +21,10 @@ def preset_options(
 ) -> dict[str, Any]:
     """Return the storage options that end each of bitsandbytes' signatures."""
     if optim_bits not in (None, bits):
-        raise ValueError(f"this class has {bits}-bit state, got optim_bits={optim_bits!r}")
+        raise ValueError(
+            f"this class has {bits}-bit state, got optim_bits={optim_bits!r}. For another width, "
+            "use a class whose name has no width, such as AdamW."
+        )
     refuse("args", args is not None, "pass each option by its name")
     return {
         "optim_bits": bits,
@@ -34,7 +37,9 @@ def preset_options(
 def paging(is_paged: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the option that bitsandbytes' paged state stands for."""
     if is_paged and not options.get("offload", True):
-        raise ValueError(f"paged state is offloaded state, got offload={options['offload']!r}")
+        raise ValueError(
+            f"is_paged=True turns offload on, so it conflicts with offload={options['offload']!r}"
+        )
     return {"offload": options.get("offload", True)} if is_paged else {}
 
 

@@ -52,7 +52,7 @@ class Rprop(Optimizer):
     ) -> None:
         for option, pair in (("learning_rate_range", learning_rate_range), ("etas", etas)):
             if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] > pair[1]:
-                raise ValueError(f"{option} must be a pair in rising order, got {pair!r}")
+                raise ValueError(f"{option} must be a pair in ascending order, got {pair!r}")
         options |= dict(zip(self.hyperparameters, (*learning_rate_range, *etas), strict=False))
         options |= {"grad_clip": grad_clip, "multi_precision": multi_precision, "name": name}
         super().__init__(learning_rate, parameters, **options)

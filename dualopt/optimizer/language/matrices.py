@@ -155,7 +155,9 @@ def _condition(every: int | None, when: Value | None) -> Value | None:
     if every is None:
         return when
     if type(every) is not int or every < 1 or when is not None:
-        raise TraceError(f"every must be a positive int, and excludes when, got {every!r}")
+        raise TraceError(
+            f"every must be a positive int, and cannot be combined with when=, got {every!r}"
+        )
     return context().step % every == 0
 
 
@@ -191,7 +193,9 @@ def matrix(
     """
     trace, condition = context(), _condition(every, when)
     if (condition is None) != (otherwise is None):
-        raise TraceError("matrix() takes otherwise if, and only if, it is given every or when")
+        raise TraceError(
+            "matrix() needs otherwise= together with every= or when=, and not without them"
+        )
     traced = [value.astype(trace.dtype) for value in values if isinstance(value, Value)]
     if not traced:
         raise TraceError("matrix() needs a traced value, such as the gradient")

@@ -34,7 +34,10 @@ def _axis(x: Operand, axis: int | None) -> int | None:
     axes = len(_own_shape(x) or shape())
     require(-axes <= axis < axes, f"an axis {axis}")
     if (own := axis % axes - axes) < -2:
-        raise TraceError(f"a sum goes along one of the last two axes, got axis {axis} of {axes}")
+        raise TraceError(
+            f"a rule can sum only along one of the last two axes, got axis {axis} of a value with "
+            f"{axes} axes"
+        )
     return None if axes == 1 else own
 
 
@@ -84,7 +87,9 @@ def report(name: str, value: Operand) -> None:
     """Keep one number for the parameter, which `opt.reported()` returns after the step."""
     reports, number = context().reports, typed(value, FLOAT64)
     if not isinstance(name, str) or name in reports:
-        raise TraceError(f"a report's name must be a string that no other has, got {name!r}")
+        raise TraceError(
+            f"a report's name must be a string, and unique within the rule, got {name!r}"
+        )
     if number.node.level is not Level.TENSOR:
         raise TraceError(
             f"the report {name!r} must be one number for the tensor. Reduce it with total, mean "

@@ -32,7 +32,10 @@ def check_names(definition: Definition, options: Mapping[str, Any]) -> None:
             known = list(definition.accumulators)
             raise ValueError(f"optim_bits names {name!r}, but {rule}'s accumulators are {known}")
         if bits < 32 and is_exact(definition, name, options):
-            raise ValueError(f"optim_bits gives {name!r} {bits} bits, but {rule} keeps it exact")
+            raise ValueError(
+                f"optim_bits gives {name!r} {bits} bits, but {rule} needs it in full precision. "
+                "Remove it from the dict."
+            )
 
 
 def asked_for(definition: Definition, options: Mapping[str, Any]) -> Widths:

@@ -44,7 +44,7 @@ class Claim:
 
 def _claim_error(claim: Claim | None) -> RuntimeError:
     holder = "a Module" if claim is None else claim.holder
-    return refusal(holder, "Ranks, stores and Modules gather all gradients first.")
+    return refusal(holder, "Data-parallel training sums all gradients before it updates.")
 
 
 class Custody:
@@ -72,8 +72,8 @@ class Custody:
             return self.engine
         later = "a Module on one device" if self.claim is None else self.claim.holder
         raise RuntimeError(
-            f"this optimizer has since been given to {later}, and can serve only one. "
-            "Build an optimizer for each."
+            f"this optimizer was later passed to {later}, which now runs its updates. An optimizer "
+            "cannot be shared: build a separate one for each."
         )
 
     def split_steps(self, *, into_buckets: bool) -> None:
@@ -137,8 +137,8 @@ class Custody:
             claim.wrapper.step(parameters, gradients, scaling)
         else:
             raise RuntimeError(
-                f"this optimizer updates {claim.holder}, so step it with {claim.call}. "
-                "To go on without that, load its state_dict() into a new optimizer."
+                f"this optimizer updates {claim.holder}, so step it with {claim.call}. To use it "
+                "separately, load its state_dict() into a new optimizer."
             )
 
     def prepare_bucket(
@@ -158,7 +158,7 @@ class Custody:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.claim is not None:
             raise TypeError(
-                f"this optimizer serves {self.claim.holder}, so a copy could not go on alone. "
-                "Build another, and give it this one's state_dict()."
+                "this optimizer cannot be copied or pickled while it is used by "
+                f"{self.claim.holder}. Build another, and load this one's state_dict() into it."
             )
         return object.__new__, (Custody,), vars(self) | {"in_buckets": False}

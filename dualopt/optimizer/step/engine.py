@@ -379,7 +379,10 @@ class Engine:
     def refuse_if_held(self) -> None:
         """Raise inside a block in which the parameters are swapped."""
         if self._held_by is not None:
-            raise RuntimeError(f"the weights are swapped: leave `with opt.{self._held_by}` first")
+            raise RuntimeError(
+                "this call is not allowed while the parameters hold the averaged weights: leave "
+                f"`with opt.{self._held_by}` first"
+            )
 
     def reported(self) -> dict[str, dict[str, Tensor]]:
         """Return a copy of the rules' reports, by their names and the members' keys."""

@@ -74,8 +74,8 @@ class Numbers:
             values = [group[name] for group in groups]
             if len({id(x) if isinstance(x, Tensor) else x for x in values}) > 1:
                 raise ValueError(
-                    f"{name} decides state that all of a rule's parameters share, so its groups "
-                    f"must agree on it, got {values}"
+                    f"{name} must be equal in all groups, because it affects state that all "
+                    f"parameters share, got {values}"
                 )
 
     def _set(self, at: int, value: float | Tensor) -> None:

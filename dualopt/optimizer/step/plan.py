@@ -204,8 +204,9 @@ class UpdatePlan:
         """Return a copy of the last update's global norm."""
         if not self._norms.are_known:
             raise RuntimeError(
-                "the step did not measure all gradients. To have that done, give the optimizer a "
-                "clip by the global norm: one with a limit of math.inf changes nothing."
+                "grad_norm() is not available, because the step did not measure all gradients. "
+                "Give the optimizer a ClipGradByGlobalNorm; with a limit of math.inf, it measures "
+                "without clipping."
             )
         if not self._accumulates:
             self._keeping_norm.run([])

@@ -152,7 +152,10 @@ def target_of(
         name for name, kind in definition.hyperparameters.items() if isinstance(kind, Choice)
     ]
     if group["stochastic_rounding"] and dtype == FLOAT16:
-        raise ValueError(f"stochastic_rounding is for bfloat16, but {member.key!r} is float16")
+        raise ValueError(
+            f"stochastic_rounding is for bfloat16, but {member.key!r} is float16: use "
+            "multi_precision"
+        )
     large = shard.whole_size >= group["min_8bit_size"]
     widths = asked_for(definition, group) if large else ()
     widths = without_blocks(widths) if shard.exact else widths

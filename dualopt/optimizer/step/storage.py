@@ -132,7 +132,9 @@ class Storage:
     def as_stored(self, name: str, value: Value) -> Value:
         """Return what the next step will read, if this one stores `value`."""
         if (other := self._definition.accumulators[name].relative_to) is not None:
-            raise TraceError(f"as_stored cannot know {name!r}, which is relative to {other!r}")
+            raise TraceError(
+                f"as_stored does not support {name!r}, which is declared with relative_to={other!r}"
+            )
         return self.accumulator(name).rounded(value)
 
     def write(self, name: str, changed: Mapping[str, Operand]) -> list[Store]:

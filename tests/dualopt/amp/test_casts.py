@@ -66,7 +66,7 @@ def test_a_half_precision_product_is_summed_in_float32_and_float64_is_left():
         (lambda: amp.auto_cast(level="O3"), "level"),
         (lambda: amp.auto_cast(dtype="float32"), "float16 or bfloat16"),
         (lambda: amp.auto_cast(custom_white_list=["matmull"]), "matmull"),
-        (lambda: amp.auto_cast(True, ["exp"], ["exp"]), "both lists"),
+        (lambda: amp.auto_cast(True, ["exp"], ["exp"]), "in both custom_white_list and"),
         (lambda: amp.decorate(nn.ReLU(), master_grad=True), "master_grad"),
         (lambda: amp.GradScaler(incr_ratio=1), "incr_ratio"),
     ],

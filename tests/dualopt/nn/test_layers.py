@@ -112,7 +112,7 @@ def test_a_layer_list_inserts_and_removes():
         (lambda x: nn.Dropout(1.5), r"p must be in \[0, 1\]"),
         (lambda x: nn.LayerNorm(5)(x), "does not end in"),
         (lambda x: nn.Conv2D(3, 2, 1)(x), "has 2 channels"),
-        (lambda x: nn.Conv2D(2, 2, 5)(x), "a window of 5 does not fit 4"),
+        (lambda x: nn.Conv2D(2, 2, 5)(x), "a window of 5 does not fit an axis of size 4"),
         (lambda x: nn.Conv2D(2, 3, 1, groups=2), "must divide"),
         (lambda x: nn.Conv2D(2, 2, 1, padding=[1, 2, 3]), "padding must be"),
         (lambda x: nn.MaxPool2D(2, padding=2), "less than kernel_size"),

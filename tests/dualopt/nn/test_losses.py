@@ -142,7 +142,7 @@ def test_one_hot_counts_the_classes_only_where_it_has_values():
     expected = [np.eye(3, dtype="float32")[label]]
     assert_same_bits(eagerly(F.one_hot, label), expected)
     assert_same_bits(recorded(lambda y: F.one_hot(y, 3), label), expected)
-    with pytest.raises(ValueError, match="pass num_classes"):
+    with pytest.raises(ValueError, match="Pass num_classes"):
         recorded(F.one_hot, label)
 
 

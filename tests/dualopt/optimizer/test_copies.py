@@ -79,7 +79,7 @@ def test_an_optimizer_that_serves_a_store_says_why_it_cannot_be_copied():
     store, opt = kvstore.create(), optimizer.SGD(0.1)
     store.init("w", dualopt.ones([1]))
     store.set_optimizer(opt)
-    with pytest.raises(TypeError, match="serves a store"):
+    with pytest.raises(TypeError, match="used by a KVStore"):
         copy.deepcopy(opt)
 
 

@@ -222,7 +222,7 @@ def test_adagrads_rate_decays_and_its_sum_starts_at_the_initial_value(kind):
         ({"optim_bits": 8, "block_wise": False}, "single large value"),
         ({"min_8bit_size": -1}, "min_8bit_size"),
         ({"percentile_clipping": 101}, "percentile_clipping"),
-        ({"stochastic_rounding": True, "multi_precision": True}, "replaces masters"),
+        ({"stochastic_rounding": True, "multi_precision": True}, "trains without master weights"),
     ],
 )
 def test_bad_storage_options_are_refused_for_an_optimizer_and_a_group(options, message):

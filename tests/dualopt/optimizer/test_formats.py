@@ -87,7 +87,7 @@ def test_full_precision_weights_are_out_of_reach_while_the_average_is_swapped_in
     opt, _ = trained(master_bits=32, ema_decay=0.5)
     before = masters_of(opt)
     for call in opt.master_weights, lambda: opt.set_master_weights({"2": 0.1}):
-        with opt.averaged(), pytest.raises(RuntimeError, match="the weights are swapped"):
+        with opt.averaged(), pytest.raises(RuntimeError, match="hold the averaged weights"):
             call()
     assert_same_bits(masters_of(opt), before)
 
@@ -167,9 +167,9 @@ def test_rounding_has_no_bias_in_the_value(bits, declared):
     [
         ({"optim_bits": 2}, r"one of \[4, 8, 16, 32\]"),
         ({"optim_bits": {"exp_avg": 4}}, "'exp_avg', but AdEMAMix's accumulators are"),
-        ({"optim_bits": {"slow_moment": 8}}, "keeps it exact"),
+        ({"optim_bits": {"slow_moment": 8}}, "needs it in full precision"),
         ({"master_bits": 16}, r"one of \[24, 32\]"),
-        ({"master_bits": 24, "stochastic_rounding": True}, "choose it or master_bits"),
+        ({"master_bits": 24, "stochastic_rounding": True}, "combined with master_bits"),
         ({"master_bits": 24, "dtype": "float16"}, "is for bfloat16, but '0' is float16"),
     ],
 )
@@ -180,8 +180,8 @@ def test_a_format_that_cannot_be_had_is_refused(options, message):
 
 def test_full_precision_weights_are_checked_before_any_is_set():
     opt, params = trained(0, master_bits=24)
-    with pytest.raises(ValueError, match=r"'2' has the shape \[\], got \[2\]"):
+    with pytest.raises(ValueError, match=r"'2' has the shape \[\], but its new values have \[2\]"):
         opt.set_master_weights({"0": np.ones(SHAPES[0]), "2": [1.0, 2.0]})
     assert_same_bits(params[0].numpy(), values(SHAPES, "bfloat16", 1000)[0])
-    with pytest.raises(ValueError, match="no master to keep the low bits"):
+    with pytest.raises(ValueError, match="no master weights, so the values would be rounded"):
         trained(0, stochastic_rounding=True)[0].set_master_weights({"2": 1.0})

@@ -239,7 +239,7 @@ def test_scalers_stores_and_other_misuses_are_refused_before_any_update():
         with pytest.raises(RuntimeError, match="distributed_optimizer"):
             dualopt.distributed.distributed_optimizer(opt)
         (store := dualopt.kvstore.create("local")).init("0", dualopt.ones([1]))
-        with pytest.raises(RuntimeError, match="a store"):
+        with pytest.raises(RuntimeError, match="a KVStore"):
             store.set_optimizer(opt)
         for other in (opt, optimizer.SGD(0.1, [w])):
             with pytest.raises(RuntimeError, match="already on"):

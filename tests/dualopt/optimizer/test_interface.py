@@ -127,9 +127,9 @@ def test_a_run_resumes_from_its_state_dict_in_the_other_mode(case, weights_first
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda d: d.update(optimizer="SGD"), "is of 'SGD'"),
-        (lambda d: d["state"].pop("1"), r"lacks \['1'\]"),
-        (lambda d: d["state"].update(extra={}), r"has \['extra'\]"),
+        (lambda d: d.update(optimizer="SGD"), "saved by 'SGD'"),
+        (lambda d: d["state"].pop("1"), r"missing keys \['1'\]"),
+        (lambda d: d["state"].update(extra={}), r"unexpected keys \['extra'\]"),
         (lambda d: d["state"]["1"].pop("moment2"), "need"),
         (lambda d: d["state"]["1"].update(moment2=np.zeros(9)), r"shape \(9,\)"),
         (lambda d: d["state"]["1"].update(step=1.5), "dtype float64"),

@@ -82,7 +82,7 @@ def test_values_work_with_print_python_and_numpy():
     texts, numbers, arrays, kept = seen[0][1]
     assert texts == ["[3. 4.]", "5.00", "[3.0 4.0]", "0.5", "[False  True]"]
     assert (numbers, arrays) == ([5.0, 1, "b", False], [4, False, (2, 2), [3, 4]])
-    with pytest.raises(TraceError, match="only during the run"):
+    with pytest.raises(TraceError, match="only during the call"):
         kept.numpy()
 
 

@@ -259,5 +259,5 @@ def test_the_mix_for_a_model_is_muon_and_adamw_each_at_its_rate():
     expected = stepped(muon([hidden], momentum=0.5), *(g[:1] for g in gradients))
     expected += stepped(adamw, *(g[1:] for g in gradients))
     assert_same_bits(stepped(mix, *gradients), expected)
-    with pytest.raises(ValueError, match="give adamw_ratio"):
+    with pytest.raises(ValueError, match="pass adamw_ratio"):
         optimizer.Muon.for_model(model, RATE, adamw={"learning_rate": 1e-3})

@@ -60,7 +60,7 @@ def test_stacks_and_heads_get_parts_of_their_own():
     [
         ({"head": "lm_head"}, ValueError, "head: 'lm_head' names no parameter"),
         ({"exclude": [nn.ReLU()]}, ValueError, "exclude: the given ReLU names no parameter"),
-        ({"stacked": ["experts", "words"]}, ValueError, "stacked names only parameters that are"),
+        ({"stacked": ["experts", "words"]}, ValueError, "stacked applies only to hidden matrices"),
         ({"num_heads": 4}, TypeError, "num_heads must be a dict"),
         ({"num_heads": {"conv": 0}}, ValueError, "num_heads must be at least 1"),
     ],

@@ -188,7 +188,7 @@ def test_overall_sums_and_shared_state_span_late_missing_and_frozen_parameters()
 def test_groups_must_agree_on_the_numbers_of_the_state_that_they_share():
     a, b = parameters([(3,), (3,)])
     opt = Together(0.5, [{"params": [a]}, {"params": [b], "keep": 0.25}])
-    with pytest.raises(ValueError, match=r"keep decides state .* got \[0.5, 0.25\]"):
+    with pytest.raises(ValueError, match=r"keep must be equal in all groups.* got \[0.5, 0.25\]"):
         opt.minimize((a * b).sum())
 
 
@@ -231,7 +231,7 @@ def test_a_shape_that_a_rule_cannot_take_is_named_before_anything_changes():
         (lambda p, g, s, h: (matrix(lambda x: x[0], g), {}), r"\[count, rows, columns\]"),
         (lambda p, g, s, h: (matrix(lambda x: x + dualopt.rand([1]), g), {}), "must be pure"),
         (lambda p, g, s, h: (matrix(lambda x: x / x.sum(), g), {}), "across axis 0"),
-        (lambda p, g, s, h: (matrix(abs, g, every=2), {}), "takes otherwise"),
+        (lambda p, g, s, h: (matrix(abs, g, every=2), {}), "needs otherwise="),
         (lambda p, g, s, h: (p + (overall(g) if fan_out() == 3 else 0), {}), "in the same way"),
         (lambda p, g, s, h: (report("g", g), {}), "one number for the tensor"),
     ],
@@ -271,7 +271,7 @@ def test_a_group_with_its_own_rule_steps_as_that_rule_alone_would():
     assert_same_bits([p.numpy() for p in mixed], [p.numpy() for p in alone])
     assert (opt.param_groups[1]["rule"], opt.param_groups[1]["beta1"]) == (optimizer.AdamW, 0.9)
     groups = [{"params": alone[:1]}, {"params": alone[1:], "rule": optimizer.Lamb}]
-    with pytest.raises(ValueError, match="'1' is of 'AdamW', but its rule is 'Lamb'"):
+    with pytest.raises(ValueError, match="'1' was saved by 'AdamW', but its rule is now 'Lamb'"):
         optimizer.Lion(parameters=groups).set_state_dict(opt.state_dict())
 
 

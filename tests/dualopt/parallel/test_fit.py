@@ -84,7 +84,7 @@ def test_a_resumed_fit_has_the_unbroken_ones_bits(last, tmp_path):
     )
     assert epochs == [2, 3]
     assert_same_bits(resumed, run(4))
-    with pytest.raises(ValueError, match="whether they have a scaler"):
+    with pytest.raises(ValueError, match="saved with a scaler, unlike this run"):
         fitted(5, checkpoint=prefix)
     dualopt.save([], tmp_path / "a [run]-0005.fit")
     with pytest.raises(ValueError, match="not written by fit"):

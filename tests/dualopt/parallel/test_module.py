@@ -50,7 +50,7 @@ def test_a_call_out_of_order_names_the_missing_one():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: bound(network(), work_load_list=[1]), "2 contexts need as many"),
+        (lambda m: bound(network(), work_load_list=[1]), "each of the 2 contexts"),
         (lambda m: bound(network(), work_load_list=[1, -1]), "a work load must be"),
         (lambda m: bound(network(), fixed_param_names=["w"]), "no parameter 'w'"),
         (lambda m: bound(network(), data_names=["x"]), "data_names are"),
@@ -59,7 +59,7 @@ def test_a_call_out_of_order_names_the_missing_one():
         (lambda m: m.forward(DataBatch([BATCH.data[0][0]])), "described as"),
         (
             lambda m: m.forward(DataBatch(BATCH.data, [BATCH.label[0][:3]])),
-            "agree on their samples",
+            "same number of samples",
         ),
         (lambda m: m.forward(DataBatch(BATCH.data, pad=8)), "pad must be"),
         (lambda m: m.init_optimizer(optimizer="adm"), "'adam'"),
@@ -238,7 +238,7 @@ def test_a_module_that_borrows_an_optimizer_takes_the_same_steps():
     for module, batch in zip([lender, borrower] * 2, given, strict=True):
         result = train(module, [batch])
     assert_same_bits(result, train(alone, given))
-    with pytest.raises(ValueError, match="nothing like 'weight'"):
+    with pytest.raises(ValueError, match="no tensor that matches 'weight'"):
         bound(nn.Linear(23, 5), bind={"shared_module": lender})
 
 
