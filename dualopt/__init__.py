@@ -1,12 +1,14 @@
 """Define an optimizer once; run it as a fused kernel, eagerly or in a static program."""
 
 from importlib import import_module as _import_module
+from math import inf, nan, pi
 from typing import TYPE_CHECKING
 
 from dualopt import linalg, nn, optimizer, regularizer
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
+    add_n,
     clip,
     divide,
     equal,
@@ -29,10 +31,13 @@ from dualopt.eager.ops.arithmetic import (
     subtract,
     where,
 )
+from dualopt.eager.ops.closeness import allclose, equal_all, isclose
 from dualopt.eager.ops.creation import (
     arange,
     cast,
     clone,
+    empty,
+    empty_like,
     eye,
     from_dlpack,
     full,
@@ -46,9 +51,18 @@ from dualopt.eager.ops.creation import (
     zeros,
     zeros_like,
 )
-from dualopt.eager.ops.indexing import gather, take_along_axis
+from dualopt.eager.ops.einsum import einsum
+from dualopt.eager.ops.indexing import (
+    gather,
+    gather_nd,
+    index_sample,
+    index_select,
+    take_along_axis,
+)
 from dualopt.eager.ops.layout import expand, flatten, reshape, squeeze, t, transpose, unsqueeze
+from dualopt.eager.ops.masks import masked_select, nonzero
 from dualopt.eager.ops.matmul import matmul
+from dualopt.eager.ops.norms import dist, norm
 from dualopt.eager.ops.pointwise import (
     abs,
     ceil,
@@ -62,6 +76,8 @@ from dualopt.eager.ops.pointwise import (
     isnan,
     log,
     log1p,
+    log2,
+    log10,
     logical_not,
     neg,
     reciprocal,
@@ -74,7 +90,19 @@ from dualopt.eager.ops.pointwise import (
     square,
     tanh,
 )
-from dualopt.eager.ops.random import bernoulli, normal, rand, randint, randn, randperm, uniform
+from dualopt.eager.ops.products import bmm, dot, mm, outer
+from dualopt.eager.ops.queries import finfo, iinfo, is_tensor, numel, shape
+from dualopt.eager.ops.random import (
+    bernoulli,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    randperm,
+    uniform,
+)
 from dualopt.eager.ops.reductions import (
     all,
     any,
@@ -88,13 +116,15 @@ from dualopt.eager.ops.reductions import (
     sum,
     var,
 )
-from dualopt.eager.ops.repeats import repeat_interleave, tile
+from dualopt.eager.ops.reordering import flip, moveaxis, permute, roll
+from dualopt.eager.ops.repeats import broadcast_to, expand_as, meshgrid, repeat_interleave, tile
 from dualopt.eager.ops.sampling import multinomial
 from dualopt.eager.ops.scans import cumprod, cumsum, prod
+from dualopt.eager.ops.scatters import index_add, put_along_axis, scatter, scatter_nd_add
 from dualopt.eager.ops.sections import chunk, unbind, unstack
 from dualopt.eager.ops.slicing import concat, split, stack
 from dualopt.eager.ops.sorting import argsort, searchsorted, sort, topk
-from dualopt.eager.ops.triangles import diagonal, tril, triu
+from dualopt.eager.ops.triangles import diag, diagonal, trace, tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
@@ -125,6 +155,10 @@ else:
 
 __version__ = "0.1.0"
 
+mod = floor_mod = remainder
+is_floating_point = Tensor.is_floating_point
+tolist = Tensor.tolist
+
 bool = _dtypes.BOOL
 uint8 = _dtypes.UINT8
 int8 = _dtypes.INT8
@@ -144,7 +178,9 @@ __all__ = [
     "Tensor",
     "abs",
     "add",
+    "add_n",
     "all",
+    "allclose",
     "amp",
     "any",
     "arange",
@@ -154,7 +190,9 @@ __all__ = [
     "assign",
     "bernoulli",
     "bfloat16",
+    "bmm",
     "bool",
+    "broadcast_to",
     "cast",
     "ceil",
     "chunk",
@@ -165,40 +203,60 @@ __all__ = [
     "create_parameter",
     "cumprod",
     "cumsum",
+    "diag",
     "diagonal",
     "disable_static",
+    "dist",
     "distributed",
     "divide",
+    "dot",
+    "einsum",
+    "empty",
+    "empty_like",
     "enable_static",
     "equal",
+    "equal_all",
     "erf",
     "exp",
     "expand",
+    "expand_as",
     "expm1",
     "eye",
+    "finfo",
     "flatten",
+    "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "floor_mod",
     "from_dlpack",
     "full",
     "full_like",
     "gather",
+    "gather_nd",
     "get_default_dtype",
     "get_device",
     "get_num_threads",
     "get_rng_state",
     "greater_equal",
     "greater_than",
+    "iinfo",
     "in_dynamic_mode",
+    "index_add",
+    "index_sample",
+    "index_select",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
     "io",
+    "is_floating_point",
     "is_grad_enabled",
+    "is_tensor",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
@@ -211,45 +269,65 @@ __all__ = [
     "load",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
     "logsumexp",
     "masked_fill",
+    "masked_select",
     "matmul",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "metric",
     "min",
     "minimum",
+    "mm",
+    "mod",
     "module",
+    "moveaxis",
     "multinomial",
     "multiply",
+    "nan",
     "neg",
     "nn",
     "no_grad",
+    "nonzero",
+    "norm",
     "normal",
     "not_equal",
+    "numel",
     "ones",
     "ones_like",
     "optimizer",
+    "outer",
+    "permute",
+    "pi",
     "pow",
     "prod",
+    "put_along_axis",
     "rand",
+    "rand_like",
     "randint",
     "randn",
+    "randn_like",
     "randperm",
     "reciprocal",
     "regularizer",
     "remainder",
     "repeat_interleave",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "save",
     "scale",
+    "scatter",
+    "scatter_nd_add",
     "searchsorted",
     "seed",
     "set_default_dtype",
@@ -257,6 +335,7 @@ __all__ = [
     "set_grad_enabled",
     "set_num_threads",
     "set_rng_state",
+    "shape",
     "sigmoid",
     "sign",
     "sin",
@@ -276,7 +355,9 @@ __all__ = [
     "testing",
     "tile",
     "to_tensor",
+    "tolist",
     "topk",
+    "trace",
     "transpose",
     "tril",
     "triu",

@@ -117,7 +117,7 @@ class Op:
 OPS: dict[str, Op] = {}
 """Every op, by its name."""
 
-_COPIES = ("cast", "transfer", "concat", "take")
+_COPIES = ("cast", "transfer", "concat", "take", "row_sums")
 
 
 def like_input(x: Spec, *others: Spec, **attrs: Any) -> Inferred:

@@ -133,7 +133,7 @@ def as_int(value: Any, what: str) -> Dim:
 
 def as_shape(shape: Any, *, lowest: int = 0) -> Shape:
     """Return a shape that the user gave as a list or as one size."""
-    sizes = shape if hasattr(shape, "__iter__") else [shape]
+    sizes = shape if hasattr(shape, "__iter__") and getattr(shape, "ndim", 1) > 0 else [shape]
     dims = tuple(as_int(size, "each size in a shape") for size in sizes)
     if any(type(dim) is int and dim < lowest for dim in dims):
         raise ValueError(f"sizes in a shape must be at least {lowest}, got {list(dims)}")
@@ -147,14 +147,20 @@ def as_axis(axis: int, ndim: int) -> int:
     return operator.index(axis) % ndim
 
 
+def listed(given: Any) -> list[Any]:
+    """Return as a list what the user gave as one item, a sequence, an array or a tensor."""
+    is_several = isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0
+    return list(given) if is_several else [given]
+
+
 def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """Return distinct axes in rising order. None and an empty list mean all of them."""
-    listed = [] if axes is None else axes if isinstance(axes, Sequence) else [axes]
-    if not listed or (ndim == 0 and list(listed) in ([0], [-1])):
+    given = [] if axes is None else listed(axes)
+    if not given or (ndim == 0 and given in ([0], [-1])):
         return tuple(range(ndim))
-    found = sorted(as_axis(axis, ndim) for axis in listed)
+    found = sorted(as_axis(axis, ndim) for axis in given)
     if len(set(found)) < len(found):
-        raise ValueError(f"axes must be distinct, got {list(listed)}")
+        raise ValueError(f"axes must be distinct, got {given}")
     return tuple(found)
 
 

@@ -65,4 +65,6 @@ FORMS = {
     **_rows("checked_weights", 1, "least"),
     **_rows("gumbel_scores", 2),
     **_rows("checked_repeats", 2, "size"),
+    **_rows("row_sums", 2, "to"),
+    **_rows("log2 log10", 1),
 }

@@ -1,7 +1,7 @@
 """Broadcasting ops of two or three operands: arithmetic, comparisons, logic and `where`."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
-from dualopt.eager.ops.creation import CAST, cast, checked_cast, host_array
+from dualopt.eager.ops.creation import CAST, cast, checked_cast, clone, host_array
 from dualopt.eager.ops.elementwise import elementwise, on_numbers
-from dualopt.eager.ops.layout import sum_to
+from dualopt.eager.ops.layout import held_to, sum_to
+from dualopt.eager.ops.masks import nonzero
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import Spec
@@ -188,8 +189,17 @@ WHERE = elementwise(
 
 
 @checked
-def where(condition: Operand, x: Operand, y: Operand, name: str | None = None) -> Tensor:
-    """Return `x` where the condition holds, and `y` elsewhere."""
+def where(
+    condition: Operand, x: Operand = None, y: Operand = None, name: str | None = None
+) -> Tensor:
+    """Return `x` where the condition holds, and `y` elsewhere.
+
+    With the condition alone, it returns `nonzero(condition, as_tuple=True)`.
+    """
+    if x is None or y is None:
+        if x is not y:
+            raise TypeError("where takes both x and y, or neither")
+        return nonzero(as_tensor(condition), as_tuple=True)  # type: ignore[no-any-return]
     x, y = promoted(x, y, precise=False)
     condition = as_tensor(condition, x)
     if condition._dtype != BOOL:
@@ -223,8 +233,30 @@ def clip(x: Tensor, min: Operand = None, max: Operand = None, name: str | None =
 
 
 @checked
-def scale(x: Tensor, scale: Any = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Tensor:
+def scale(
+    x: Tensor,
+    scale: Any = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    *,
+    name: str | None = None,
+) -> Tensor:
     """Return `x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
     if bias == 0:
         return checked_cast(x * scale, x._dtype)
     return checked_cast(x * scale + bias if bias_after_scale else (x + bias) * scale, x._dtype)
+
+
+@checked
+def add_n(inputs: Tensor | Sequence[Tensor], name: str | None = None) -> Tensor:
+    """Return the sum of tensors of one shape, added from the first to the last.
+
+    >>> dualopt.add_n([dualopt.ones([2])] * 3).tolist()
+    [3.0, 3.0]
+    """
+    if not (terms := [inputs] if isinstance(inputs, Tensor) else list(inputs)):
+        raise ValueError("add_n needs at least one tensor")
+    total = terms[0] if terms[1:] else clone(terms[0])
+    for term in terms[1:]:
+        total = add(total, held_to(term, terms[0]._shape, "add_n"))
+    return total

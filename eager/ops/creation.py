@@ -193,6 +193,18 @@ def ones(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) 
 
 
 @checked
+def empty(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return a tensor to be filled later. It holds zeros, so that each run has the same bits."""
+    return full(shape, 0, dtype)
+
+
+@checked
+def empty_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return `empty` in the shape of `x`."""
+    return full_like(x, 0, dtype)
+
+
+@checked
 def full_like(
     x: Tensor, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:

@@ -9,7 +9,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.creation import ARANGE, cast
-from dualopt.eager.ops.layout import reshape_to, transpose
+from dualopt.eager.ops.layout import held_to, reshape_to, transpose
 from dualopt.eager.ops.lookups import bind_index_checks, bind_row_sums, bind_rows
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import SLICE, WHOLE
@@ -136,11 +136,55 @@ def positions_on_axis(x: Tensor, axis: int) -> Tensor:
     return reshape_to(positions_along(x._shape[axis], x), shape)
 
 
-def take_along_axis(arr: Tensor, indices: Any, axis: int) -> Tensor:
-    """Return, for each position in `indices`, the element of `arr` that it names along `axis`."""
+def along_axis(arr: Tensor, indices: Any, axis: int, *, broadcast: bool) -> list[Tensor]:
+    """Return an index for each axis of `arr`: `indices` for one, and the positions of the rest."""
     index, axis = as_index(indices, arr), as_axis(axis, arr.ndim)
     if index.ndim != arr.ndim:
         raise ValueError(f"indices must have {arr.ndim} axes, as arr has, got shape {index._shape}")
+    whole = arr if broadcast else index
+    return [index if at == axis else positions_on_axis(whole, at) for at in range(arr.ndim)]
 
-    lookup = [index if at == axis else positions_on_axis(arr, at) for at in range(arr.ndim)]
-    return apply(TAKE, arr, *lookup)
+
+@checked
+def take_along_axis(arr: Tensor, indices: Any, axis: int, broadcast: bool = True) -> Tensor:
+    """Return, for each position in `indices`, the element of `arr` that it names along `axis`.
+
+    Args:
+        broadcast: Whether the other axes broadcast. If not, the result has the shape of `indices`.
+    """
+    return apply(TAKE, arr, *along_axis(arr, indices, axis, broadcast=broadcast))
+
+
+def index_sample(x: Tensor, index: Any) -> Tensor:
+    """Return `out[i, j] = x[i, index[i, j]]`."""
+    index = as_index(index, x)
+    if x.ndim != 2 or index.ndim != 2:
+        raise ValueError(f"index_sample takes two matrices, got {x.shape} and {index.shape}")
+    return take_along_axis(x, held_to(index, (x._shape[0], index._shape[1]), "index_sample"), 1)
+
+
+@checked
+def index_select(x: Tensor, index: Any, axis: int = 0, name: str | None = None) -> Tensor:
+    """Return `gather(x, index, axis)`."""
+    return gather(x, index, axis)
+
+
+def by_last_axis(x: Tensor, index: Any) -> list[Tensor]:
+    """Return an index for each leading axis of `x`, given them side by side in a last axis."""
+    index = as_index(index, x)
+    if not (index.ndim and shapes.is_known(index._shape[-1]) and 0 < index._shape[-1] <= x.ndim):
+        raise ValueError(
+            f"the last axis of index must have a fixed size from 1 to {x.ndim}, the number of axes "
+            f"of x, got shape {index.shape}"
+        )
+    return [getitem(index, (..., at)) for at in range(index._shape[-1])]
+
+
+@checked
+def gather_nd(x: Tensor, index: Any, name: str | None = None) -> Tensor:
+    """Return `x[index[..., 0], index[..., 1], ...]`: the last axis of `index` holds coordinates.
+
+    >>> dualopt.gather_nd(dualopt.to_tensor([[1, 2], [3, 4]]), [[1, 0], [0, 1]]).tolist()
+    [3, 2]
+    """
+    return apply(TAKE, x, *by_last_axis(x, index))

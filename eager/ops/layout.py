@@ -19,6 +19,7 @@ from dualopt.eager.shapes import (
     differ,
     is_known,
     is_wildcard,
+    listed,
 )
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
@@ -73,6 +74,16 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
     return apply(RESHAPE, x, to=shape)
 
 
+def held_to(x: Tensor, shape: Shape, user: str) -> Tensor:
+    """Return `x`, which must have this shape. Free sizes are checked when the program runs."""
+    if x.ndim != len(shape) or any(map(differ, x._shape, shape)):
+        raise ValueError(f"{user} needs an operand of shape {list(shape)} here, got {x.shape}")
+    for at, size in enumerate(shape):  # one at a time, or [2, 3] would pass for [3, 2]
+        if size is not x._shape[at] and not is_known(size, x._shape[at]):
+            x = reshape_to(x, (*x._shape[:at], size, *x._shape[at + 1 :]))
+    return x
+
+
 @checked
 def reshape(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
     """Return `x` in another shape. A size of -1 is worked out, and 0 keeps that axis's size.
@@ -106,7 +117,7 @@ def squeeze(x: Tensor, axis: Axes = None, name: str | None = None) -> Tensor:
 def unsqueeze(x: Tensor, axis: int | Sequence[int], name: str | None = None) -> Tensor:
     """Return `x` with a new axis of size 1 at each given position, inserted in turn."""
     shape = x.shape
-    for position in axis if isinstance(axis, Sequence) else [axis]:
+    for position in listed(axis):
         shape.insert(as_axis(position, len(shape) + 1), 1)
     return reshape_to(x, tuple(shape))
 

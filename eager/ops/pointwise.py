@@ -82,6 +82,13 @@ exp = _unary(_library_op("exp", lambda g, out, x: g * out), "Return e to the pow
 expm1 = _unary(_library_op("expm1", lambda g, out, x: g * (out + 1)), "Return `exp(x) - 1`.")
 log = _unary(LOG, "Return the natural logarithm.")
 log1p = _unary(_library_op("log1p", lambda g, out, x: g / (x + 1)), "Return `log(1 + x)`.")
+log2 = _unary(
+    _library_op("log2", lambda g, out, x: g / (x * math.log(2))), "Return the logarithm to base 2."
+)
+log10 = _unary(
+    _library_op("log10", lambda g, out, x: g / (x * math.log(10))),
+    "Return the logarithm to base 10.",
+)
 sin = _unary(_library_op("sin", lambda g, out, x: g * cos(x)), "Return the sine.")
 cos: Function = _unary(_library_op("cos", lambda g, out, x: -g * sin(x)), "Return the cosine.")
 tanh = _unary(

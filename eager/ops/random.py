@@ -8,7 +8,8 @@ import numpy as np
 from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
-from dualopt.eager.ops.creation import cast, float_dtype
+from dualopt.eager.ops.creation import FULL, cast, float_dtype
+from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.ops.sorting import ARGSORT
 from dualopt.eager.shapes import Shape, as_int, as_shape, is_known
@@ -119,6 +120,7 @@ def truncated_normal(
     std: float,
     low: float = -math.inf,
     high: float = math.inf,
+    device: Device | None = None,
 ) -> Tensor:
     """Return values from a normal distribution, restricted to `[low, high]`."""
     if not 0 <= std < math.inf:
@@ -130,19 +132,58 @@ def truncated_normal(
     if not (low < high and below < upto):
         raise ValueError(f"[{low}, {high}] holds no values of N({mean}, {std}²)")
     numbers = (float(mean), scale, below, upto - below)
-    return apply(NORMAL, shape=as_shape(shape), dtype=float_dtype(dtype), numbers=numbers)
+    return apply(
+        NORMAL, on=device, shape=as_shape(shape), dtype=float_dtype(dtype), numbers=numbers
+    )
 
 
 @checked
-def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), name: str | None = None) -> Tensor:
-    """Return values from a normal distribution, in the default dtype."""
-    return truncated_normal(shape, None, float(mean), float(std))
+def normal(
+    mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: Any = (), name: str | None = None
+) -> Tensor:
+    """Return values from a normal distribution, in the default dtype.
+
+    If `mean` or `std` is a tensor, it returns `mean + std * noise` in their dtype, with a draw for
+    each element of the shape to which they and `shape` broadcast.
+    """
+    sizes = as_shape(() if shape is None else shape)
+    if not (given := [x for x in (mean, std) if isinstance(x, Tensor)]):
+        return truncated_normal(sizes, None, float(mean), float(std))
+    if not isinstance(std, Tensor) and not 0 <= std < math.inf:
+        raise ValueError(f"std must be at least 0, got {std}")
+    spread = as_float(given[0].detach() + given[-1].detach())
+    if sizes:
+        spread = spread + apply(FULL, on=spread._device, shape=sizes, dtype=spread._dtype, value=0)
+    return mean + std * randn_like(spread)
 
 
 @checked
 def randn(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return values from the standard normal distribution."""
     return truncated_normal(shape, dtype, 0.0, 1.0)
+
+
+@checked
+def randn_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Return `randn` in the shape of `x`, on its device, and by default in its dtype."""
+    chosen = x._dtype if dtype is None else dtype
+    return truncated_normal(x._shape, chosen, 0.0, 1.0, device=x._device)
+
+
+@checked
+def rand_like(input: Tensor, name: str | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Return `rand` in the shape of `input`, on its device, and by default in its dtype."""
+    return uniform_like(input if dtype is None else cast(input, dtype), 0.0, 1.0)
+
+
+def uniform_like(x: Tensor, min: float = 0.0, max: float = 1.0) -> Tensor:
+    """Return values drawn evenly from `[min, max)`, in the form of `x`."""
+    return _uniform(x._shape, float_dtype(x._dtype), float(min), float(max), x._device)
+
+
+def normal_like(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Return values from a normal distribution, in the form of `x`."""
+    return truncated_normal(x._shape, x._dtype, float(mean), float(std), device=x._device)
 
 
 @checked

@@ -13,7 +13,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Bind, Inferred, Op, each
 from dualopt.eager.ops.arithmetic import divide, equal, where
-from dualopt.eager.ops.creation import cast
+from dualopt.eager.ops.creation import cast, float_dtype
 from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.pointwise import exp, isfinite, log, sqrt
@@ -149,8 +149,17 @@ def sum(
 
 
 @checked
-def mean(x: Tensor, axis: Axes = None, keepdim: bool = False, name: str | None = None) -> Tensor:
-    """Return the mean over the given axes, or over all."""
+def mean(
+    x: Tensor,
+    axis: Axes = None,
+    keepdim: bool = False,
+    name: str | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Return the mean over the given axes, or over all. `x` is first cast to a float `dtype`."""
+    if dtype is not None:
+        x = cast(x, float_dtype(dtype))
     return _reduce(MEAN, as_float(x), axis, keepdim)
 
 

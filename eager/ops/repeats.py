@@ -10,7 +10,7 @@ from dualopt.eager.op import Op, like_input
 from dualopt.eager.ops import reductions
 from dualopt.eager.ops.creation import clone
 from dualopt.eager.ops.indexing import as_index, gather, positions_along
-from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
+from dualopt.eager.ops.layout import EXPAND, expand, flatten, reshape_to
 from dualopt.eager.ops.scans import cumsum
 from dualopt.eager.ops.sorting import searchsorted
 from dualopt.eager.shapes import Dim, Shape, as_axis, as_int, as_shape, is_known
@@ -124,3 +124,41 @@ def repeat_interleave(
     if shapes.differ(size, result._shape[axis]):
         raise _other_total(size, result._shape[axis])
     return reshape_to(result, (*x._shape[:axis], size, *x._shape[axis + 1 :]))
+
+
+@checked
+def broadcast_to(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
+    """Return `expand(x, shape)`."""
+    return expand(x, shape)
+
+
+@checked
+def expand_as(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
+    """Return a read-only view of `x`, broadcast to the shape of `y`."""
+    return apply(EXPAND, x, to=y._shape)
+
+
+@checked
+def meshgrid(*args: Any, indexing: str | None = "ij", name: str | None = None) -> list[Tensor]:
+    """Return each of some vectors, or of a list of them, repeated over the grid of them all.
+
+    Args:
+        indexing: With "ij" the vectors lie along the axes in order; "xy" swaps the first two.
+
+    >>> [grid.tolist() for grid in dualopt.meshgrid(dualopt.arange(2), dualopt.arange(3))]
+    [[[0, 0, 0], [1, 1, 1]], [[0, 1, 2], [0, 1, 2]]]
+    """
+    vectors = list(args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args)
+    if not vectors or any(x.ndim > 1 for x in vectors):
+        raise ValueError(f"meshgrid takes vectors, got shapes {[x.shape for x in vectors]}")
+    if indexing not in ("ij", "xy", None):
+        raise ValueError(f"indexing must be 'ij' or 'xy', got {indexing!r}")
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    grid = tuple(vectors[axis].size for axis in axes)
+    lines = (
+        reshape_to(x, tuple(x.size if at == axis else 1 for at in range(len(grid))))
+        for x, axis in zip(vectors, axes, strict=True)
+    )
+    return [clone(apply(EXPAND, line, to=grid)) for line in lines]

@@ -1,9 +1,13 @@
 """The diagonals of matrices, and their lower and upper triangles, as for causal masks."""
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.dispatch import apply
+from dualopt.eager.ops import reductions
+from dualopt.eager.ops.arithmetic import masked_fill, where
+from dualopt.eager.ops.creation import FULL, cast
 from dualopt.eager.ops.indexing import positions_along
 from dualopt.eager.ops.layout import transpose, unsqueeze
+from dualopt.eager.ops.slicing import concat
 from dualopt.eager.shapes import as_axis, as_int
 from dualopt.eager.tensor import Tensor
 
@@ -53,3 +57,33 @@ def diagonal(
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
     at = positions_along(x._shape[-2], x)[: x._shape[-1]]
     return x[..., at, at]
+
+
+@checked
+def trace(
+    x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, name: str | None = None
+) -> Tensor:
+    """Return the sum of what `diagonal` gives, in the dtype of `x`."""
+    return cast(reductions.sum(diagonal(x, offset, axis1, axis2), -1), x._dtype)
+
+
+@checked
+def diag(x: Tensor, offset: int = 0, padding_value: float = 0, name: str | None = None) -> Tensor:
+    """Return a matrix's diagonal, or the square matrix with a vector on that diagonal.
+
+    Args:
+        offset: Which diagonal: 1 is the one above the main.
+        padding_value: What the square matrix holds elsewhere.
+
+    >>> dualopt.diag(dualopt.to_tensor([1, 2])).tolist()
+    [[1, 0], [0, 2]]
+    """
+    if x.ndim == 2:
+        return diagonal(x, offset)
+    if x.ndim != 1:
+        raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
+    offset = as_int(offset, "offset")
+    spare = apply(FULL, on=x._device, shape=(abs(offset),), dtype=x._dtype, value=0)
+    line = concat([spare, x] if offset > 0 else [x, spare])
+    at = positions_along(line._shape[0], x)
+    return masked_fill(line, at - unsqueeze(at, 1) != offset, padding_value)

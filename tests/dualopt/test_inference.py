@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -75,10 +76,12 @@ def test_every_op_survives_the_round_trip(case, tmp_path):
 
 
 def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
+    import_module("dualopt.nn.utils")  # which makes an op of its own
     unsaved = {name for name, op in OPS.items() if not op.trains and not name.endswith("_grad")}
     assert unsaved - set(FORMS) == {
         "attention_with_dropout",
         "fused_sums",
+        "recurrence",
         *("global_norm", "finite_norm", "clip_by_value", "clip_by_norm"),
         *("sum_to", "untake", "unslice", "when_training", "fused", "transfer"),
     }

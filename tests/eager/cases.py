@@ -168,6 +168,14 @@ for axes, shape in [(1, (3, 5)), (1, (0, 5)), (2, (2, 3, 2))]:
     plain = partial(_standardized, axes=axes)
     case("normalize", op, lambda x, w, b, f=plain: f(x) * w + b, shape, *[shape[-axes:]] * 2)
     case("normalize:plain", partial(op, weight=None, bias=None), plain, shape)
+case(
+    "rms_norm",
+    lambda x, w: F.rms_norm(x, [5], w, 0.125)[0],
+    lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.125) * w,
+    (3, 5),
+    (5,),
+    free=False,
+)
 case("when_training", lambda x: training.when_training(x * 2, x), lambda x: x * 2, (2, 3))
 
 
@@ -310,6 +318,96 @@ case(
 case("chunk", lambda x: operator.sub(*x.chunk(2, -1)), lambda x: x[:, :2] - x[:, 2:], (3, 4))
 case("unbind", lambda x: x.unbind(1)[2], lambda x: x[:, 2], (2, 3), free=False)
 case("unstack", lambda x: operator.mul(*x.unstack(num=2)), lambda x: x[0] * x[1], (2, 3))
+for name in ["log2", "log10"]:
+    case(name, getattr(do, name), getattr(np, name), (2, 3), positive=True)
+for name in ["mod", "floor_mod"]:
+    case(name, getattr(do, name), np.remainder, np.int64([-7, 7]), np.int64([3, -3]))
+case("add_n", lambda *x: do.add_n(x), lambda *x: sum(x), (2, 3), (2, 3), (2, 3))
+case("mm", do.mm, np.matmul, (2, 3), (3, 2))
+case("bmm", do.bmm, np.matmul, (2, 2, 3), (2, 3, 1))
+case("dot", do.dot, np.vecdot, (2, 3), (2, 3))
+case("outer", do.outer, np.outer, (2, 2), (3,))
+for equation, *shapes in [
+    ("bqhd,bkhd->bhqk", (2, 3, 2, 2), (2, 2, 2, 2)),
+    ("...ij,k,jil->l...k", (2, 2, 3), (2,), (3, 2, 2)),
+    ("iij", (3, 3, 2)),
+]:
+    case(f"einsum:{equation}", partial(do.einsum, equation), partial(np.einsum, equation), *shapes)
+for p, axis in [(None, None), (3, 1), (-math.inf, 0), (1, (1, 0))]:
+    formula = partial(np.linalg.norm, ord=p, axis=axis)
+    case(f"norm:{p}", partial(do.norm, p=p, axis=axis), formula, (2, 3))
+case("dist", partial(do.dist, p=1), lambda x, y: abs(x - y).sum(), (2, 3), (3,))
+_NEAR = np.float32([1, 1, np.inf, np.inf, np.nan]), np.float32([1 + 1e-6, 1.1, np.inf, 1, np.nan])
+case("isclose", do.isclose, np.isclose, *_NEAR)
+case("allclose", do.allclose, np.allclose, *(x[:1] for x in _NEAR))
+for other in [np.ones((2, 3), "int64"), np.ones((3, 2), "int64"), np.ones((2, 2), "int64")]:
+    case("equal_all", do.equal_all, np.array_equal, np.ones((2, 3), "int64"), other)
+case("flip", lambda x: x.flip([0, -1]), lambda x: np.flip(x, (0, -1)), (2, 2, 3))
+case("roll", lambda x: x.roll([1, -4], [0, 1]), lambda x: np.roll(x, (1, -4), (0, 1)), (2, 3))
+case("permute", lambda x: x.permute(1, 0), np.transpose, (2, 3))
+_moved = (partial(m.moveaxis, source=[0, 1], destination=[2, 0]) for m in (do, np))
+case("moveaxis", *_moved, (1, 2, 3))
+case("broadcast_to", lambda x: x.broadcast_to([2, 3]), lambda x: np.tile(x, (2, 1)), (3,))
+case("expand_as", do.expand_as, lambda x, y: np.broadcast_to(x, y.shape), (1,), _ROWS)
+case("meshgrid", lambda *x: do.meshgrid(x)[1], lambda x, y: np.tile(y, (2, 1)), _ROWS[:2], (3,))
+case("diag", partial(do.diag, offset=-1), partial(np.diag, k=-1), (3,))
+case("trace", do.trace, np.trace, (2, 3))
+case("numel", do.numel, np.size, (2, 3))
+case("shape", do.shape, np.shape, (2, 3))
+case("empty", lambda x: do.empty(x.shape, x.dtype), np.zeros_like, (2,))
+case("empty_like", do.empty_like, np.zeros_like, (2,))
+case("index_select", do.index_select, operator.getitem, (3, 2), _ROWS)
+case("index_sample", do.index_sample, partial(np.take_along_axis, axis=1), (4, 3), _ROWS[:, None])
+_PAIRS = np.int64([[1, 2], [0, 0], [1, -1]])
+case("gather_nd", do.gather_nd, lambda x, i: x[tuple(i.T)], (2, 3, 2), _PAIRS, free=False)
+
+
+def _at(ufunc, x, key, values):
+    ufunc.at(changed := x.copy(), key, values)
+    return changed
+
+
+def _with_rows(x, rows, value):
+    changed = x.copy()
+    changed[rows] = value
+    return changed
+
+
+case("scatter", do.scatter, _with_rows, (4, 2), _ROWS, (4, 2))
+case(
+    "scatter:sums",
+    partial(do.scatter, overwrite=False),
+    lambda x, i, v: _at(np.add, _with_rows(x, i, 0), i, v),
+    (4, 2),
+    _ROWS,
+    (4, 2),
+)
+case(
+    "scatter_nd_add",
+    do.scatter_nd_add,
+    lambda x, i, v: _at(np.add, x, tuple(i.T), v),
+    (2, 3),
+    _PAIRS,
+    (3,),
+    free=False,
+)
+case(
+    "index_add",
+    lambda x, i, v: x.index_add(i, 1, v),
+    lambda x, i, v: _at(np.add, x, (slice(None), i), v),
+    (2, 3),
+    _ROWS,
+    (2, 4),
+)
+case(
+    "put_along_axis",
+    partial(do.put_along_axis, axis=0, reduce="mul"),
+    partial(_at, np.multiply),
+    (3,),
+    _ROWS,
+    (4,),
+    free=False,
+)
 # Only what the factors' signs leave alone. test_linalg.py has the rest.
 case(
     "eigh", lambda x: do.linalg.eigh(x + x.mT)[0], lambda x: np.linalg.eigh(x + x.mT)[0], (2, 3, 3)
@@ -345,12 +443,8 @@ def _writing(name, write, formula, *inputs):
     case(name, op, formula, *inputs, writes=True)
 
 
-def _with_rows(x, rows, value):
-    changed = x.copy()
-    changed[rows] = value
-    return changed
-
-
+_writing("divide_", do.Tensor.divide_, np.divide, (2, 3), (3,))
+_writing("masked_fill_", lambda x: x.masked_fill_(x < 0, 0), lambda x: x.clip(0), (2, 3))
 _writing("add_", do.Tensor.add_, np.add, (2, 3), (3,))
 _writing("subtract_", do.Tensor.subtract_, np.subtract, (2, 3), (3,))
 _writing("multiply_", do.Tensor.multiply_, np.multiply, (2, 3), ())
@@ -382,6 +476,11 @@ DRAWS = {
     "uniform": lambda dtype: do.uniform([5, 7], dtype, -2, 3),
     "randn": lambda dtype: do.randn([5, 7], dtype),
     "normal": lambda dtype: do.normal(1.0, 2.0, [5, 7]),
+    "normal:of tensors": lambda dtype: do.normal(do.ones([5, 1], dtype), do.ones([7], dtype)),
+    "rand_like": lambda dtype: do.rand_like(do.ones([5, 7], dtype)),
+    "randn_like": lambda dtype: do.randn_like(do.ones([5, 7], dtype)),
+    "uniform_": lambda dtype: do.ones([5, 7], dtype).uniform_(-2, 3),
+    "normal_": lambda dtype: do.ones([5, 7], dtype).normal_(1, 2),
     "randint": lambda dtype: do.randint(-5, 50, [5, 7]),
     "randperm": lambda dtype: do.randperm(35),
     "bernoulli": lambda dtype: do.bernoulli(do.full([5, 7], 0.5, dtype)),

@@ -13,6 +13,7 @@ import dualopt as do
 from dualopt import static
 from dualopt.eager import ops
 from dualopt.eager.op import Op
+from dualopt.eager.ops.global_norm import global_norm
 from dualopt.kernels.dtypes import as_dtype
 from tests.bits import assert_same_bits
 from tests.eager.cases import CASES, DRAWS, FLOATS
@@ -140,6 +141,7 @@ def test_the_cases_reach_every_op_record():
         for draw in DRAWS.values():
             draw("float32")
         do.nn.functional.dropout(do.ones([1]))
+        global_norm(do.ones([1]))
         do.nn.functional.scaled_dot_product_attention(*[do.ones([1] * 4)] * 3, dropout_p=0.5)
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
@@ -156,13 +158,15 @@ def test_the_cases_name_every_public_op_and_method():
         and not name.startswith("__")
     }
     not_ops = {"from_dlpack", "get_default_dtype", "set_default_dtype", "set_value", "to"}
+    not_ops |= {"finfo", "iinfo", "is_tensor", "masked_select", "nonzero"}
     assert public - {case.op_name for case in CASES} - set(DRAWS) == not_ops
 
 
 def test_a_method_is_the_function_of_its_name():
     shared = [name for name in do.__all__ if name in vars(do.Tensor)]
     assert len(shared) > 60
-    assert [name for name in shared if getattr(do, name) is not getattr(do.Tensor, name)] == []
+    apart = [name for name in shared if getattr(do, name) is not getattr(do.Tensor, name)]
+    assert apart == ["shape"]  # the property is a list, and the function gives a tensor
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
