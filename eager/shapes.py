@@ -10,12 +10,17 @@ from operator import countOf
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.settings import Setting
 
 Dim: TypeAlias = Any
 """An int or a `FreeDim`. An op's inference may also give None, for a size that it cannot know."""
 
 Shape: TypeAlias = tuple[Dim, ...]
 Axes: TypeAlias = int | Sequence[int] | None
+
+
+on_comparison: Setting[Callable[[], None] | None] = Setting("on_comparison", None)
+"""Is called when a free size is compared, with an answer that a run's real size may not give."""
 
 
 class Spec(NamedTuple):
@@ -58,6 +63,8 @@ class FreeDim:
         return FreeDim("neg", self)
 
     def __eq__(self, other: object) -> bool:
+        if other is not self and (notify := on_comparison.get()) is not None:
+            notify()
         return other is self or other is None or (isinstance(other, int) and other == -1)
 
     __hash__ = object.__hash__

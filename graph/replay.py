@@ -28,4 +28,4 @@ def replay(
                 )
             else:
                 values[step.results[0]] = apply(step.op, *operands, **attrs)
-    return [values[output] for output in outputs]
+    return [values.get(output, output) for output in outputs]

@@ -1,6 +1,9 @@
 """The description of a tensor that does not exist yet."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.shapes import as_shape
@@ -28,6 +31,28 @@ class InputSpec:
     def from_tensor(cls, tensor: Tensor, name: str | None = None) -> "InputSpec":
         """Return the description of a tensor."""
         return cls(tensor.shape, tensor.dtype, name)
+
+    @classmethod
+    def from_numpy(cls, ndarray: np.ndarray[Any, Any], name: str | None = None) -> "InputSpec":
+        """Return the description of an array."""
+        if not isinstance(ndarray, np.ndarray):
+            raise TypeError(f"ndarray must be a NumPy array, got {type(ndarray).__name__}")
+        return cls(ndarray.shape, ndarray.dtype, name)
+
+    def batch(self, batch_size: int | Sequence[int] | None) -> "InputSpec":
+        """Put an axis of this size in front of the shape, in place, and return the description."""
+        sizes = as_shape(-1 if batch_size is None else batch_size, lowest=-1)
+        if len(sizes) != 1:
+            raise ValueError(f"batch_size must be one size, got {batch_size!r}")
+        self.shape = (*sizes, *self.shape)
+        return self
+
+    def unbatch(self) -> "InputSpec":
+        """Take the first axis off the shape, in place, and return the description."""
+        if not self.shape:
+            raise ValueError(f"{self!r} has no axis to take off")
+        self.shape = self.shape[1:]
+        return self
 
     def __repr__(self) -> str:
         return f"InputSpec(shape={self.shape}, dtype={self.dtype}, name={self.name!r})"

@@ -1,5 +1,6 @@
 """A call's arguments: its tensors, and the signature that says which program can serve it."""
 
+import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import countOf
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def as_specs(given: Any) -> Any:
     if isinstance(given, list | tuple):
         return [as_specs(item) for item in given]
     if isinstance(given, InputSpec | None):
-        return given
+        return copy.copy(given)  # `batch` changes one in place
     raise TypeError(
         f"input_spec holds InputSpecs, tensors, None, and lists and dicts of them, got {given!r}"
     )

@@ -123,6 +123,11 @@ class StaticFunction:
             self._traces.keep(signature, [trace, *traces[: _STATES - 1]])
         return trace, tensors
 
+    def _latest(self) -> Trace | None:
+        """Return a trace for the signature of the last call."""
+        with self._finding:
+            return next(reversed(self._traces.values()))[0] if self._traces else None
+
     def _note_drop(self, broken: Guard | None) -> None:
         self._dropped += 1
         if self._dropped == KEPT:

@@ -104,7 +104,7 @@ class Trace:
             self._changes = Changes(recorder.attributes, *changes)
             self._results = [as_tensor(x) if isinstance(x, FreeDim) else x for x in results]
             self._outgoing = recorder.outgoing()
-        self.program, self._constants = recorder.main, arguments.leaves
+        self.program, self.call = recorder.main, arguments._replace(tensors=[])
         self._arguments = list(stand_ins)
         recorder.values.check_shared(self.program._backward.written)
         self._guards = Guards([*forms, *recorder.guards()])

@@ -18,11 +18,16 @@ from dualopt.static.forms import FORMS
 SUFFIX = ".program.safetensors"
 
 
+def program_file(prefix: str | os.PathLike[str], what: str) -> Path:
+    """Return the file that a prefix, given as the argument `what`, stands for."""
+    path = as_file_path(prefix, what)
+    return path if path.name.endswith(SUFFIX) else path.with_name(path.name + SUFFIX)
+
+
 def _file(path_prefix: str | os.PathLike[str], executor: Executor) -> Path:
     if not isinstance(executor, Executor):
         raise TypeError(f"executor must be an Executor, got {type(executor).__name__}")
-    prefix = as_file_path(path_prefix, "path_prefix")
-    return prefix if prefix.name.endswith(SUFFIX) else prefix.with_name(prefix.name + SUFFIX)
+    return program_file(path_prefix, "path_prefix")
 
 
 def _variables(name: str, given: Any, program: Program) -> list[Variable]:
@@ -38,7 +43,7 @@ def _variables(name: str, given: Any, program: Program) -> list[Variable]:
     return [item._source for item in listed]
 
 
-def _needed(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Instruction]:
+def needed_steps(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Instruction]:
     """Return what the fetches need, with the writes that they can see, in this run or the next."""
     needed, kept = set(fetches), list[Instruction]()
     while True:
@@ -52,9 +57,8 @@ def _needed(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Ins
             return kept[::-1]
 
 
-def _check_storable(steps: Sequence[Instruction], program: Program, feeds: list[Variable]) -> None:
-    if len(set(feeds)) < len(feeds) or not set(feeds) <= set(program._feeds.values()):
-        raise ValueError("feed_vars must be distinct variables that static.data declared")
+def check_storable(steps: Sequence[Instruction]) -> None:
+    """Raise unless a file can hold these ops."""
     if refused := sorted({step.op.name for step in steps} - set(FORMS)):
         raise ValueError(f"the program has ops that cannot be saved: {refused}")
     written = {tensor._memory for step in steps for tensor in step.targets}
@@ -93,8 +97,10 @@ def save_inference_model(
     evaluation = (program or default_main_program()).clone(for_test=True)
     feeds = _variables("feed_vars", feed_vars, evaluation)
     fetches = _variables("fetch_vars", fetch_vars, evaluation)
-    steps = _needed(evaluation._instructions, fetches)
-    _check_storable(steps, evaluation, feeds)
+    steps = needed_steps(evaluation._instructions, fetches)
+    if len(set(feeds)) < len(feeds) or not set(feeds) <= set(evaluation._feeds.values()):
+        raise ValueError("feed_vars must be distinct variables that static.data declared")
+    check_storable(steps)
     used = {*fetches, *(source_of(tensor) for step in steps for tensor in step.needs)}
     if missing := [name for name, x in evaluation._feeds.items() if x in used - set(feeds)]:
         raise ValueError(f"the fetches need the feeds {missing}, which feed_vars lacks")

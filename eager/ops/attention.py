@@ -145,7 +145,11 @@ def _gradients(
     **attrs: Any,
 ) -> list[Tensor | None]:
     """The gradients of a packed projection's parts are packed alike: a plan need not join them."""
-    assert not any(wanted[3:]), "a mask has no gradient here"
+    if any(wanted[3:]):  # a mask that needs one takes another path, unless the call is replayed
+        raise RuntimeError(
+            "this attention was recorded with a mask that needed no gradient, and now it needs "
+            "one. detach() the mask, or save the layer again while the mask is trainable."
+        )
     packed = _are_sections(inputs[:3])
     found = apply_all(_GRADIENTS, grads[0], *inputs, *outs, on=None, packed=packed, **attrs)
     if packed:

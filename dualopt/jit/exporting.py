@@ -1,0 +1,123 @@
+"""Recording a forward pass for a file: in evaluation, and with its gradient's paths intact."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dualopt.eager import capturing
+from dualopt.eager.dispatch import in_mode
+from dualopt.eager.op import Op
+from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.ops.training import ALIAS
+from dualopt.eager.parameter import Parameter
+from dualopt.eager.shapes import FreeDim
+from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.nests import flatten, rebuild
+from dualopt.graph.recording import data
+from dualopt.graph.spec import InputSpec
+from dualopt.graph.variable import Variable, source_of
+from dualopt.jit.recorder import Capturer
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import FLOATS
+from dualopt.nn.layer import Layer, watching_layers
+
+_FOR_NOW: Any = 1
+"""The `stop_gradient` of a variable that only frozen tensors lead to. It is true, but is not the
+`True` of `detach()` or of an assignment: once those are unfrozen, a gradient flows through it."""
+
+
+class Exporter(Capturer):
+    """Records a call. An op keeps no trace of `detach()`, `stop_gradient` or `no_grad()`, so this
+    puts an `alias`, which has no gradient, wherever they stop one."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.reads = self._reads
+        self._evaluating: dict[int, Layer] = {}
+        self._constant: set[Tensor] = set()
+        self._passing: set[Tensor] = set()
+
+    def _reads(self, itself: object, name: str) -> None:
+        """Put each layer that the call meets into evaluation, before it looks at itself."""
+        if isinstance(itself, Layer) and id(itself) not in self._evaluating:
+            self._evaluating[id(itself)] = itself
+            itself.eval()
+        self.attributes.reads(itself, name)
+
+    def _may_need_gradient(self, x: Tensor) -> bool:
+        if isinstance(x, Variable):
+            return x._dtype in FLOATS and x._source not in self._constant
+        return x._dtype in FLOATS and (x._memory.holds_parameter or not x.stop_gradient)
+
+    def _stops_gradient(self, x: Tensor) -> bool:
+        frozen_outside = isinstance(x, Parameter) and self.frozen_before.get(x, False)
+        return not is_grad_enabled() or (x.stop_gradient is True and not frozen_outside)
+
+    def _as_used(self, x: Tensor) -> Tensor:
+        if not self._may_need_gradient(x):
+            return x
+        if not self._stops_gradient(x):
+            self._passing.add(x)
+            return x
+        self._constant.update(aliases := super().run_all(ALIAS, [x], {}, None))
+        return aliases[0]
+
+    def run_all(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        if op.evaluated is not None and (evaluated := op.evaluated(**attrs))[0] is op:
+            attrs = evaluated[1]  # without the choices that hold for this process alone
+        differentiable = op.gradient is not None or op.gradients is not None
+        inputs = list(map(self._as_used, inputs)) if differentiable else inputs
+        results = super().run_all(op, inputs, attrs, on)
+        if not (differentiable and any(map(self._may_need_gradient, inputs))):
+            self._constant.update(results)
+        for result in results:
+            result.stop_gradient = _FOR_NOW
+        return results
+
+    def _declared(self, leaf: Any) -> Any:
+        if not isinstance(leaf, InputSpec):
+            return leaf
+        assert leaf.name is not None
+        feed = data(leaf.name, leaf.shape, leaf.dtype)
+        feed.stop_gradient = _FOR_NOW
+        return feed
+
+    def _returned(self, leaf: Any) -> Any:
+        if isinstance(leaf, FreeDim):
+            return as_tensor(leaf)
+        return source_of(self._as_used(leaf)) if isinstance(leaf, Tensor) else leaf
+
+    def record(self, function: Callable[[Any], Any], arguments: Any) -> tuple[Any, Any]:
+        """Call a function with a feed for each named `InputSpec` in a nest, and leave no change.
+
+        Returns:
+            That nest of feeds, and the function's result.
+        """
+        with in_mode(self):
+            try:
+                fed = mapped(self._declared, arguments)
+                with watching_layers():
+                    capturing.watcher.set(self)
+                    # It gets containers of its own, which it may change.
+                    result = mapped(self._returned, function(mapped(lambda leaf: leaf, fed)))
+                if is_grad_enabled() and any(map(self._stops_gradient, self._passing)):
+                    raise ValueError(
+                        "the forward pass sets a tensor's stop_gradient after it has used that "
+                        "tensor, which a saved layer would not do. Set it first, or use detach()."
+                    )
+            finally:
+                capturing.watcher.set(None)
+                self.attributes.undo()
+                for tensor, frozen in self.frozen_before.items():
+                    tensor.stop_gradient = frozen
+        self.values.check_shared(self.main._backward.written)
+        return fed, result
+
+
+def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest with a function's result in the place of each leaf."""
+    leaves: list[Any] = []
+    outline = flatten(nest, leaves)
+    return rebuild(outline, map(function, leaves))
