@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dualopt.kernels.dtypes import INT64
-from dualopt.kernels.ir.nodes import BAND, ROW_SIZE, Kernel, Level, Node, Slot, Store, node
+from dualopt.kernels.ir.nodes import BAND, ROW_SIZE, Kernel, Level, Node, Slot, Store
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.shaped import Extent, Shape, Shaped, size_of
-from dualopt.kernels.ir.trace import FIRST, Value, block, load, row, store, where, word
+from dualopt.kernels.ir.trace import FIRST, Value, block, load, quotient, row, store, where, word
 from dualopt.kernels.launch import count_blocks
 from dualopt.kernels.pipeline import Pass
 
@@ -36,10 +36,6 @@ def _band(shape: Shape) -> int:
     return next((n for n in range(_SHORTEST_BAND, rows) if rows % n == 0), rows)
 
 
-def _quotient(a: Value, b: Value) -> Value:
-    return Value(node("div", INT64, a.node, b.node))
-
-
 def _at(slot: Slot, position: Value) -> Value:
     """Return the one item that a block has in a slot's array."""
     return load(slot, Level.BLOCK, position - block())
@@ -51,7 +47,7 @@ def _along(slot: Slot, own_row: Value) -> Value:
 
 
 def _add_to_band(slot: Slot, term: Value, earlier_bands: Value | None = None) -> Store:
-    band = _quotient(row(), word(BAND))
+    band = quotient(row(), word(BAND))
     total = _along(slot, band if earlier_bands is None else band + earlier_bands)
     return store(total, where(row() == band * word(BAND), term, total + term))
 
@@ -93,7 +89,7 @@ class Walk:
 
 
 def _first_row() -> Value:
-    return _quotient(word(FIRST), word(ROW_SIZE))
+    return quotient(word(FIRST), word(ROW_SIZE))
 
 
 def partial_sums(walk: Walk, axis: int) -> tuple[int, int, int]:
@@ -116,7 +112,7 @@ def _read(n: Node, walk: Walk) -> Value:
     if n.attr.extent == walk.extent:
         return load(slot, Level.ELEMENT, word(FIRST) if walk.on_shard else 0)
     extent, shape = walk.seen(n.attr.extent), walk.shape
-    matrix = _quotient(walk.row, word(_MATRIX_ROWS))
+    matrix = quotient(walk.row, word(_MATRIX_ROWS))
     if extent[-1] == shape[-1] > 1:
         return _along(slot, matrix)
     return _at(slot, walk.row if extent[-2] == shape[-2] else matrix)
@@ -134,7 +130,7 @@ def _written(given: Store, walk: Walk) -> Store:
     if not walk.is_along_rows(slot.axis):
         # A shard of a stack has whole matrices. That of one matrix counts its own bands.
         in_stack = walk.on_shard and len(walk.extent) > 2
-        return _add_to_band(plain, value, _quotient(_first_row(), word(BAND)) if in_stack else None)
+        return _add_to_band(plain, value, quotient(_first_row(), word(BAND)) if in_stack else None)
     within_row = block() - row() * word(_ROW_BLOCKS)
     return store(_at(plain, within_row * word(_ROWS) + walk.row), fold("sum", value))
 

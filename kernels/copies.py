@@ -9,9 +9,8 @@ import numpy as np
 from dualopt.kernels.calls import NOTHING, Call, in_turn
 from dualopt.kernels.device import Device, binder
 from dualopt.kernels.dtypes import UINT8, UINT16, UINT32, UINT64, DType
-from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.kernels.pointwise import bind_pointwise, unchanged
 
 _BITS = {dtype.itemsize: dtype for dtype in (UINT8, UINT16, UINT32, UINT64)}
 
@@ -26,10 +25,6 @@ def as_bits(x: Any) -> Any:
     return x.view(_BITS[x.dtype.itemsize])
 
 
-def _same(x: Value) -> Value:
-    return x
-
-
 def bind_copy(device: Device, out: Array, x: Any) -> Call:
     """Return the call that fills `out`, of any strides, with an array or a NumPy number.
 
@@ -38,10 +33,10 @@ def bind_copy(device: Device, out: Array, x: Any) -> Call:
     if not out.size:
         return NOTHING
     if x.dtype != out.dtype:
-        return bind_pointwise(device, _same, out, x)
+        return bind_pointwise(device, unchanged, out, x)
     if runs_on_host_now(device):
         return partial(out.__setitem__, ..., x)
-    return bind_pointwise(device, _same, as_bits(out), as_bits(x))
+    return bind_pointwise(device, unchanged, as_bits(out), as_bits(x))
 
 
 def bind_fill(device: Device, out: Array, value: float) -> Call:

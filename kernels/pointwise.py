@@ -25,7 +25,7 @@ from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.ir.native import for_gpu
 from dualopt.kernels.ir.nodes import Level, Node, Slot, node
 from dualopt.kernels.ir.reductions import combined
-from dualopt.kernels.ir.trace import Value, index, minimum, typed, where, word
+from dualopt.kernels.ir.trace import Value, index, minimum, quotient, typed, where, word
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Scope
 from dualopt.kernels.tables import Table, TableForm, Whole
@@ -62,8 +62,8 @@ class _Walked(Plain):
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    quotient = Value(node("div", INT64, a.node, b.node))
-    return quotient, a - quotient * b
+    whole = quotient(a, b)
+    return whole, a - whole * b
 
 
 class Grouping(NamedTuple):
@@ -91,6 +91,11 @@ class _Pattern(NamedTuple):
     bundled: bool
     crosswise: bool
     on_gpu: bool
+
+
+def unchanged(*values: Value) -> tuple[Value, ...]:
+    """The formula that returns its inputs, as for a copy."""
+    return values
 
 
 def values_of(formula: Formula, *inputs: Value) -> tuple[Any, ...]:
@@ -372,10 +377,3 @@ def bind_pointwise(
     kinds = map(call, readers, operands)
     launcher, geometry = _launcher(device, formula, len(outs), along, None, *kinds)
     return holding(launcher(*words, *geometry), operands)
-
-
-def run_pointwise(
-    device: Device, formula: Formula, out: Array, *inputs: Any, numbers: Sequence[float] = ()
-) -> None:
-    """Fill `out` with `formula(*inputs, *numbers)`, as `bind_pointwise` describes."""
-    bind_pointwise(device, formula, out, *inputs, *numbers)()

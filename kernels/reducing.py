@@ -21,7 +21,15 @@ from dualopt.kernels.ir.nodes import Level, fold_identity, node
 from dualopt.kernels.ir.reductions import line_fold
 from dualopt.kernels.ir.trace import Value, typed
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, Grouping, Layout, Stage, kinds_of, values_of
+from dualopt.kernels.pointwise import (
+    Formula,
+    Grouping,
+    Layout,
+    Stage,
+    kinds_of,
+    unchanged,
+    values_of,
+)
 
 _Shape = tuple[int, ...]
 
@@ -29,11 +37,6 @@ _PIECE, _LONGEST = 4096, 16384  # a line that is longer than the second is cut t
 _CPU_BUNDLE = 64
 _GPU_PARTIALS = 1 << 20  # values; that many keep a GPU's threads busy, and stay in its cache
 _GPU_ROWS, _GPU_BUNDLE = 1024, 256
-
-
-def unchanged(*values: Value) -> tuple[Value, ...]:
-    """The formula that returns its inputs."""
-    return values
 
 
 def _bundle(on_host: bool, rows: int, size: int) -> int:

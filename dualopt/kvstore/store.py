@@ -37,7 +37,7 @@ def _grouped(key: Keys, value: Any, what: str = "value") -> dict[str, list[Any]]
     keys, values = (key, value) if isinstance(key, list | tuple) else ([key], [value])
     if not isinstance(values, list | tuple) or len(values) != len(keys):
         raise ValueError(
-            f"{len(keys)} keys need a list of {len(keys)} items, each a {what} or a list of them"
+            f"{what} must have a tensor, or a list of them, for each of the {len(keys)} keys"
         )
     grouped: dict[str, list[Any]] = {}
     for one, given in zip(keys, values, strict=True):

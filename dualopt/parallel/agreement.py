@@ -66,7 +66,7 @@ class SameStep:
         engine, scale = self._engine, scaling.loss_scale
         about = [f"the learning rate {float(engine.rate.current())}"]
         about.append("no loss scaler" if scale is None else f"the loss scale {float(scale.scale)}")
-        about.append("gradients as they came" if scaling.still_scaled else "called unscale_")
+        about.append("not called unscale_" if scaling.still_scaled else "called unscale_")
         for number, group in enumerate(engine.groups.groups):
             pairs = zip(group.definition.numbers, group_numbers(group), strict=True)
             about += [f"{_named(name)} = {float(value)} in group {number}" for name, value in pairs]

@@ -17,13 +17,13 @@ from dualopt.eager.ops.slicing import SECTIONS
 from dualopt.eager.shapes import Shape, Spec, differ, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.attention import cudnn, tiles
-from dualopt.kernels.attention.problem import Attention, same
+from dualopt.kernels.attention.problem import Attention
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.cuda.paths import plain_path
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, compute_dtype
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
+from dualopt.kernels.pointwise import bind_pointwise, unchanged
 
 _HEADS = 2
 
@@ -73,7 +73,7 @@ def _problem(
 
 
 def _zeros(device: Device, arrays: Sequence[Array]) -> Call:
-    return in_turn(*(bind_pointwise(device, same, array, 0.0) for array in arrays))
+    return in_turn(*(bind_pointwise(device, unchanged, array, 0.0) for array in arrays))
 
 
 def _bind(
@@ -89,7 +89,7 @@ def _bind(
 def _bind_dropping(
     device: Device, outs: Sequence[Array], *inputs: Array, key: int | Array, **attrs: Any
 ) -> Call:
-    keep_seed = bind_pointwise(device, same, outs[2], key)
+    keep_seed = bind_pointwise(device, unchanged, outs[2], key)
     return in_turn(keep_seed, _bind(device, outs, *inputs, **attrs))
 
 

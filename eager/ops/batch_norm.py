@@ -19,8 +19,8 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS, compute_dtype
 from dualopt.kernels.ir.trace import Value, sqrt
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
-from dualopt.kernels.reducing import bind_reduction, unchanged
+from dualopt.kernels.pointwise import bind_pointwise, unchanged
+from dualopt.kernels.reducing import bind_reduction
 
 
 def _vector(x: Spec, axis: int) -> Inferred:

@@ -26,7 +26,8 @@ from dualopt.kernels.calls import Call
 from dualopt.kernels.copies import bind_copy
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
-from dualopt.kernels.reducing import bind_reduction, unchanged
+from dualopt.kernels.pointwise import unchanged
+from dualopt.kernels.reducing import bind_reduction
 
 
 def _infer_reshape(x: Spec, *, to: Shape) -> Inferred:

@@ -38,8 +38,8 @@ from dualopt.kernels.ir import trace
 from dualopt.kernels.ir.reductions import line_fold
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
-from dualopt.kernels.reducing import bind_reduction, unchanged
+from dualopt.kernels.pointwise import bind_pointwise, unchanged
+from dualopt.kernels.reducing import bind_reduction
 
 _Axes = tuple[int, ...]
 

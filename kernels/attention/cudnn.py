@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dualopt.kernels.attention.problem import Attention, Block, part, same
+from dualopt.kernels.attention.problem import Attention, Block, part
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.cuda.cudnn import ALIGNMENT, Graph, Layout, find_graph, is_usable
@@ -17,7 +17,7 @@ from dualopt.kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, INT
 from dualopt.kernels.ir.reductions import line_max
 from dualopt.kernels.ir.trace import Value, index, maximum, typed, where
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, bind_pointwise
+from dualopt.kernels.pointwise import Formula, bind_pointwise, unchanged
 from dualopt.kernels.scratch import SharedScratch
 
 MOST_SCORES = 1 << 27
@@ -183,7 +183,7 @@ class _Binding:
         shape, x = self._shape(x, block), self._cut(x, block)
         if self._lies_ready(x, shape):
             return x
-        return self._run(same, self._device.scratch(shape, x.dtype), x)
+        return self._run(unchanged, self._device.scratch(shape, x.dtype), x)
 
     def _extras(self, number: int, block: Block) -> tuple[list[Array], Array | None]:
         """Return the graph's last inputs, and with a mask which queries see any key."""
@@ -226,7 +226,7 @@ class _Binding:
             statistics = self._aligned(kept)
             self._calls.append(graph.bind([out, statistics], [*inputs, *extras]))
             if statistics is not kept:
-                self._run(same, kept, statistics)
+                self._run(unchanged, kept, statistics)
             if sees is not None:
                 self._run(_where_seeing, out, out, sees)
         return in_turn(*self._calls)
@@ -244,7 +244,7 @@ class _Binding:
                 return None
             statistics = self._aligned(kept := self._statistics(block))
             if statistics is not kept:
-                self._run(same, statistics, kept)
+                self._run(unchanged, statistics, kept)
             self._calls.append(graph.bind(outs, [*inputs, statistics, *extras]))
         return in_turn(*self._calls)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
 
 
@@ -73,8 +72,3 @@ def part(x: Array, *cuts: slice) -> Array:
     """Return `x[cuts]`, but with the axes of size 1 left to be broadcast."""
     sized = zip(x.shape, cuts, strict=False)
     return x[tuple([slice(None) if size == 1 else cut for size, cut in sized])]
-
-
-def same(x: Value) -> Value:
-    """The formula of a copy."""
-    return x

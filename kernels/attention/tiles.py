@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualopt.kernels.attention.problem import Attention, Block, part, runs, same
+from dualopt.kernels.attention.problem import Attention, Block, part, runs
 from dualopt.kernels.calls import Call, Joinable, in_turn, parts
 from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
@@ -21,7 +21,7 @@ from dualopt.kernels.ir.elementary import exp
 from dualopt.kernels.ir.reductions import line_max, line_sum
 from dualopt.kernels.ir.trace import Value, index, where
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Formula, bind_pointwise
+from dualopt.kernels.pointwise import Formula, bind_pointwise, unchanged
 from dualopt.kernels.scratch import SharedScratch
 
 PATH = "tiles"
@@ -137,7 +137,7 @@ class _Tiling:
     def _gathered(self, x: Array, block: Block) -> Array:
         """Return a block's keys or values as dense matrices."""
         dense = self._new(*block.shape, self._seen, x.shape[3])
-        self._run(same, dense, part(x.swapaxes(1, 2), *block, slice(self._seen)))
+        self._run(unchanged, dense, part(x.swapaxes(1, 2), *block, slice(self._seen)))
         return dense
 
     def _blocks(self) -> Iterator[tuple[Block, Array, Array]]:
@@ -190,7 +190,9 @@ class _Tiling:
 
     def forward(self) -> Call:
         out = self._grouped(self._problem.out)
-        self._run(same, self._problem.statistics, math.nan)  # no other path can go on from here
+        self._run(
+            unchanged, self._problem.statistics, math.nan
+        )  # no other path can go on from here
         for block, k, v in self._blocks():
             for rows, seen in self._tiles():
                 weights, target = self._weights(block, rows, k[:, :, seen]), out[(*block, rows)]
@@ -215,9 +217,9 @@ class _Tiling:
                 self._accumulate(by_k, _matrices(by_score), _matrices(q), first=not at)
                 self._accumulate(by_v, self._drop(weights), _matrices(g), first=not at)
             for target, total in ((dk, by_k), (dv, by_v)):
-                self._run(same, target.swapaxes(1, 2)[(*block, slice(self._seen))], total)
+                self._run(unchanged, target.swapaxes(1, 2)[(*block, slice(self._seen))], total)
         for target in (dk, dv) if self._seen < self._problem.keys else ():
-            self._run(same, target[:, self._seen :], 0.0)
+            self._run(unchanged, target[:, self._seen :], 0.0)
         return self._joined()
 
     def _joined(self) -> Call:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from dualopt.kernels.codecs.codec import ArraySpec
-from dualopt.kernels.dtypes import INT64, DType
-from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store, node
-from dualopt.kernels.ir.trace import Operand, Value, load, size, store, word
+from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store
+from dualopt.kernels.ir.trace import Operand, Value, load, quotient, size, store, word
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Blockwise(ABC):
     def _of_block(self, suffix: str, dtype: DType, count: int) -> list[Value]:
         blocks, slot = (size() + (BLOCK - 1)) // BLOCK, Slot(self.name + suffix, dtype)
         if self.by_rows:
-            rows = Value(node("div", INT64, size().node, word(ROW_SIZE).node))
+            rows = quotient(size(), word(ROW_SIZE))
             blocks = rows * ((word(ROW_SIZE) + (BLOCK - 1)) // BLOCK)
         return [load(slot, Level.BLOCK, blocks * (count * self.page + k)) for k in range(count)]
 

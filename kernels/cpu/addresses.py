@@ -11,7 +11,7 @@ from string import Template
 
 import numpy as np
 
-from dualopt.kernels.cpu.compiler import Code, compile_function
+from dualopt.kernels.cpu.compiler import Code, address_of, compile_function
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.launch import Array, Words
 
@@ -131,8 +131,7 @@ done:
 
 
 def _compiled(function: Template, **constants: int) -> Code:
-    calls = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_CALLS}
-    symbols = {name: ctypes.cast(call, ctypes.c_void_p).value or 0 for name, call in calls.items()}
+    symbols = {name: address_of(getattr(ctypes.pythonapi, name)) for name in _PYTHON_CALLS}
     source = _ARRAY.substitute(before_type=object.__basicsize__ - 8) + function.substitute(
         constants
     )

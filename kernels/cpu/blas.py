@@ -12,6 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from dualopt.kernels.cpu.compiler import address_of
 from dualopt.kernels.cpu.instructions import I32, I64, scalar_type
 from dualopt.kernels.cpu.target import Target, in_llvm
 from dualopt.kernels.cpu.tiles import TileFunction
@@ -50,7 +51,7 @@ def functions(dtype: DType) -> tuple[int, ...]:
     products = f"cblas_{letter}gemm", f"cblas_{letter}gemv"
     names = *products, "openblas_get_num_threads", "openblas_set_num_threads"
     found = (getattr(library(), f"scipy_{name}") for name in names)
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found)
+    return tuple(map(address_of, found))
 
 
 class BlasProduct(TileFunction):

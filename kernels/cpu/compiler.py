@@ -1,5 +1,6 @@
 """From LLVM IR to machine code in this process, by way of the cache on disk."""
 
+import ctypes
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,6 +32,11 @@ class Code:
         function = prototype(self.address)
         function.code = self
         return function  # type: ignore[no-any-return]
+
+
+def address_of(function: Any) -> int:
+    """Return the address of a C function, for machine code to call."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def optimized(source: str, machine: Any) -> Any:

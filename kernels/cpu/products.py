@@ -21,7 +21,7 @@ from dualopt.kernels.cpu.tiles import tile_shape
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOATS, HALVES, DType
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import Layout, bind_pointwise, layout_of
+from dualopt.kernels.pointwise import Layout, bind_pointwise, layout_of, unchanged
 from dualopt.kernels.products import library_product
 
 _Sizes: TypeAlias = tuple[int, ...]
@@ -138,17 +138,13 @@ def _check_shapes(out: _Sizes, x: _Sizes, y: _Sizes) -> None:
         raise ValueError(f"a product of shapes {x} and {y} does not fit a result of shape {out}")
 
 
-def _same(x: Array) -> Array:
-    return x
-
-
 def _packed(device: Device, x: Array, dtype: DType, by_rows: bool = False) -> tuple[Array, Call]:
     """Return scratch for `x`, in which the inner of its last two axes is dense, and its filling."""
     if not by_rows and 1 not in x.shape[-2:] and 0 < abs(x.strides[-2]) < abs(x.strides[-1]):
         room, fill = _packed(device, x.swapaxes(-1, -2), dtype, by_rows=True)
         return room.swapaxes(-1, -2), fill
     room = device.scratch(x.shape, dtype)
-    return room, bind_pointwise(device, _same, room, x)
+    return room, bind_pointwise(device, unchanged, room, x)
 
 
 def _widened(
@@ -157,7 +153,7 @@ def _widened(
     (x, fill_x), (y, fill_y) = _packed(device, x, FLOAT32), _packed(device, y, FLOAT32)
     wide = device.scratch(out.shape, FLOAT32)
     if bias is None:
-        narrow = bind_pointwise(device, _same, out, wide)
+        narrow = bind_pointwise(device, unchanged, out, wide)
     else:
         narrow = bind_pointwise(device, operator.add, out, wide, bias)
     return in_turn(fill_x, fill_y, bind_product(device, target, wide, x, y, None), narrow)

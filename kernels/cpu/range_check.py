@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 
 from dualopt.kernels.calls import NOTHING, Call, in_turn
+from dualopt.kernels.copies import dense
 from dualopt.kernels.cpu.compiler import Code, compile_function
 from dualopt.kernels.cpu.native import CHECK, Check, Stage, staged
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import INT64
 from dualopt.kernels.launch import Array
-from dualopt.kernels.pointwise import bind_pointwise
 
 _SOURCE = """
 ; the bad index, the indices, low, high, the ignored index, whether there is one
@@ -58,10 +58,6 @@ def _code() -> Code:
     return compile_function(_SOURCE, "check", host())
 
 
-def _same(index: Array) -> Array:
-    return index
-
-
 def bind_range_check(
     device: Device,
     indices: Array,
@@ -73,13 +69,10 @@ def bind_range_check(
     """Return the call that `Device.range_check` describes, for a plan."""
     if not indices.size:
         return NOTHING
-    gather: list[Call] = []
-    if indices.dtype != INT64 or not indices.flags.c_contiguous:
-        given, indices = indices, device.scratch(indices.shape, INT64)
-        gather.append(bind_pointwise(device, _same, indices, given))
+    indices, gather = dense(device, indices, INT64)
     skips = ignored is not None and int(ignored) in _WORDS
     bounds = allowed.start, min(allowed.stop, _WORDS[-1])
     entry = np.array([0, device.address(indices), *bounds, ignored if skips else 0, skips], INT64)
     check = Check(lambda: error(int(entry[0])), blame)
     stage = Stage(_code(), entry.ctypes.data, indices.size, CHECK, check=check)
-    return in_turn(*gather, staged([stage], (entry, indices)))
+    return in_turn(gather, staged([stage], (entry, indices)))

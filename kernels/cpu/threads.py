@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dualopt.kernels.cpu import driver
-from dualopt.kernels.cpu.compiler import compile_function
+from dualopt.kernels.cpu.compiler import address_of, compile_function
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.locks import fork_safe
@@ -43,10 +43,6 @@ def _default_count() -> int:
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _pause() -> Any:
@@ -99,7 +95,7 @@ class _Workers:
         if self._board is None:
             api = ctypes.pythonapi
             calls = _pause(), api.PyThread_acquire_lock, api.PyThread_release_lock
-            self._board = _immortal(*map(_address, calls), size=driver.BOARD_WORDS)
+            self._board = _immortal(*map(address_of, calls), size=driver.BOARD_WORDS)
         bell = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
         _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(bell, 0)
         self._board[driver.bell_of(self._started)] = bell

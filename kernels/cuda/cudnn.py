@@ -37,12 +37,6 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    @classmethod
-    def of(cls, array: Array) -> Layout:
-        """Return an array's layout."""
-        size = array.dtype.itemsize
-        return cls(array.dtype, array.shape, tuple([stride // size for stride in array.strides]))
-
 
 @cache
 def load_cudnn() -> Any:
@@ -64,19 +58,15 @@ class Graph:
 
     def __init__(self, library: _Library, built: Any) -> None:
         self._library, self._built = library, built
-        self.workspace = int(built.get_workspace_size())
-        """The bytes that a run needs besides its arrays."""
+        self._workspace_bytes = int(built.get_workspace_size())
 
-    def bind(
-        self, outs: Sequence[Array], inputs: Sequence[Array], workspace: Array | None = None
-    ) -> Call:
-        """Return the call that fills `outs`. Calls that run in turn may share a workspace."""
+    def bind(self, outs: Sequence[Array], inputs: Sequence[Array]) -> Call:
+        """Return the call that fills `outs`."""
         device, arrays = self._library.device, [*inputs, *outs]
         starts = device.starts(arrays)
         if any(start % ALIGNMENT for start in starts):
             raise ValueError(f"cuDNN takes arrays that start at a multiple of {ALIGNMENT} bytes")
-        if workspace is None:
-            workspace = device.scratch((max(self.workspace, 1),), UINT8)
+        workspace = device.scratch((max(self._workspace_bytes, 1),), UINT8)
         pointers = dict(enumerate(starts, 1))
         call = _Execution(self._library.run, self._built, pointers, device.address(workspace))
         return holding(call, [*arrays, workspace])

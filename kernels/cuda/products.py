@@ -12,12 +12,12 @@ from functools import lru_cache
 from typing import Any
 
 from dualopt.kernels.calls import NOTHING, Call, Joinable, in_turn
+from dualopt.kernels.copies import bind_copy, bind_fill
 from dualopt.kernels.cuda import cublas
 from dualopt.kernels.cuda.cublas import ALIGNMENT, CublasUnavailableError, Form, Matmul, Matrices
 from dualopt.kernels.cuda.tf32 import uses_tf32
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import FLOAT32, FLOATS, HALVES, INT16, INT32, INT64, UINT8, DType
-from dualopt.kernels.ir.trace import Value
+from dualopt.kernels.dtypes import FLOAT32, FLOATS, HALVES, UINT8, DType
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.kernels.products import library_product
@@ -31,7 +31,6 @@ _PADDED_TO = 64
 _PANEL_BYTES = 256 << 20
 """A padded product goes in panels of rows, whose copies take about this much at most."""
 
-_BITS = {dtype.itemsize: dtype for dtype in (UINT8, INT16, INT32, INT64)}
 _layout_of = operator.attrgetter("shape", "strides")
 
 
@@ -82,10 +81,6 @@ class Products:
         return call
 
 
-def _same(value: Value) -> Value:
-    return value
-
-
 def _is_by_columns(x: Array) -> bool:
     down, across = x.strides[-2:]
     return bool(0 < abs(down) < abs(across)) and 1 not in x.shape[-2:]
@@ -130,9 +125,10 @@ class _Binding:
 
     def copy(self, target: Array, source: Array | None) -> None:
         """Add a copy that broadcasts, or with None a fill with zeros."""
-        bits = _BITS[self._dtype.itemsize]
-        given = bits.type(0) if source is None else source.view(bits)
-        self.calls.append(bind_pointwise(self._device, _same, target.view(bits), given))
+        device = self._device
+        self.calls.append(
+            bind_fill(device, target, 0) if source is None else bind_copy(device, target, source)
+        )
 
     def product(self, out: Array, x: Array, y: Array, bias: Array | None) -> None:
         """Add a product that has elements, and terms in its sums."""

@@ -32,7 +32,7 @@ def fold(kind: str, x: Value) -> Value:
             "a fold is the 'sum' of floats or the 'min' or 'max' of integers, "
             f"got {kind!r} of {x.dtype.name}"
         )
-    return Value(node(f"block_{kind}", x.dtype, x.node, level=Level.BLOCK))
+    return line_fold(kind, x)
 
 
 def line_sum(x: Value) -> Value:
@@ -42,7 +42,7 @@ def line_sum(x: Value) -> Value:
 
 def line_max(x: Value) -> Value:
     """Return the largest float along a line. A NaN may or may not be passed over."""
-    return Value(node("block_max", x.dtype, x.node, level=Level.BLOCK))
+    return line_fold("max", x)
 
 
 def line_fold(kind: str, x: Value) -> Value:

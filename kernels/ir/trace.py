@@ -356,6 +356,11 @@ def _counting(op: str, a: Value, b: Operand) -> Value:
     return _binary("div", a.dtype, a - truncated, b) - (truncated < 0)
 
 
+def quotient(a: Value, b: Value) -> Value:
+    """Return `a // b` for int64 sizes or positions. The caller ensures that `b` is positive."""
+    return Value(node("div", INT64, a.node, b.node))
+
+
 def _bitwise(op: str, a: Operand, b: Operand) -> Value:
     dtype = _common_dtype(a, b)
     if dtype.kind not in "bu":

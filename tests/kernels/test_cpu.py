@@ -10,7 +10,7 @@ import pytest
 
 import dualopt
 from dualopt.kernels.cpu.device import CPU
-from dualopt.kernels.pointwise import run_pointwise
+from dualopt.kernels.pointwise import bind_pointwise
 from tests.bits import assert_same_bits
 
 pytestmark = pytest.mark.host_only
@@ -20,14 +20,14 @@ import os, signal, threading
 import numpy as np
 import dualopt
 from dualopt.kernels.cpu.device import CPU
-from dualopt.kernels.pointwise import run_pointwise
+from dualopt.kernels.pointwise import bind_pointwise
 
 dualopt.set_num_threads(2)
 x = np.ones(2**20, "f4")
-run_pointwise(CPU, lambda x: x + 1, x, x)
+bind_pointwise(CPU, lambda x: x + 1, x, x)()
 if os.fork() == 0:
     signal.alarm(60)
-    run_pointwise(CPU, lambda x: x * 3, x, x)
+    bind_pointwise(CPU, lambda x: x * 3, x, x)()
     print("child", x.min(), x.max(), threading.active_count(), flush=True)
     os._exit(0)
 os.wait()
@@ -59,7 +59,7 @@ def test_a_kept_runner_follows_new_arrays_numbers_and_layouts():
     matrices = [np.random.default_rng(k).random((20, 20)) for k in range(3)]
     for factor, x in enumerate([*matrices, matrices[0].T]):
         out = np.empty((20, 20))
-        run_pointwise(CPU, scaled, out, x, numbers=[factor - 0.5])
+        bind_pointwise(CPU, scaled, out, x, factor - 0.5)()
         assert_same_bits(out, x * (factor - 0.5))
 
 
@@ -68,7 +68,7 @@ def test_python_threads_that_share_a_runner_get_their_own_results():
 
     def extremes(factor):
         out = np.zeros(400_000, "f4")
-        run_pointwise(CPU, scaled, out, np.ones_like(out), numbers=[factor])
+        bind_pointwise(CPU, scaled, out, np.ones_like(out), factor)()
         return out.min(), out.max()
 
     with ThreadPoolExecutor(4) as pool:

@@ -6,8 +6,8 @@ import pytest
 from dualopt.kernels.calls import Joinable, parts
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from dualopt.kernels.ir.reductions import line_sum
-from dualopt.kernels.pointwise import bind_pointwise
-from dualopt.kernels.reducing import bind_reduction, unchanged
+from dualopt.kernels.pointwise import bind_pointwise, unchanged
+from dualopt.kernels.reducing import bind_reduction
 from tests.bits import assert_same_bits
 
 CASES = [

@@ -66,17 +66,11 @@ def recoded(
     return made
 
 
-def decoded(
-    arrays: State, quantity: Quantity, parameter: Tensor, other: Tensor | None = None
-) -> Tensor:
-    """Return the values that a quantity's arrays, given by suffix, stand for.
-
-    Args:
-        other: The values of the quantity that it is relative to, if its codec needs them.
-    """
+def _decoded(arrays: State, quantity: Quantity, parameter: Tensor) -> Tensor:
+    """Return the values that a quantity's arrays, given by suffix, stand for."""
     if quantity.codec.is_exact:
         return arrays[""]
-    return recoded(arrays, quantity, quantity.wide, parameter, (other, None))[""]
+    return recoded(arrays, quantity, quantity.wide, parameter)[""]
 
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
@@ -100,15 +94,15 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
         if base is not None and any(isinstance(q.codec, RelativeFourBit) for q in (old, new)):
             if not (is_changed(name) or is_changed(base)):
                 continue
-            wide = decoded(given[base], olds[base], parameter)
-            others = wide, decoded(arrays[base], news[base], parameter)
+            wide = _decoded(given[base], olds[base], parameter)
+            others = wide, _decoded(arrays[base], news[base], parameter)
         elif old.codec is new.codec:
             continue
         arrays[name] = recoded(given[name], old, new, parameter, others)
     for name, total in news.items():
         history = total.sum_of or ""
         if history in news and is_changed(history) and not news[history].codec.is_exact:
-            pages = decoded(arrays[history], news[history], parameter).numpy()  # added in order
+            pages = _decoded(arrays[history], news[history], parameter).numpy()  # added in order
             arrays[name] = {"": copied_as(np.asarray(sum(pages)), total, "", parameter)}
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
 

@@ -163,11 +163,9 @@ class Engine:
             found.setdefault(self._buckets[parameter], []).append(at)
         return found
 
-    def plan_for(
-        self, parameters: Sequence[Tensor], loss_scale: LossScale | None = None
-    ) -> UpdatePlan:
+    def plan_for(self, parameters: Sequence[Tensor]) -> UpdatePlan:
         """Return the plan of a step on these parameters, and make what state they lack."""
-        return self._current_plan(parameters, loss_scale) or self._replan(parameters)
+        return self._current_plan(parameters, None) or self._replan(parameters)
 
     def _current_plan(
         self, parameters: Sequence[Tensor], loss_scale: LossScale | None
