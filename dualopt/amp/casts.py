@@ -18,6 +18,7 @@ _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's
 _BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
 _BY_OTHER_NAMES |= {"batch_norm", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
 _BY_OTHER_NAMES |= {"cross_entropy", "layer_normalization", "rms_norm"}
+_BY_OTHER_NAMES |= {"binary_cross_entropy", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _RETIRED = frozenset({"unfold", "first_max"})  # they only select values, so no cast bears on them
 _PADDLE_NAMES = {
     "matmul_v2": "matmul",

@@ -1,11 +1,25 @@
-"""Layers that hold other layers in order."""
+"""Layers that hold other layers, or parameters, in order."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from dualopt.eager.capturing import attributes_of
+from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import as_int
 from dualopt.nn.layer import Layer
+
+
+def _name_at(names: list[str], key: int, what: str) -> str:
+    position: int = as_int(key, f"a {what}'s position")
+    if not -len(names) <= position < len(names):
+        raise IndexError(f"position {position} is out of range for {len(names)} {what}s")
+    return names[position]
+
+
+def _next_name(holder: Layer, position: int) -> str:
+    while hasattr(holder, str(position)):
+        position += 1
+    return str(position)
 
 
 class LayerList(Layer):
@@ -56,10 +70,7 @@ class LayerList(Layer):
 
     def append(self, sublayer: Layer) -> Self:
         """Add a layer at the end, named by its position."""
-        position = len(self)
-        while hasattr(self, str(position)):
-            position += 1
-        self._hold(str(position), sublayer)
+        self._hold(_next_name(self, len(self)), sublayer)
         return self
 
     def extend(self, sublayers: Iterable[Layer]) -> Self:
@@ -97,10 +108,7 @@ class LayerList(Layer):
             if not self._holds_layer(key):
                 raise KeyError(f"no layer is named {key!r}; the names are {names}")
             return key
-        position: int = as_int(key, "a layer's position")
-        if not -len(names) <= position < len(names):
-            raise IndexError(f"position {position} is out of range for {len(names)} layers")
-        return names[position]
+        return _name_at(names, key, "layer")
 
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
@@ -152,3 +160,52 @@ class Sequential(LayerList):
         for layer in self:
             input = layer(input)
         return input
+
+
+class ParameterList(Layer):
+    """A list of parameters, which a model finds. Those in a plain list it would not.
+
+    >>> weights = nn.ParameterList(dualopt.create_parameter([2], "float32") for _ in range(2))
+    >>> list(weights.state_dict()), weights[-1].shape
+    (['0', '1'], [2])
+    """
+
+    def __init__(self, parameters: Iterable[Parameter] | None = None) -> None:
+        super().__init__()
+        self.extend(() if parameters is None else parameters)
+
+    def append(self, parameter: Parameter) -> Self:
+        """Add a parameter at the end, named by its position."""
+        return self.extend([parameter])
+
+    def extend(self, parameters: Iterable[Parameter]) -> Self:
+        """Add parameters at the end."""
+        for position, parameter in enumerate(list(map(_as_parameter, parameters)), len(self)):
+            self.add_parameter(_next_name(self, position), parameter)
+        return self
+
+    def _name_of(self, key: int) -> str:
+        return _name_at([name for name, _ in self._members(Parameter)], key, "parameter")
+
+    def __getitem__(self, key: int | slice) -> Any:
+        if isinstance(key, slice):
+            return ParameterList(list(self)[key])
+        return getattr(self, self._name_of(key))
+
+    def __setitem__(self, key: int, parameter: Parameter) -> None:
+        self.add_parameter(self._name_of(key), _as_parameter(parameter))
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self._members(Parameter))
+
+    def __len__(self) -> int:
+        return len(self._members(Parameter))
+
+
+def _as_parameter(given: Any) -> Parameter:
+    if not isinstance(given, Parameter):
+        raise TypeError(
+            f"ParameterList holds instances of Parameter, got {type(given).__name__}. "
+            "Make one with create_parameter, or with Parameter(values)."
+        )
+    return given

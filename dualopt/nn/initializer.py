@@ -7,11 +7,14 @@ from typing import Any
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, in_mode
-from dualopt.eager.ops.creation import full, host_array, refuse_raw_bits, to_tensor
+from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.ops.creation import cast, full, host_array, refuse_raw_bits, to_tensor
+from dualopt.eager.ops.factorizations import qr
+from dualopt.eager.ops.layout import reshape_to, swap_last_axes
 from dualopt.eager.ops.random import truncated_normal, uniform
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import FLOAT64, DType
+from dualopt.kernels.dtypes import FLOAT64, DType, compute_dtype
 
 __all__ = [
     "Assign",
@@ -20,6 +23,7 @@ __all__ = [
     "KaimingNormal",
     "KaimingUniform",
     "Normal",
+    "Orthogonal",
     "TruncatedNormal",
     "Uniform",
     "XavierNormal",
@@ -185,6 +189,7 @@ class XavierUniform(_Xavier):
 
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
+_GAINS |= {f"conv{axes}d{kind}": 1.0 for kind in ("", "_transpose") for axes in (1, 2, 3)}
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -244,6 +249,34 @@ class KaimingUniform(_Kaiming):
 
     def values(self, shape: Shape, dtype: DType) -> Tensor:
         return _uniform_with_std(shape, dtype, self._std(shape))
+
+
+@checked
+@dataclass(frozen=True)
+class Orthogonal(Initializer):
+    """Draw a matrix with orthonormal rows, or columns if those are fewer, and scale it by `gain`.
+
+    Every such matrix is equally likely. The axes after the first count as one.
+
+    >>> w = nn.Linear(3, 5, nn.initializer.Orthogonal()).weight.numpy()
+    >>> np.allclose(w @ w.T, np.eye(3), atol=1e-6)
+    True
+    """
+
+    gain: float = 1.0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_finite("gain", self.gain)
+
+    def values(self, shape: Shape, dtype: DType) -> Tensor:
+        if len(shape) < 2:
+            raise ValueError(f"Orthogonal needs a parameter of 2 or more axes, got shape {shape}")
+        rows, columns = shape[0], math.prod(shape[1:])
+        tall = (max(rows, columns), min(rows, columns))
+        q, r = qr(truncated_normal(tall, compute_dtype(dtype), 0.0, 1.0))
+        q = where(r.diagonal() < 0, -q, q) * self.gain  # the library's own signs are not random
+        return cast(reshape_to(q if rows >= columns else swap_last_axes(q), shape), dtype)
 
 
 class Assign(Initializer):

@@ -19,7 +19,7 @@ from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.locks import fork_safe
 from dualopt.kernels.places import PlaceLike, device_at
 from dualopt.kernels.settings import Scope, Setting
-from dualopt.nn import weights
+from dualopt.nn import hooks, weights
 from dualopt.nn.initializer import Initializer
 from dualopt.nn.parameters import AttrLike, new_parameter, numbered
 
@@ -102,13 +102,14 @@ class Layer:
     training: bool = True
     """Whether dropout drops, and batch normalization uses the batch's statistics."""
     _keeps_float32: ClassVar[bool] = False  # whether `amp.decorate` spares its parameters
+    _hooks: tuple[hooks.Hook, ...] | None = None
 
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         scope = name_scope or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
         self._full_name = numbered(scope)
         self._dtype = float_dtype(dtype)
         self._persistable: set[str] = set()
-        self.training = True
+        self.training, self._hooks = True, None
 
     def _check_initialized(self) -> None:
         if "_full_name" not in attributes_of(self):
@@ -142,10 +143,60 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        result = self.forward(*inputs, **kwargs)
+        if self._hooks is None:
+            result = self.forward(*inputs, **kwargs)
+        else:
+            result = hooks.call_hooked(self, inputs, kwargs)
         if (observer := _observer.get()) is not None:
             observer(self, result)
         return result
+
+    @checked
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> hooks.HookHandle:
+        """Have each call run `hook(layer, inputs)` first. Return a handle with `remove()`.
+
+        `inputs` is the tuple of positional arguments. A result other than None replaces it.
+
+        Args:
+            prepend: Whether it runs before the hooks that are already there.
+            with_kwargs: Call `hook(layer, inputs, kwargs)`, which returns None or those two.
+
+        >>> layer = nn.Identity()
+        >>> handle = layer.register_forward_pre_hook(lambda layer, inputs: inputs[0] + 1)
+        >>> layer(1), handle.remove(), layer(1)
+        (2, None, 1)
+        """
+        return hooks.register(self, hooks.Hook(hook, True, with_kwargs), prepend=prepend)
+
+    @checked
+    def register_forward_post_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> hooks.HookHandle:
+        """Have each call run `hook(layer, inputs, output)` last. Return a handle with `remove()`.
+
+        A result other than None replaces the output.
+
+        Args:
+            prepend: Whether it runs before the hooks that are already there.
+            with_kwargs: Call `hook(layer, inputs, kwargs, output)`.
+            always_call: Whether it also runs when the call raises. The output may then be None.
+
+        >>> layer = nn.Identity()
+        >>> with layer.register_forward_post_hook(lambda layer, inputs, output: output * 2):
+        ...     layer(3)
+        6
+        """
+        entry = hooks.Hook(hook, False, with_kwargs, always_call)
+        return hooks.register(self, entry, prepend=prepend)
+
+    register_forward_hook = register_forward_post_hook
 
     def full_name(self) -> str:
         """Return the name, such as `linear_0`, with which generated parameter names begin."""
@@ -317,9 +368,10 @@ class Layer:
 
     set_dict = load_dict = set_state_dict
 
-    def train(self) -> Self:
-        """Set `training` on this layer and on all below it."""
-        return self.apply(lambda layer: setattr(layer, "training", True))
+    @checked
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` to `mode`, on this layer and on all below it."""
+        return self.apply(lambda layer: setattr(layer, "training", bool(mode)))
 
     def eval(self) -> Self:
         """Clear `training` on this layer and on all below it. Gradients are still computed."""
@@ -362,6 +414,10 @@ class Layer:
         if chosen is not None:
             self.apply(lambda layer: setattr(layer, "_dtype", chosen))
         return self
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Convert the layer's floats in place: short for `to(dtype=dtype)`."""
+        return self.to(dtype=dtype)
 
     @checked
     def clear_gradients(self, set_to_zero: bool = True) -> None:

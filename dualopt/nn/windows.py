@@ -1,10 +1,11 @@
-"""The options of windows that slide over images, as users give them."""
+"""The options of windows that slide over images or sequences, as users give them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from dualopt.eager.ops.layout import unsqueeze
 from dualopt.eager.ops.windows import Geometry
 from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
@@ -12,6 +13,8 @@ from dualopt.options import one_of, positive
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int] | Sequence[Sequence[int]]
+
+FORMATS = ("NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC")
 
 
 def pair(name: str, given: Size) -> tuple[int, int]:
@@ -60,3 +63,48 @@ def is_channels_last(x: Tensor, data_format: str) -> bool:
     if x.ndim != 4:
         raise ValueError(f"images in {data_format} have 4 axes, got shape {x._shape}")
     return one_of("data_format", data_format, "NCHW", "NHWC") == "NHWC"
+
+
+def spatial_axes(x: Tensor, data_format: str) -> list[int]:
+    """Return the axes of `x` other than the batch and the channels."""
+    if x.ndim != len(one_of("data_format", data_format, *FORMATS)):
+        raise ValueError(f"{data_format} has {len(data_format)} axes, got shape {x._shape}")
+    return [axis for axis, letter in enumerate(data_format) if letter not in "NC"]
+
+
+# A sequence is an image of one row. These turn its options into that image's.
+
+
+def row_format(data_format: str) -> str:
+    """Return the image's data format."""
+    return one_of("data_format", data_format, "NCL", "NLC").replace("L", "HW")
+
+
+def as_row(x: Tensor, data_format: str = "NCL") -> tuple[Tensor, int]:
+    """Return sequences as images, and the axis that this adds."""
+    (axis,) = spatial_axes(x, one_of("data_format", data_format, "NCL", "NLC"))
+    return unsqueeze(x, axis), axis
+
+
+def row_size(name: str, given: Size) -> tuple[int, int]:
+    """Return the height and width of a kernel, a stride or a dilation."""
+    sizes = list(given) if isinstance(given, Sequence) else [given]
+    if len(sizes) != 1:
+        raise ValueError(f"{name} must be an integer or a list of one, got {given!r}")
+    return 1, positive(name, sizes[0])
+
+
+def row_padding(padding: Padding, data_format: str = "NCL") -> Padding:
+    """Return the image's padding."""
+    if isinstance(padding, str):
+        return padding
+    given: Any = np.asarray(padding, object)
+    if given.shape == (3, 2) and not np.delete(given, data_format.index("L"), 0).any():
+        given = given[data_format.index("L")]
+    sizes = [as_int(size, "padding") for size in given.flat]
+    if given.shape not in ((), (1,), (2,)) or min(sizes) < 0:
+        raise ValueError(
+            "padding must be 'SAME', 'VALID', or sizes of at least 0: one, [before, after], or a "
+            f"pair for each axis that pads only L; got {padding!r}"
+        )
+    return [0, 0, sizes[0], sizes[-1]]

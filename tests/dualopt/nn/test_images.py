@@ -317,3 +317,15 @@ def test_a_clone_for_evaluation_uses_the_running_statistics_that_training_left()
     (found,) = static.Executor().run(main.clone(for_test=True), feed, out)
     assert model[1]._mean.any()
     assert_same_bits(found, model.eval()(do.to_tensor(feed["x"])))
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+def test_conv1d_correlates_each_sequence(data_format):
+    x, weight = np.arange(7.0) ** 2, np.array([1.0, -2.0, 4.0])
+    given = do.to_tensor(x.reshape((1, 1, 7) if data_format == "NCL" else (1, 7, 1)))
+    out = F.conv1d(given, do.to_tensor(weight[None, None]), None, 2, [2, 1], 1, 1, data_format)
+    assert_same_bits(out.flatten(), np.correlate(np.pad(x, (2, 1)), weight)[::2])
+    with pytest.raises(ValueError, match=f"{data_format} has 3 axes"):
+        nn.Conv1D(1, 1, 3, data_format=data_format)(given[0])
+    with pytest.raises(ValueError, match="kernel_size must be an integer or a list of one"):
+        nn.Conv1D(1, 1, (3, 3), data_format=data_format)

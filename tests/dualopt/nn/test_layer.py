@@ -221,3 +221,24 @@ def test_a_lists_positions_follow_its_attributes_and_not_those_of_its_copies():
     del layers.b
     copy.copy(layers).append(b)
     assert list(layers) == list(layers.children()) == [a, c]
+
+
+def test_a_parameter_list_is_a_list_that_to_static_watches():
+    a, b, c = (dualopt.Parameter([value]) for value in (1.0, 2.0, 4.0))
+    held = nn.ParameterList([a]).append(b)
+    total = dualopt.jit.to_static(lambda: sum(held) + held[-1] * 10)
+    assert total().item() == 23
+    held[-1] = c
+    assert total().item() == 45
+    held.append(b)
+    assert total().item() == 27
+    assert list(held.state_dict()) == ["0", "1", "2"] and held[1:][0] is c
+    with pytest.raises(TypeError, match="holds instances of Parameter, got Tensor"):
+        held.extend([a, dualopt.ones([1])])
+    with pytest.raises(IndexError, match="position 3 is out of range for 3 parameters"):
+        held[3]
+
+
+def test_train_takes_the_mode():
+    model = nn.Sequential(nn.Dropout())
+    assert [model.train(mode)[0].training for mode in (False, True)] == [False, True]

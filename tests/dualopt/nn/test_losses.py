@@ -161,3 +161,13 @@ def test_accuracy_counts_nan_as_wrong_and_checks_k():
     assert accuracy(scores, label).item() == 0.5
     with pytest.raises(ValueError, match="k must be from 1"):
         accuracy(scores, label, 3)
+
+
+def test_nll_of_log_probabilities_is_cross_entropy_with_the_classes_on_axis_1():
+    x, label = to_tensor(np.stack([X.T, -X.T])), to_tensor(np.stack([HARD, HARD[::-1]]))
+    weight = to_tensor(SOFT[0])
+    found = nn.loss.NLLLoss(weight)(F.log_softmax(x, 1), label)
+    expected = F.cross_entropy(x.transpose([0, 2, 1]), label, weight)
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-13, strict=True)
+    with pytest.raises(ValueError, match=r"classes on axis 1, and needs labels of shape \(2, 4\)"):
+        F.nll_loss(x.transpose([0, 2, 1]), label)

@@ -36,3 +36,27 @@ def test_rms_norm_squares_half_precision_in_float32():
 def test_rms_norm_refuses_another_width():
     with pytest.raises(ValueError, match=r"\(2, 4, 3\) does not end in normalized_shape \(4,\)"):
         nn.RMSNorm(4)(dualopt.to_tensor(X))
+
+
+def test_group_norm_follows_its_formula():
+    groups = X.reshape(4, 6).T
+    standard = ((groups - groups.mean(0)) / np.sqrt(groups.var(0) + 0.25)).T
+    x, weight, bias = map(dualopt.to_tensor, (X, WEIGHT[:, 0], WEIGHT[:, 1]))
+    expected = standard.reshape(X.shape) * WEIGHT[:, :1] + WEIGHT[:, 1:2]
+    np.testing.assert_allclose(F.group_norm(x, 2, 0.25, weight, bias).numpy(), expected, 1e-12)
+    plain = nn.GroupNorm(2, 4, 0.25, affine=False)
+    np.testing.assert_allclose(plain(x).numpy(), standard.reshape(X.shape), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: nn.GroupNorm(3, 4), "num_groups, 3, must divide the number of channels, 4"),
+        (lambda x: nn.GroupNorm(2, 6)(x), "6 channels"),
+        (lambda x: nn.GroupNorm(2, 6, affine=False)(x), "6 channels"),
+        (lambda x: F.group_norm(x, 2, bias=dualopt.ones([1])), r"bias of shape \(1,\)"),
+    ],
+)
+def test_group_norm_refuses_other_channels(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(dualopt.to_tensor(X))

@@ -150,3 +150,11 @@ def test_fc_sums_its_flattened_inputs():
 def test_fc_refuses_what_it_cannot_build(shape, options, message):
     with static.program_guard(static.Program()), pytest.raises(ValueError, match=message):
         static.nn.fc(static.data("x", shape), 2, **options)
+
+
+@pytest.mark.parametrize("shape", [(60, 5, 10), (50, 60)])
+def test_orthogonal_values_are_orthonormal_with_unbiased_signs(shape):
+    p = create_parameter(shape, "float32", default_initializer=init.Orthogonal(2))
+    w = p.numpy().reshape(shape[0], -1)
+    np.testing.assert_allclose(w.T @ w if len(w) == 60 else w @ w.T, 4 * np.eye(50), atol=1e-5)
+    assert abs(np.sign(w.diagonal()).mean()) < 0.4  # QR alone gives mostly negative ones

@@ -1,20 +1,18 @@
-"""Cross-entropy and the mean squared error, as functions and as layers."""
+"""Losses over classes: cross-entropy and the negative log-likelihood."""
 
 import numbers
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import policy, without_casts
 from dualopt.eager.ops.arithmetic import equal, not_equal, where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.indexing import gather
-from dualopt.eager.ops.layout import flatten, move_axis, reshape_to, unsqueeze
+from dualopt.eager.ops.layout import flatten, move_axis, reshape_to, squeeze, unsqueeze
 from dualopt.eager.ops.normalizing import log_softmax
-from dualopt.eager.ops.operands import as_float, as_tensor, promoted
+from dualopt.eager.ops.operands import as_float, as_tensor
 from dualopt.eager.ops.pointwise import isinf, log
-from dualopt.eager.shapes import as_axis, as_int, differ, padded
+from dualopt.eager.shapes import as_axis, as_int, differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
 from dualopt.nn.labels import (
@@ -23,32 +21,17 @@ from dualopt.nn.labels import (
     mean_cross_entropy,
     negated_pick,
 )
-from dualopt.nn.layer import Layer
-
-_Loss = TypeVar("_Loss", bound=Callable[..., Tensor])
 
 
-def _never_in_half(loss: _Loss) -> _Loss:
-    """Under `auto_cast`, have a loss take its input in float32, and cast nothing further."""
-
-    @wraps(loss)
-    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if policy.get() is None:
-            return loss(input, *args, **kwargs)
-        with without_casts():
-            given = as_float(input)
-            return loss(cast(given, compute_dtype(given._dtype)), *args, **kwargs)
-
-    return call  # type: ignore[return-value]
-
-
-def _check_reduction(reduction: str) -> None:
+def check_reduction(reduction: str) -> None:
+    """Raise unless `reduced` knows this reduction."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
-def _check_options(ignore_index: int, reduction: str, soft_label: bool, smoothing: float) -> None:
-    _check_reduction(reduction)
+def check_options(ignore_index: int, reduction: str, soft_label: bool, smoothing: float) -> None:
+    """Raise unless `cross_entropy` takes these options together."""
+    check_reduction(reduction)
     if as_int(ignore_index, "ignore_index") != -100 and soft_label:
         raise ValueError(
             f"ignore_index={ignore_index} needs integer labels. With soft labels, a row of zeros "
@@ -58,7 +41,7 @@ def _check_options(ignore_index: int, reduction: str, soft_label: bool, smoothin
         raise ValueError(f"label_smoothing must be in [0, 1], got {smoothing!r}")
 
 
-def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     """Reduce losses. A mean divides by the sum of the weights, and is 0 where that is."""
     if reduction == "none":
         return losses
@@ -92,12 +75,12 @@ def _with_hard_labels(
         spread = reshape_to(logp.mean(-1), label._shape)
         losses = losses * (1 - smoothing) - where(kept, spread, 0) * smoothing
     if weight is None:
-        return _reduced(losses, reduction, kept)
+        return reduced(losses, reduction, kept)
     weights = reshape_to(gather(weight, flatten(where(kept, label, 0))), label._shape)
     if smoothing:
         weights = weights * (1 - smoothing) + weight.mean() * smoothing
     weights = where(kept, weights, 0)
-    return _reduced(losses * weights, reduction, weights)
+    return reduced(losses * weights, reduction, weights)
 
 
 def _with_soft_labels(
@@ -112,9 +95,9 @@ def _with_soft_labels(
     masked = isinf(logp) & equal(target, 0)  # 0 * log(0) counts as 0
     losses = -(target * where(masked, 0, logp)).sum(-1, keepdim=True)
     if weight is None:
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     weights = (target * weight).sum(-1, keepdim=True)
-    return _reduced(losses * weights, reduction, weights)
+    return reduced(losses * weights, reduction, weights)
 
 
 @checked
@@ -158,7 +141,7 @@ def cross_entropy(
     given = given if is_plain else cast(given, dtype)
     label = as_tensor(label, given)
     soft = label._dtype in FLOATS if label_smoothing else soft_label
-    _check_options(ignore_index, reduction, soft, label_smoothing)
+    check_options(ignore_index, reduction, soft, label_smoothing)
     if not given._shape:
         raise ValueError("cross_entropy needs an input with an axis of classes, got shape ()")
     axis = as_axis(axis, given.ndim)
@@ -191,84 +174,36 @@ def cross_entropy(
 
 
 @checked
-@_never_in_half
-def mse_loss(
-    input: Tensor, label: Tensor, reduction: str = "mean", name: str | None = None
+def nll_loss(
+    input: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    name: str | None = None,
 ) -> Tensor:
-    """Return `(input - label)²`, reduced by `"mean"`, `"sum"` or `"none"`.
+    """Return `-weight[label] * input[label]`, for log-probabilities of `[batch, classes, ...]`.
 
-    One operand may broadcast to the other's shape. Half precision is computed in float32, and
-    under `auto_cast` the result stays float32.
+    The options and the dtypes are those of `cross_entropy`. With "none", the result has the shape
+    of the input without the classes.
 
-    >>> nn.functional.mse_loss(dualopt.to_tensor([1.0, 3.0]), dualopt.zeros([2])).item()
-    5.0
+    >>> nn.functional.nll_loss(dualopt.to_tensor([[-1.0, -2.0]]), dualopt.to_tensor([1])).item()
+    2.0
     """
-    _check_reduction(reduction)
-    x = as_float(input)
-    x, y = promoted(x, as_tensor(label, x))
-    rank = max(x.ndim, y.ndim)
-    sizes = zip(padded(x._shape, rank), padded(y._shape, rank), strict=True)
-    if {(True, False), (False, True)} <= {(a == 1, b == 1) for a, b in sizes}:
+    given, ignored = as_float(input), as_int(ignore_index, "ignore_index")
+    label = as_labels(label, given)
+    check_reduction(reduction)
+    if given.ndim < 2:
+        raise ValueError(f"nll_loss needs an input of [batch, classes, ...], got {given._shape}")
+    label = squeeze(label, 1) if label.ndim == given.ndim else label
+    wanted = (given._shape[0], *given._shape[2:])
+    if label.ndim != len(wanted) or any(map(differ, label._shape, wanted)):
         raise ValueError(
-            f"mse_loss: shapes {x._shape} and {y._shape} would compare each input with each "
-            "label. Reshape one to match the other."
+            f"nll_loss: an input of shape {given._shape} has its classes on axis 1, and needs "
+            f"labels of shape {wanted}, got {label._shape}"
         )
-    wide = compute_dtype(x._dtype)
-    error = cast(x, wide) - cast(y, wide)
-    return cast(_reduced(error * error, reduction), x._dtype)
-
-
-class CrossEntropyLoss(Layer):
-    """`functional.cross_entropy` as a layer, which is called with the input and the label.
-
-    >>> criterion = nn.CrossEntropyLoss(reduction="none")
-    >>> criterion(dualopt.zeros([2, 5]), dualopt.to_tensor([0, 4])).shape
-    [2]
-    """
-
-    @checked
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        soft_label: bool = False,
-        axis: int = -1,
-        use_softmax: bool = True,
-        label_smoothing: float = 0.0,
-        name: str | None = None,
-    ) -> None:
-        super().__init__()
-        _check_options(ignore_index, reduction, soft_label, label_smoothing)
-        self.weight, self.ignore_index, self.reduction = weight, ignore_index, reduction
-        self.soft_label, self.axis, self.use_softmax = soft_label, axis, use_softmax
-        self.label_smoothing = label_smoothing
-
-    def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        return cross_entropy(
-            input,
-            label,
-            self.weight,
-            self.ignore_index,
-            self.reduction,
-            self.soft_label,
-            self.axis,
-            self.use_softmax,
-            self.label_smoothing,
-        )
-
-
-class MSELoss(Layer):
-    """`functional.mse_loss` as a layer, which is called with the input and the label.
-
-    >>> nn.MSELoss("sum")(dualopt.ones([3]), dualopt.zeros([3])).item()
-    3.0
-    """
-
-    def __init__(self, reduction: str = "mean") -> None:
-        super().__init__()
-        _check_reduction(reduction)
-        self.reduction = reduction
-
-    def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        return mse_loss(input, label, self.reduction)
+    with without_casts():
+        logp = move_axis(cast(given, compute_dtype(given._dtype)), 1, -1)
+        weight = None if weight is None else _class_weights(weight, logp)
+        loss = _with_hard_labels(logp, reshape_to(label, wanted), weight, ignored, reduction, 0.0)
+    return cast(loss, given._dtype) if policy.get() is None else loss
