@@ -1,8 +1,10 @@
 """The gradients that leaves keep: how they are added up, read, replaced and cleared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from dualopt.eager import sparse
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, Mode, changed_error, mode
 from dualopt.eager.ops.creation import clone, place_of, to_tensor
@@ -14,7 +16,7 @@ from dualopt.kernels.interrupts import to_the_end
 
 def add_share(leaves: dict[Tensor, Tensor], leaf: Tensor, share: Tensor) -> None:
     """Add one op's share of a leaf's gradient to those that this walk has found so far."""
-    leaves[leaf] = leaves[leaf] + share if leaf in leaves else share
+    leaves[leaf] = sparse.added(leaves[leaf], share) if leaf in leaves else share
 
 
 def add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:
@@ -25,7 +27,10 @@ def add_earlier(leaves: dict[Tensor, Tensor], current: Mode) -> None:
         if new._dtype != leaf._dtype or (current is EAGER and new._device is not leaf._device):
             raise changed_error(leaf, "the forward pass")
         if old is not None:
-            leaves[leaf] = old + new
+            leaves[leaf] = sparse.added(old, new)
+        elif (rows := sparse.rows_of(new)) is not None:
+            leaves[leaf] = sparse.from_rows(rows, new._shape) if new._memory in taken else new
+            taken.add(new._memory)
         else:  # not added to zeros, since 0 + -0 is 0
             leaves[leaf] = clone(new) if new._memory in taken else contiguous(new)
             taken.add(new._memory)
@@ -53,6 +58,26 @@ def fitting(tensor: Tensor, gradient: Any) -> Tensor:
 def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
     """Return the gradient that each tensor has got since it was last cleared, or None."""
     return mode.get().gradients(tensors)
+
+
+@contextmanager
+def changing_gradients(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield the values of the gradients that these tensors have, to measure and change in place.
+
+    A sparse gradient gives only its rows, and stays sparse. So a change must keep zeros zero.
+    """
+    current = mode.get()
+    pairs = zip(tensors, current.gradients(tensors), strict=True)
+    found = {tensor: gradient for tensor, gradient in pairs if gradient is not None}
+    # A copy, since whoever holds the old gradient may or may not have its dense form yet.
+    copies = {
+        tensor: rows._replace(values=clone(rows.values))
+        for tensor, gradient in found.items()
+        if (rows := sparse.rows_of(gradient)) is not None
+    }
+    yield [copies[t].values if t in copies else gradient for t, gradient in found.items()]
+    for tensor, rows in copies.items():
+        current.set_gradient(tensor, sparse.from_rows(rows, tensor._shape))
 
 
 def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:

@@ -135,6 +135,16 @@ class Device(ABC):
         """
 
     @abstractmethod
+    def sum_rows(
+        self, named: Array, sums: Array, rows: Array, values: Array, size: int, padding: int
+    ) -> Call:
+        """Return the call that adds up the `values` of each row, to the bits of `add_rows`.
+
+        `rows` are in `[0, size]`. Sorted, the last of a row's repeats leaves the row in `named`
+        and its sum in `sums`. Each other place, and the row `padding`, leaves `size` and zeros.
+        """
+
+    @abstractmethod
     def mirror(self, host: HostArray) -> Mirror:
         """Return a mirror of a flat host array."""
 

@@ -90,6 +90,10 @@ class _Entry:
             assert self.values[n].dtype == n.dtype
             if n is self.kernel.when and not self.values[n]:
                 return
+        if (only := self.kernel.only) is not None and not (kept := self.values[only][:, 0]).all():
+            self.blocks = self.blocks[kept]
+            self.run_blocks()
+            return
         for store in self.kernel.stores:
             memory, at, inside = self.items(store.target)
             values = np.broadcast_to(self.values[store.value], inside.shape)[inside]

@@ -142,9 +142,8 @@ class GradScaler:
         if weakref.ref(optimizer) in self._unscaled:
             raise RuntimeError("unscale_ has already been called for this optimizer's next step")
         engine = custody_of(optimizer).engine
-        gradients = [g for g in leaves.gradients(engine.groups.parameters) if g is not None]
-        if engine.groups.members:
-            with no_grad(), casting(None):
+        if parameters := engine.groups.parameters:
+            with no_grad(), casting(None), leaves.changing_gradients(parameters) as gradients:
                 self._divide(gradients, engine.gate_state().unscale_overflowed)
         self._unscaled |= {weakref.ref(optimizer)}
 

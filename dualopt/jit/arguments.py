@@ -11,6 +11,7 @@ from dualopt.eager import autocast
 from dualopt.eager.ops.creation import constant, float_dtype
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import Shape
+from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.nests import Outline, flatten
@@ -143,6 +144,11 @@ def read_arguments(
         if isinstance(leaf, Parameter) or not isinstance(leaf, Tensor):
             parts.append(_constant(leaf))
             continue
+        if rows_of(leaf) is not None:
+            raise TypeError(
+                "a sparse gradient cannot be an argument of a to_static function. Read the "
+                "parameter's .grad inside it, or pass the gradient's clone(), which is dense."
+            )
         form = (shape or leaf._shape, leaf._dtype, leaf.stop_gradient, leaf._origin is None)
         name = None if spec is None else spec.name
         leaves[at] = inputs.setdefault(leaf, Input(len(inputs), *form, name))

@@ -9,6 +9,7 @@ from dualopt.eager.dispatch import EAGER, Origin, apply_write
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.parameter import living_parameters
+from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.program import Program
@@ -68,8 +69,10 @@ class Capturer(Recorder):
         self._depended: dict[tuple[int, str], tuple[object, str]] = {}
         self.frozen_before: dict[Tensor, bool] = {p: p.stop_gradient for p in living_parameters()}
         """Each parameter's `stop_gradient` as the call began, and others' when first used."""
-        self.incoming: dict[Tensor, Variable | None] = {}
-        """For each leaf whose earlier gradient matters, the feed for it, if it had one."""
+        self.incoming: dict[Tensor, Tensor | None] = {}
+        """For each leaf whose earlier gradient matters, the variable for it, if it had one."""
+        self.incoming_rows: set[Tensor] = set()
+        """Those of them whose earlier gradient is sparse."""
         self.cleared: dict[Tensor, bool | None] = {}
         """Whether each cleared leaf's `.grad` reads as zeros. None: if it has had a gradient."""
         self.read_as_zeros: dict[Tensor, bool] = {}
@@ -130,10 +133,18 @@ class Capturer(Recorder):
                 known[tensor] = self._zeros[tensor]
             elif tensor not in self.cleared and (outside := self._outside(tensor)) is not None:
                 self.incoming[tensor] = None
-                if EAGER.gradients([outside])[0] is not None:
-                    name = f"gradient {len(self.main._feeds)}"
-                    known[tensor] = self.incoming[tensor] = data(name, tensor.shape, tensor.dtype)
+                if (gradient := EAGER.gradients([outside])[0]) is not None:
+                    known[tensor] = self.incoming[tensor] = self._fed(tensor, gradient)
         return super().gradients(tensors)
+
+    def _fed(self, leaf: Tensor, gradient: Tensor) -> Tensor:
+        """Return the variable for an eager gradient. A sparse one may have any count of rows."""
+        name = f"gradient {len(self.main._feeds)}"
+        if rows_of(gradient) is None:
+            return data(name, leaf.shape, leaf.dtype)
+        self.incoming_rows.add(leaf)
+        ids = data(f"ids of {name}", [None], "int64")
+        return from_rows(Rows(ids, data(name, [None, leaf.shape[1]], leaf.dtype)), leaf._shape)
 
     def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
         for tensor in tensors:
@@ -156,8 +167,13 @@ class Capturer(Recorder):
         return {
             leaf: gradient
             for leaf, gradient in self.main._backward.gradients.items()
-            if self._outside(leaf) is not None and gradient is not self.incoming.get(leaf)
+            if self._outside(leaf) is not None and not self._is_unchanged(leaf, gradient)
         }
+
+    def _is_unchanged(self, leaf: Tensor, gradient: Tensor) -> bool:
+        """A write reaches eager code through a gradient's feed, but a sparse one has no such."""
+        became_dense = leaf in self.incoming_rows and rows_of(gradient) is None
+        return gradient is self.incoming.get(leaf) and not became_dense
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

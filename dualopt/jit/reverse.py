@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dualopt.eager import autodiff
 from dualopt.eager.dispatch import Mode, Origin, changed_error, in_mode
 from dualopt.eager.ops.training import ALIAS
+from dualopt.eager.sparse import Parts
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.program import Program
@@ -24,7 +25,8 @@ class _Backward(NamedTuple):
     seeds: list[Variable]
     leaves: list[Tensor]
     """A leaf stands here once for each contribution, in the order in which eager code adds them."""
-    contributions: list[Tensor]
+    contributions: Parts
+    fetches: list[Tensor]
     reads: list[Tensor]
     """What it reads of the forward program, and of tensors that exist outside both."""
 
@@ -60,12 +62,15 @@ class Reverse:
                 outputs = [self._outputs[at] for at in seeded]
                 seeds = [data(f"seed {k}", t.shape, t.dtype) for k, t in enumerate(outputs)]
                 autodiff.propagate(zip(outputs, seeds, strict=True), lambda *x: found.append(x))
-            contributions = [source_of(gradient) for _, gradient in found]
-            inputs = [t for step in program._instructions for t in step.inputs] + contributions
+                contributions = Parts([gradient for _, gradient in found])
+            fetches = list(map(source_of, contributions.tensors))
+            inputs = [t for step in program._instructions for t in step.inputs] + fetches
             own = program._variables - forward._variables
             reads = [tensor for tensor in dict.fromkeys(inputs) if tensor not in own]
             leaves = [leaf for leaf, _ in found]
-            self._programs[seeded] = _Backward(program, seeds, leaves, contributions, reads)
+            self._programs[seeded] = _Backward(
+                program, seeds, leaves, contributions, fetches, reads
+            )
         return self._programs[seeded]
 
 
@@ -126,14 +131,15 @@ class Call:
                 known.update(zip(self._reverse.saved, values, strict=True))
                 feeds = dict(zip(backward.seeds, arrays, strict=True))
                 plan = Staged(
-                    backward.program, self._frames.backward, feeds, backward.contributions, known
+                    backward.program, self._frames.backward, feeds, backward.fetches, known
                 )
                 plans.keep(backward.program, key, plan)
             results = plan.run(arrays, partial(copy_alike, device))
-        for leaf, array in zip(backward.leaves, results, strict=True):
+        shares = backward.contributions.joined(Tensor(array, device) for array in results)
+        for leaf, share in zip(backward.leaves, shares, strict=True):
             tensor = self._arguments.get(leaf, leaf)
             if not (tensor.stop_gradient or isinstance(tensor, Variable)):
-                yield tensor, Tensor(array, device)
+                yield tensor, share if tensor.is_leaf else share.detach()  # only leaves get rows
 
 
 class _Output(Origin):

@@ -12,6 +12,7 @@ from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import FreeDim
+from dualopt.eager.sparse import Parts, parts_of, rows_among, rows_of
 from dualopt.eager.tensor import Memory, Revision, Tensor
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.nests import flatten, rebuild
@@ -104,6 +105,9 @@ class Trace:
             self._changes = Changes(recorder.attributes, *changes)
             self._results = [as_tensor(x) if isinstance(x, FreeDim) else x for x in results]
             self._outgoing = recorder.outgoing()
+            self._outgoing_parts = Parts(list(self._outgoing.values()))
+            self._sparse_left = [x for x in dict.fromkeys(self._variables_left()) if rows_of(x)]
+            self._sparse_parts = Parts(self._sparse_left)
         self.program, self.call = recorder.main, arguments._replace(tensors=[])
         self._arguments = list(stand_ins)
         recorder.values.check_shared(self.program._backward.written)
@@ -156,6 +160,7 @@ class Trace:
     def _note_gradients(self, recorder: Capturer) -> None:
         self._incoming = list(recorder.incoming)
         self._without_gradient = [feed is None for feed in recorder.incoming.values()]
+        self._with_rows = {at for at, t in enumerate(self._incoming) if t in recorder.incoming_rows}
         self._read_as_zeros = recorder.read_as_zeros
         asked = (*recorder.incoming, *recorder.read_as_zeros)
         self._arguments_have_gradients = any(isinstance(leaf, Variable) for leaf in asked)
@@ -167,11 +172,12 @@ class Trace:
         self._changed = [at for at, feed in enumerate(self._feeds) if feed._memory in written]
         self._exclusive = {*written, *(leaf._memory for leaf in self._outgoing)}
         self._cleared = recorder.cleared
-        given = set(self._arguments)
-        self._outputs = [x for x in dict.fromkeys(self._variables_left()) if x not in given]
+        unfetched = {*self._arguments, *self._sparse_left}
+        left = dict.fromkeys([*self._variables_left(), *self._sparse_parts.tensors])
+        self._outputs = [x for x in left if x not in unfetched]
         self._reverse = Reverse(self.program, self._outputs)
         changed = (self._feeds[at] for at in self._changed)
-        copied = (*self._outputs, *self._outgoing.values(), *changed)
+        copied = (*self._outputs, *self._outgoing_parts.tensors, *changed)
         self._fetches = [*map(source_of, copied), *self._reverse.saved]
         self._copies = len(copied)
 
@@ -218,15 +224,17 @@ class Trace:
                 return False
         found = EAGER.gradients(self._outside(self._incoming, tensors))
         without = list(map(is_, found, repeat(None)))
-        return without == self._without_gradient and self._frozen == list(
-            map(_is_frozen, self._met)
+        return (
+            without == self._without_gradient
+            and rows_among(found).keys() == self._with_rows
+            and self._frozen == list(map(_is_frozen, self._met))
         )
 
     def _fed(self, tensors: list[Tensor]) -> list[Tensor]:
         fed = tensors
         if len(self._feeds) > len(tensors):
             found = EAGER.gradients(self._outside(self._incoming, tensors))
-            fed = [*tensors, *(gradient for gradient in found if gradient is not None)]
+            fed = [*tensors, *(part for g in found if g is not None for part in parts_of(g))]
         memories, shared = list(map(_memory_of, fed)), False
         for at in self._changed:
             shared |= memories.count(memories[at]) > 1 or memories[at] in self._read_after_write
@@ -293,6 +301,9 @@ class Trace:
 
     def _finish(self, actual: dict[Tensor, Tensor]) -> Any:
         """Change attributes as the function did, and return its results."""
+        if self._sparse_left:
+            parts = map(actual.__getitem__, self._sparse_parts.tensors)
+            actual.update(zip(self._sparse_left, self._sparse_parts.joined(parts), strict=True))
         self._changes.make(actual)
         for guard in self._unsure:
             if guard.read() != guard.value:
@@ -311,8 +322,10 @@ class Trace:
             tensor._grad = None
         if not values:
             return
-        for leaf, gradient in zip(self._outgoing, values, strict=False):
+        for leaf, gradient in zip(self._outgoing, self._outgoing_parts.joined(values), strict=True):
             EAGER.set_gradient(actual.get(leaf, leaf), gradient)
-        for at, value in zip(self._changed, values[len(self._outgoing) :], strict=True):
+        for at, value in zip(
+            self._changed, values[len(self._outgoing_parts.tensors) :], strict=True
+        ):
             mark_written([fed[at]._memory])
             self.device.write(fed[at]._data, value._data)

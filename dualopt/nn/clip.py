@@ -14,6 +14,7 @@ from dualopt.eager.op import Inferred
 from dualopt.eager.ops.elementwise import elementwise
 from dualopt.eager.ops.global_norm import global_norm
 from dualopt.eager.shapes import Spec
+from dualopt.eager.sparse import from_rows, rows_among
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import FLOAT64, FLOATS
 from dualopt.kernels.ir.trace import Value, clip, isfinite, where
@@ -62,7 +63,7 @@ class GradientClip(ABC):
 
         The values are those that `grad_clip=` gives the update rule, rounded to each gradient's
         dtype. A parameter with `need_clip=False` keeps its gradient and does not count in a norm.
-        Pairs without a gradient are left out.
+        Pairs without a gradient are left out. A sparse gradient stays sparse.
 
         >>> w = dualopt.Parameter([0.0, 0.0])
         >>> clip = nn.ClipGradByGlobalNorm(2.5)
@@ -71,6 +72,9 @@ class GradientClip(ABC):
         """
         pairs = [(p, g) for p, g in listed_pairs(params_grads) if g is not None]
         chosen = {at: g for at, (p, g) in enumerate(pairs) if getattr(p, "need_clip", True)}
+        keeps_zero = self.limits[0] <= 0 <= self.limits[1]
+        sparse = rows_among([g for _, g in pairs]) if keeps_zero else {}
+        chosen |= {at: rows.values for at, rows in sparse.items() if at in chosen}
         low, high = (Scalar(np.float64(limit)) for limit in self.limits)
         op = _BY_NORM if self.norm_over else _BY_VALUE
         norm: Tensor = high  # a clip by value does not read it
@@ -79,7 +83,10 @@ class GradientClip(ABC):
         for at, g in chosen.items():
             if self.norm_over == "tensor":
                 norm = global_norm(g)
-            pairs[at] = pairs[at][0], apply(op, g, low, high, norm)
+            (parameter, whole), new = pairs[at], apply(op, g, low, high, norm)
+            if at in sparse:
+                new = from_rows(sparse[at]._replace(values=new), whole._shape)
+            pairs[at] = parameter, new
         return list(pairs)
 
 

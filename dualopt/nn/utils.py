@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import TypeAlias
 
@@ -40,15 +41,15 @@ def _listed(parameters: Tensors) -> list[Tensor]:
     return listed
 
 
-def _gradients(call: str, parameters: Tensors) -> list[Tensor]:
-    """Return the gradient of each parameter that has one. Tied weights count once."""
+def _gradients(call: str, parameters: Tensors) -> AbstractContextManager[list[Tensor]]:
+    """Return the block in which the parameters' gradients change. Tied weights count once."""
     listed = list(dict.fromkeys(_listed(parameters)))
     if any(taker.wants(p) for taker in takers.current() for p in listed):
         raise RuntimeError(
             f"under step_in_backward(), {call} comes too late: backward() has already updated the "
             "parameters. Give the optimizer grad_clip=nn.ClipGradByNorm(...) or ClipGradByValue."
         )
-    return [g for g in leaves.gradients(listed) if g is not None]
+    return leaves.changing_gradients(listed)
 
 
 def _total_norm(gradients: list[Tensor], order: float) -> Tensor:
@@ -105,9 +106,9 @@ def clip_grad_norm_(
     order = real(
         "norm_type", math.inf if norm_type == "inf" else norm_type, above=0, at_most=math.inf
     )
-    if not (gradients := _gradients("clip_grad_norm_", parameters)):
-        return zeros([], FLOAT32)
-    with no_grad(), casting(None):
+    with no_grad(), casting(None), _gradients("clip_grad_norm_", parameters) as gradients:
+        if not gradients:
+            return zeros([], FLOAT32)
         norm = _total_norm(gradients, order)
         if error_if_nonfinite:
             norm = apply(_FINITE_NORM, norm)
@@ -129,8 +130,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float) -> None:
     [-1.0, 0.5]
     """
     limit = real("clip_value", clip_value, at_least=0, at_most=math.inf)
-    gradients = _gradients("clip_grad_value_", parameters)
-    with no_grad(), casting(None):
+    with no_grad(), casting(None), _gradients("clip_grad_value_", parameters) as gradients:
         for g in gradients:
             assign(clip(g, -limit, limit), g)
 

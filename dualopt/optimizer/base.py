@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self, TypeAlias
 from dualopt.eager import generator, leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import depend_on, refuse_in_capture
-from dualopt.eager.dispatch import apply_write
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.program import Program
 from dualopt.kernels.caller import users_frame
@@ -32,7 +31,7 @@ from dualopt.optimizer.step.engine import Engine
 from dualopt.optimizer.step.gate import UNSCALED, Scaling
 from dualopt.optimizer.step.in_backward import InBackward, scaler_error
 from dualopt.optimizer.step.last_norm import last_norm
-from dualopt.optimizer.step.op import FUSED_UPDATE, Update
+from dualopt.optimizer.step.op import Update
 from dualopt.options import RATE, Choice, Number, refuse
 from dualopt.regularizer import Regularizer
 
@@ -73,6 +72,7 @@ class Optimizer:
             `ema_decay=d` keeps a moving average of the weights, for `averaged()`. `cautious=True`
             moves only those elements whose update has their gradient's sign, and
             `cautious_decay=True` decays only those that their update moves towards zero.
+            `lazy_mode=True` updates only the rows that a sparse gradient has, and their state.
 
     >>> class SignDescent(optimizer.Optimizer):
     ...     def rule(self, p, g, state, hyper):
@@ -165,8 +165,7 @@ class Optimizer:
         if (early := self._early()) is not None:
             early.finish(parameters, gradients)
         elif gradients or self._custody.claim is not None:  # other ranks wait for this one
-            update = Update(self._custody, parameters, self, self._scalings.current())
-            apply_write(FUSED_UPDATE, gradients, update=update)
+            Update(self._custody, parameters, self, self._scalings.current()).apply(gradients)
 
     def step_in_backward(self, bucket_bytes: int = BUCKET_BYTES) -> Handle:
         """From now on, update each parameter during `backward()`, and free its gradient there.

@@ -45,6 +45,7 @@ YIELDING_OPTIONS: Declared = {
     "cautious_decay": Choice(False),
     "master_bits": Choice(None, check=_master_bits),
     "offload": Choice(False),
+    "lazy_mode": Choice(False),
 }
 """More of those, but a rule's hyperparameter of the same name takes an option's place."""
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from dualopt.eager.dispatch import EAGER, apply_write, in_mode, mode
+from dualopt.eager.dispatch import EAGER, in_mode, mode
 from dualopt.eager.ops.creation import clone, to_tensor, zeros
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
@@ -22,7 +22,8 @@ from dualopt.optimizer.state.layout import MASTERS, SEEN, STEP
 from dualopt.optimizer.state.store import copied, is_offloaded, scalar
 from dualopt.optimizer.step.custody import Custody
 from dualopt.optimizer.step.engine import Engine
-from dualopt.optimizer.step.op import FUSED_UPDATE, Update
+from dualopt.optimizer.step.op import Update
+from dualopt.optimizer.step.sparse import refuse_lazy
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 
@@ -90,6 +91,7 @@ class UpdateFunction:
         if not (trainable := [copy for copy in copies if copy.trainable]):
             raise ValueError("init needs a trainable parameter, but all are frozen (stop_gradient)")
         engine = _engine_for(dict(zip(copies, originals, strict=True)), source)
+        refuse_lazy(engine.groups, "get_function()")
         engine.plan_for(trainable)
         return cls(copies, engine, optimizer)
 
@@ -133,8 +135,7 @@ class UpdateFunction:
             calls = assign(num_steps % steps, self._engine.gate_state().calls)
             for seen in self._seen:
                 assign(calls > 0, seen)
-        update = Update(Custody(self._engine), self._params, self._optimizer)
-        apply_write(FUSED_UPDATE, grads, update=update)
+        Update(Custody(self._engine), self._params, self._optimizer).apply(grads)
         kept = (own for at, own in enumerate(self._buffers) if at not in self._offloaded)
         return [*map(clone, self._params), num_steps + 1, *map(clone, kept)]
 

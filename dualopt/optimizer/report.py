@@ -9,6 +9,7 @@ from dualopt.kernels.cpu import render as llvm
 from dualopt.kernels.cpu.target import host
 from dualopt.kernels.cuda import render as cuda
 from dualopt.kernels.ir.nodes import Kernel, Level, Nibbles, Node
+from dualopt.kernels.listed_rows import IDS
 from dualopt.kernels.pipeline import Pass
 from dualopt.optimizer.step import percentile
 from dualopt.optimizer.step.engine import Engine
@@ -23,7 +24,9 @@ _RENDERERS: dict[str, Callable[[Kernel], str]] = {
 
 
 def _targets(engine: Engine) -> list[Target]:
-    return [engine.target(m) for p, m in engine.groups.members.items() if not p.stop_gradient]
+    return [
+        engine.as_last_stepped(m) for p, m in engine.groups.members.items() if not p.stop_gradient
+    ]
 
 
 def _passes(traced: Traced) -> list[Pass]:
@@ -81,7 +84,7 @@ def _traffic(kernel: Kernel) -> tuple[float, float]:
     """Return the bytes that a pass reads for each element, and those that it writes."""
 
     def streamed(loads: tuple[Node, ...]) -> float:  # a column's item stays in the cache
-        own = (n for n in loads if n.args[0].level is Level.TENSOR)
+        own = (n for n in loads if n.args[0].level is Level.TENSOR or IDS in kernel.slots)
         return sum(0.5 if isinstance(n.attr, Nibbles) else n.dtype.itemsize for n in own)
 
     return streamed(kernel.reads), streamed(kernel.writes)
@@ -92,9 +95,17 @@ def bytes_moved(engine: Engine) -> int:
     return _moved(engine, _targets(engine))
 
 
+def _walked(target: Target) -> int:
+    """Return how many elements a pass visits, at most."""
+    size: int = target.shard.tensor._data.size
+    if target.sparsity is None or not target.signature.sparse:
+        return size
+    return min(target.sparsity.capacity * target.sparsity.width, size)
+
+
 def _moved(engine: Engine, targets: list[Target]) -> int:
     moved = sum(
-        sum(_traffic(kernel)) * target.shard.tensor._data.size
+        sum(_traffic(kernel)) * _walked(target)
         for target in targets
         for kernel in _over_elements(engine.traced(target.signature))
     )

@@ -62,6 +62,7 @@ FORMS = {
     **_rows("binary_cross_entropy", 2),
     **_rows("gru rnn_tanh rnn_relu", 5, "reverse"),
     **_rows("lstm", 6, "reverse"),
+    **_rows("sparse_embedding", 2, "padding"),
     **_rows("cumsum cumprod", 1, "axis"),
     **_rows("topk", 1, "k"),
     **_rows("searchsorted", 2, "right", most=_MANY),

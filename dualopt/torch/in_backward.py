@@ -13,7 +13,7 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.step import buckets
 from dualopt.optimizer.step.buckets import Bucket, refusal
-from dualopt.optimizer.step.gradients import Located
+from dualopt.optimizer.step.gradients import ALL_DENSE, Located
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.link import Link
 from dualopt.torch.part import Part
@@ -168,4 +168,4 @@ def _update(part: Part, links: list[Link]) -> None:
     ours: list[Tensor] = [link.ours for link in links]
     torch._C._increment_version([link.theirs for link in links])  # so autograd sees the change
     with part.place.on_stream(), part.place.allocating():
-        part.engine.step_bucket(part.place.ours, ours, located)
+        part.engine.step_bucket(part.place.ours, ours, located, ALL_DENSE)

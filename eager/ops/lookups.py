@@ -83,3 +83,30 @@ def bind_row_sums(device: Device, out: Array, g: Array, *indices: Array, to: Sha
         return in_turn(bind_fill(device, sums, 0), device.add_rows(*matrices))
 
     return in_turn(numbering, copy, bind_into(device, out, wide, bind))
+
+
+def _row_or_size(row: Value, size: Value) -> Value:
+    return where((row < 0) | (row >= size), size, row)
+
+
+def bind_sparse_sums(
+    device: Device, out: tuple[Array, Array], g: Array, ids: Array, *, size: int, padding: int = -1
+) -> Call:
+    """Return the call that fills `out` with distinct ids, and the sum of each one's rows of `g`.
+
+    The sums have the bits of `bind_row_sums`. Nothing tells the host how many ids are distinct, so
+    there is a place for each that was given: a spare one has the id `size`, and zeros. The id
+    `padding`, and any outside `[0, size)`, gets no sum.
+    """
+    named, sums = out
+    if not sums.size:
+        return bind_fill(device, named, size)
+    rows, wide = device.scratch(ids.shape, INT64), compute_dtype(sums.dtype)
+    numbering = bind_pointwise(device, _row_or_size, rows, ids, size)
+    values, copy = dense(device, g, wide)
+
+    def bind(target: Array) -> Call:
+        given = rows.reshape(-1), values.reshape(sums.shape)
+        return device.sum_rows(named, target, *given, size, padding)
+
+    return in_turn(numbering, copy, bind_into(device, sums, wide, bind))

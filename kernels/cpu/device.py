@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from dualopt.kernels.calls import Call, Joinable
-from dualopt.kernels.cpu.add_rows import bind_add_rows
+from dualopt.kernels.cpu.add_rows import bind_add_rows, bind_sum_rows
 from dualopt.kernels.cpu.addresses import Locator, address_reader
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.native import Native, joined
@@ -79,6 +79,11 @@ class CpuDevice(Device):
 
     def add_rows(self, target: Array, rows: Array, values: Array) -> Call:
         return bind_add_rows(self, target, rows, values)
+
+    def sum_rows(
+        self, named: Array, sums: Array, rows: Array, values: Array, size: int, padding: int
+    ) -> Call:
+        return bind_sum_rows(self, named, sums, rows, values, size, padding)
 
     def product(self, out: Array, x: Array, y: Array, bias: Array | None = None) -> Call:
         return bind_product(self, host(), out, x, y, bias)

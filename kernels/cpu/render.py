@@ -1,10 +1,11 @@
 """The LLVM rendering of a kernel: `void kernel(i64* entry, i64 first_block, i64 end_block)`.
 
 Tensor-level scalars are computed first. Each block is swept in explicit vectors, once for each
-phase between its folds. A tensor's last, short block is copied to the stack and padded with zeros,
-so one loop serves all blocks and no access leaves an array.
+phase between its folds. A short block that ends inside a vector is copied to the stack and padded
+with zeros, so one loop serves all blocks and no access leaves an array.
 """
 
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from llvmlite import ir
@@ -158,10 +159,14 @@ class Function:
         if any(n.dtype.itemsize < 4 for n in kernel.writes):  # so that narrow items fill a register
             self.lanes = min(2 * self.lanes, 16)
         left = self.locate(block)
-        short = b.icmp_signed("<", left, I64(BLOCK), "short")
-        self.count = b.select(short, left, I64(BLOCK), "count")
+        self.count = b.select(b.icmp_signed("<", left, I64(BLOCK)), left, I64(BLOCK), "count")
         self.emit_scalars(kernel.sweeps[0].blocks, block)  # the offsets are among them
+        with nullcontext() if kernel.only is None else b.if_then(self.scalars[kernel.only]):
+            self.emit_elements(block)
 
+    def emit_elements(self, block: Any) -> None:
+        b, kernel = self.b, self.kernel
+        short = b.icmp_signed("!=", b.and_(self.count, I64(self.lanes - 1)), I64(0), "short")
         arrays = {n: self.address(n, self.start) for n in (*kernel.reads, *kernel.writes)}
         tails = {n: self.block_buffer(n.dtype, "tail") for n in arrays}
         self.streams = {n: b.select(short, tails[n], arrays[n]) for n in arrays}

@@ -42,6 +42,22 @@ extern "C" __global__ void sum_chunks(i64 sums, const i64* keys, i64 values, i64
   ((Item*)sums)[thread] = total;
 }
 
+// Adds one column of a row's repeats to `total`, from its first key on, and returns where they end.
+static __device__ i64 add_repeats(Item& total, i64 at, i64 column, i64 sums, const i64* keys,
+                                  i64 values, i64 count, i64 width, i64 shift) {
+  const i64 row = keys[at] >> shift;
+  while (at < count && keys[at] >> shift == row) {
+    if (at % CHUNK == 0 && at + CHUNK <= count && keys[at + CHUNK - 1] >> shift == row) {
+      total = total + ((const Item*)sums)[at / CHUNK * width + column];
+      at += CHUNK;
+    } else {
+      total = total + ((const Item*)values)[position(keys[at], shift) * width + column];
+      at += 1;
+    }
+  }
+  return at;
+}
+
 // The thread of a row's first key adds one column of all the row's repeats.
 extern "C" __global__ void add_rows(i64 target, i64 sums, const i64* keys, i64 values, i64 count,
                                     i64 width, i64 shift) {
@@ -51,14 +67,22 @@ extern "C" __global__ void add_rows(i64 target, i64 sums, const i64* keys, i64 v
   if (row < 0 || (first > 0 && keys[first - 1] >> shift == row)) return;
   Item* const item = (Item*)target + row * width + column;
   Item total = *item;
-  for (i64 at = first; at < count && keys[at] >> shift == row;) {
-    if (at % CHUNK == 0 && at + CHUNK <= count && keys[at + CHUNK - 1] >> shift == row) {
-      total = total + ((const Item*)sums)[at / CHUNK * width + column];
-      at += CHUNK;
-    } else {
-      total = total + ((const Item*)values)[position(keys[at], shift) * width + column];
-      at += 1;
-    }
-  }
+  add_repeats(total, first, column, sums, keys, values, count, width, shift);
   *item = total;
+}
+
+// The same sums, each at the place of its row's last key. Other places get `size` and zeros.
+extern "C" __global__ void sum_rows(i64 named, i64 target, i64 size, i64 padding, i64 sums,
+                                    const i64* keys, i64 values, i64 count, i64 width, i64 shift) {
+  const i64 thread = thread_number(), at = thread / width, column = thread % width;
+  if (at >= count) return;
+  const i64 row = keys[at] >> shift;
+  const bool kept = row != size && row != padding;
+  const bool has_sum = kept && (at + 1 == count || keys[at + 1] >> shift != row);
+  if (column == 0) ((i64*)named)[at] = has_sum ? row : size;
+  if (!has_sum) ((Item*)target)[thread] = 0;
+  if (!kept || (at > 0 && keys[at - 1] >> shift == row)) return;
+  Item total = 0;
+  const i64 end = add_repeats(total, at, column, sums, keys, values, count, width, shift);
+  ((Item*)target)[(end - 1) * width + column] = total;
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from dualopt.kernels.launch import Array
 _FAN, _CHUNK = 8, 64  # as in add_rows.cu
 _C_TYPES = {FLOAT32: "float", FLOAT64: "double"}
 
+Load: TypeAlias = Callable[[str, str], Any]
+"""Loads a source file's kernel by its name."""
+
 
 @cache
 def source(dtype: DType) -> str:
@@ -22,10 +25,10 @@ def source(dtype: DType) -> str:
     return f"typedef {_C_TYPES[dtype]} Item;\n{shipped_source('add_rows.cu')}"
 
 
-def bind_add_rows(
-    device: Device, load: Callable[[str, str], Any], target: Array, rows: Array, values: Array
+def _sorted_and_added(
+    device: Device, load: Load, last: str, rows: Array, values: Array, *leading: int
 ) -> Call:
-    """Return the call of `Device.add_rows`, given what loads a source file's kernel by name."""
+    """Return the sort of `rows`, and then the kernel `last`, which takes `leading` first."""
     count, width = values.shape
     shift, calls = count.bit_length(), list[Call]()
 
@@ -39,8 +42,30 @@ def bind_add_rows(
         launch("merge_keys", count, buffers[0], keys, count, run, shift)
         keys, run, buffers = buffers[0], run * _FAN, buffers[::-1]
     sums = device.scratch((count // _CHUNK, width), values.dtype)
-    at_target, at_sums, at_values = device.starts(arrays := [target, sums, values])
+    at_sums, at_values = device.starts(arrays := [sums, values])
     if sums.size:
         launch("sum_chunks", sums.size, at_sums, keys, at_values, count, width, shift)
-    launch("add_rows", values.size, at_target, at_sums, keys, at_values, count, width, shift)
+    launch(last, values.size, *leading, at_sums, keys, at_values, count, width, shift)
     return holding(in_turn(*calls), arrays)
+
+
+def bind_add_rows(device: Device, load: Load, target: Array, rows: Array, values: Array) -> Call:
+    """Return the call of `Device.add_rows`."""
+    call = _sorted_and_added(device, load, "add_rows", rows, values, device.address(target))
+    return holding(call, [target])
+
+
+def bind_sum_rows(
+    device: Device,
+    load: Load,
+    named: Array,
+    sums: Array,
+    rows: Array,
+    values: Array,
+    size: int,
+    padding: int,
+) -> Call:
+    """Return the call of `Device.sum_rows`."""
+    leading = *device.starts([named, sums]), size, padding
+    call = _sorted_and_added(device, load, "sum_rows", rows, values, *leading)
+    return holding(call, [named, sums])

@@ -10,7 +10,7 @@ import numpy as np
 
 from dualopt.kernels.calls import NOTHING, Call, Joinable, in_turn
 from dualopt.kernels.copies import dense
-from dualopt.kernels.cuda.add_rows import bind_add_rows
+from dualopt.kernels.cuda.add_rows import bind_add_rows, bind_sum_rows
 from dualopt.kernels.cuda.graphs import CudaGraph
 from dualopt.kernels.cuda.library import GpuUnavailableError, count_gpus, load_cupy
 from dualopt.kernels.cuda.mirror import CudaMirror
@@ -175,6 +175,11 @@ class CudaDevice(Device):
 
     def add_rows(self, target: Array, rows: Array, values: Array) -> Call:
         return bind_add_rows(self, self._function, target, rows, values)
+
+    def sum_rows(
+        self, named: Array, sums: Array, rows: Array, values: Array, size: int, padding: int
+    ) -> Call:
+        return bind_sum_rows(self, self._function, named, sums, rows, values, size, padding)
 
     def range_check(
         self,

@@ -184,6 +184,8 @@ class _Function(Emitter):
         self.emit(f"[[maybe_unused]] bool whole = count == {BLOCK};")
         for n in kernel.sweeps[0].blocks:  # the offsets are among them
             self.define(n)
+        if kernel.only is not None:
+            self.emit(f"if (!{self.names[kernel.only]}) continue;")
         for n, name in self.streams.items():
             if isinstance(n.attr, Nibbles):
                 place = f"{kernel.label(n.attr)}, ({self.names[n.args[0]]} + first) >> 1"

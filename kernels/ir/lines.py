@@ -21,10 +21,22 @@ so each sweep computes again what it needs.
 
 from dataclasses import dataclass
 
-from dualopt.kernels.ir.nodes import FOLDS, Kernel, Level, Node, Slot, Sweep, depths, ordered
+from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.ir.nodes import FOLDS, Kernel, Level, Node, Slot, Sweep, depths, node, ordered
+from dualopt.kernels.ir.trace import Operand, Value, typed
 from dualopt.kernels.locks import cached_property
 
 PARTIALS = 32
+
+
+def line() -> Value:
+    """Return the line's number."""
+    return Value(node("line", INT64, level=Level.BLOCK))
+
+
+def item_at(slot: Slot, offset: Operand, level: Level) -> Value:
+    """Return the item at an offset of a slot's array, or for elements the items from there on."""
+    return Value(node("at", slot.dtype, typed(offset, INT64).node, attr=slot, level=level))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -156,6 +156,8 @@ class Kernel:
     when: Node | None = None
     by_rows: bool = False
     """Whether blocks start anew with each row, so that none crosses the edge of a shard."""
+    only: Node | None = None
+    """A block kernel leaves out the blocks for which this is false. It waits for no fold."""
 
     @property
     def over_blocks(self) -> bool:
@@ -165,7 +167,7 @@ class Kernel:
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Every node that the kernel evaluates, each after its arguments."""
-        guard = [] if self.when is None else [self.when]
+        guard = [n for n in (self.when, self.only) if n is not None]
         offsets = [store.target.args[0] for store in self.stores]
         return ordered([*guard, *offsets, *(store.value for store in self.stores)])
 
@@ -246,7 +248,8 @@ class Kernel:
         """Return this kernel with each node of `mapping` replaced."""
         new = rewritten(self.nodes, mapping)
         stores = tuple(Store(_rebuilt(s.target, new), new[s.value]) for s in self.stores)
-        return replace(self, stores=stores, when=self.when and new[self.when])
+        when, only = (guard and new[guard] for guard in (self.when, self.only))
+        return replace(self, stores=stores, when=when, only=only)
 
 
 def _rebuilt(old: Node, new: Mapping[Node, Node]) -> Node:

@@ -42,7 +42,7 @@ class Adam(Optimizer):
 
     Args:
         amsgrad: Whether to use the running maximum of `v`.
-        lazy_mode: Must be False: it concerns sparse gradients.
+        lazy_mode: Whether a sparse gradient updates only its own rows, and their moments.
         use_multi_tensor: Either value gives one launch for all tensors.
 
     >>> w = dualopt.Parameter([1.0])
@@ -75,9 +75,8 @@ class Adam(Optimizer):
         name: str | None = None,
         **options: Any,
     ) -> None:
-        refuse("lazy_mode", lazy_mode, "it skips the rows of sparse gradients, and ours are dense")
         options |= {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "amsgrad": amsgrad}
-        options |= {"multi_precision": multi_precision}
+        options |= {"multi_precision": multi_precision, "lazy_mode": lazy_mode}
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, name, **options)
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:

@@ -15,6 +15,8 @@ from dualopt.kernels.launch import Array
 from dualopt.optimizer.step.buckets import refusal
 from dualopt.optimizer.step.engine import Engine, is_frozen
 from dualopt.optimizer.step.gate import Scaling
+from dualopt.optimizer.step.gradients import SparseRows
+from dualopt.optimizer.step.sparse import refuse_lazy
 
 
 class Wrapper(Protocol):
@@ -42,9 +44,12 @@ class Claim:
     wrapper: Wrapper | None = None
 
 
+def _holder(claim: Claim | None) -> str:
+    return "a Module" if claim is None else claim.holder
+
+
 def _claim_error(claim: Claim | None) -> RuntimeError:
-    holder = "a Module" if claim is None else claim.holder
-    return refusal(holder, "Data-parallel training sums all gradients before it updates.")
+    return refusal(_holder(claim), "Data-parallel training sums all gradients before it updates.")
 
 
 class Custody:
@@ -61,6 +66,7 @@ class Custody:
         """Replace the engine with one that has its state, and say who steps that."""
         if self.in_buckets:
             raise _claim_error(claim)
+        refuse_lazy(engine.groups, _holder(claim))
         self.engine, self.claim = engine, claim
         Revision.number += 1  # a recorded update may now write other tensors
 
@@ -103,37 +109,54 @@ class Custody:
         return [parameter for parameter in parameters if parameter in groups.members]
 
     def _moving(
-        self, parameters: Sequence[Tensor], gradients: list[Array]
-    ) -> tuple[Sequence[Tensor], list[Array]]:
+        self, parameters: Sequence[Tensor], gradients: list[Array], rows: SparseRows
+    ) -> tuple[Sequence[Tensor], list[Array], SparseRows]:
         """Return the parameters that are the optimizer's and not frozen, and their gradients."""
         members = self.engine.groups.members
         kept = [at for at, p in enumerate(parameters) if p in members and not p.stop_gradient]
         if len(kept) == len(parameters):
-            return parameters, gradients
-        return [parameters[at] for at in kept], [gradients[at] for at in kept]
+            return parameters, gradients, rows
+        moving = [parameters[at] for at in kept]
+        return moving, [gradients[at] for at in kept], {p: rows[p] for p in moving if p in rows}
 
     def prepare(
-        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling
+        self,
+        device: Device,
+        parameters: Sequence[Tensor],
+        gradients: list[Array],
+        scaling: Scaling,
+        rows: SparseRows,
     ) -> Call | None:
         """Do the host's part of `step` ahead of time, and return the launches, if that can be."""
         engine = self.engine
         if parameters is not engine.groups.parameters or any(map(is_frozen, parameters)):
-            parameters, gradients = self._moving(parameters, gradients)
+            parameters, gradients, rows = self._moving(parameters, gradients, rows)
         if self.claim is not None or not parameters:
             return None
-        return engine.prepare_ahead(device, parameters, gradients, scaling)
+        return engine.prepare_ahead(device, parameters, gradients, scaling, rows)
 
     def step(
-        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], scaling: Scaling
+        self,
+        device: Device,
+        parameters: Sequence[Tensor],
+        gradients: list[Array],
+        scaling: Scaling,
+        rows: SparseRows,
     ) -> None:
         """Update those of the parameters that are the optimizer's and not frozen."""
         claim = self.claim
         if parameters is not self.engine.groups.parameters or any(map(is_frozen, parameters)):
-            parameters, gradients = self._moving(parameters, gradients)
+            parameters, gradients, rows = self._moving(parameters, gradients, rows)
         if claim is None:
             if parameters:
-                self.engine.step(device, parameters, gradients, scaling)
+                self.engine.step(device, parameters, gradients, scaling, rows)
         elif claim.wrapper is not None:
+            if rows:
+                refuse_lazy(self.engine.groups, claim.holder)
+                pairs = zip(parameters, gradients, strict=True)
+                gradients = [
+                    rows[p].dense(device, p._data.shape) if p in rows else g for p, g in pairs
+                ]
             claim.wrapper.step(parameters, gradients, scaling)
         else:
             raise RuntimeError(
@@ -142,18 +165,18 @@ class Custody:
             )
 
     def prepare_bucket(
-        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], rows: SparseRows
     ) -> Call | None:
         """Do as `prepare`, for `step_bucket`."""
-        parameters, gradients = self._moving(parameters, gradients)
+        parameters, gradients, rows = self._moving(parameters, gradients, rows)
         engine = self._unclaimed()
-        return engine.prepare_bucket(device, parameters, gradients) if parameters else None
+        return engine.prepare_bucket(device, parameters, gradients, rows) if parameters else None
 
     def step_bucket(
-        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array]
+        self, device: Device, parameters: Sequence[Tensor], gradients: list[Array], rows: SparseRows
     ) -> None:
         """Do as `step`, for a part of a step."""
-        self._unclaimed().step_bucket(device, *self._moving(parameters, gradients))
+        self._unclaimed().step_bucket(device, *self._moving(parameters, gradients, rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.claim is not None:

@@ -32,11 +32,12 @@ from dualopt.optimizer.step.buckets import check_separable, refusal
 from dualopt.optimizer.step.commons import Commons
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gate import UNSCALED, GateState, LossScale, Scaling
-from dualopt.optimizer.step.gradients import Gradients, some_of
+from dualopt.optimizer.step.gradients import ALL_DENSE, Gradients, SparseRows, some_of
 from dualopt.optimizer.step.interpreter import interpret, stand_ins
 from dualopt.optimizer.step.numbers import group_numbers
 from dualopt.optimizer.step.plan import UpdatePlan
-from dualopt.optimizer.step.signature import Signature, Target, target_of
+from dualopt.optimizer.step.signature import Signature, Sparsity, Target, target_of
+from dualopt.optimizer.step.sparse import sparsities_for, with_sparsity
 from dualopt.optimizer.step.traces import Traces
 from dualopt.optimizer.step.tracing import Traced
 
@@ -74,6 +75,8 @@ class Engine:
         self._traces = Traces(definition, groups, placement)
         self._peeked: list[Target] = []
         """The targets whose traces read values, which only the interpreter can vouch for."""
+        self._sparsities: Mapping[Tensor, Sparsity] = {}
+        """Those of the parameters whose last gradient was sparse."""
         self._entries: Entries | None = None
         self._plan: UpdatePlan | None = None
         self._loss_scale: LossScale | None = None
@@ -92,18 +95,33 @@ class Engine:
         parameters: Sequence[Tensor],
         gradients: Gradients,
         scaling: Scaling = UNSCALED,
+        rows: SparseRows = ALL_DENSE,
     ) -> None:
         """Update some members' shards, by gradients of those shards that lie on `device`."""
         loss_scale, still_scaled = scaling
         with self.lock:
+            if rows or self._sparsities:
+                self._follow(sparsities_for(self._sparsities, self.groups, parameters, rows), rows)
             plan = self._current_plan(parameters, loss_scale) or self._replan(parameters)
-            launches = plan.prepare(device, gradients, self.rate.current(), still_scaled)
+            launches = plan.prepare(device, gradients, self.rate.current(), still_scaled, rows)
             if interpreting.get():
-                interpret(self.definition, self.placement, plan.preview(gradients))
+                interpret(self.definition, self.placement, plan.preview(gradients, rows))
             launches()
 
+    def _follow(self, sparsities: Mapping[Tensor, Sparsity], rows: SparseRows) -> None:
+        """Plan for other sparse gradients from now on, unless one of them is refused."""
+        if sparsities is not self._sparsities:
+            for parameter in rows:
+                self._with_gradient(self.groups.members[parameter], sparsities)
+            self._entries, self._plan, self._sparsities = None, None, sparsities
+
     def prepare_ahead(
-        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, scaling: Scaling
+        self,
+        device: Device,
+        parameters: Sequence[Tensor],
+        gradients: Gradients,
+        scaling: Scaling,
+        rows: SparseRows,
     ) -> Call | None:
         """Do the host's part of `step`, and return its launches. Hold `lock` around both.
 
@@ -112,7 +130,11 @@ class Engine:
         plan = self._current_plan(parameters, scaling.loss_scale)
         if plan is None or interpreting.get():
             return None
-        return plan.prepare(device, gradients, self.rate.current(), scaling.still_scaled)
+        if (rows or self._sparsities) and self._sparsities is not sparsities_for(
+            self._sparsities, self.groups, parameters, rows
+        ):
+            return None
+        return plan.prepare(device, gradients, self.rate.current(), scaling.still_scaled, rows)
 
     def check_buckets(self) -> None:
         """Raise unless the parameters can be updated in any order, some at a time."""
@@ -134,19 +156,23 @@ class Engine:
         self._separable_at = now
 
     def step_bucket(
-        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, rows: SparseRows
     ) -> None:
         """Do as `step` for a part of a step, in a time that depends on that part alone."""
         with self.lock:
             for engine, own in self._by_bucket(parameters).items():
-                engine.step(device, [parameters[at] for at in own], some_of(gradients, own))
+                chosen = [parameters[at] for at in own]
+                sparse = {p: rows[p] for p in chosen if p in rows}
+                engine.step(device, chosen, some_of(gradients, own), UNSCALED, sparse)
 
     def prepare_bucket(
-        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients
+        self, device: Device, parameters: Sequence[Tensor], gradients: Gradients, rows: SparseRows
     ) -> Call | None:
         """Do as `prepare_ahead`, for `step_bucket`."""
         first, *others = self._by_bucket(parameters)
-        return None if others else first.prepare_ahead(device, parameters, gradients, UNSCALED)
+        if others:
+            return None
+        return first.prepare_ahead(device, parameters, gradients, UNSCALED, rows)
 
     def _by_bucket(self, parameters: Sequence[Tensor]) -> dict["_OfBucket", list[int]]:
         """Return the parameters' indices for each engine. Buckets may vary without a new plan."""
@@ -227,7 +253,7 @@ class Engine:
             joining = self._start_over(parameters)
         else:
             joining = [members[p] for p in parameters if p not in entries.by_parameter]
-        targets = list(map(self.target, joining))
+        targets = list(map(self.as_last_stepped, joining))
         entries = entries or Entries(targets[0])
         for target in targets:
             entries.claim(target)
@@ -341,6 +367,16 @@ class Engine:
             return self._traces.fitted(target)
         with stand_ins(target.shard.tensor._shape, on_use=partial(self._peeked.append, target)):
             return self._traces.fitted(target)
+
+    def as_last_stepped(self, member: Member) -> Target:
+        """Return `target`, for a gradient that is sparse if the last one was."""
+        return self._with_gradient(member, self._sparsities)
+
+    def _with_gradient(self, member: Member, sparsities: Mapping[Tensor, Sparsity]) -> Target:
+        target = self.target(member)
+        if (sparsity := sparsities.get(member.parameter)) is None:
+            return target
+        return with_sparsity(target, sparsity, self.traced(target.signature), self.groups)
 
     def owner(self, member: Member) -> int | None:
         """Return the one rank that updates a parameter, if sharding leaves it whole."""

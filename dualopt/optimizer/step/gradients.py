@@ -1,11 +1,14 @@
 """Checking a step's gradients against their parameters, and finding their addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from dualopt.eager.ops.lookups import bind_row_sums
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array, Words
 from dualopt.optimizer.step.entries import Entries
 
@@ -19,6 +22,26 @@ class Located(NamedTuple):
 
 
 Gradients: TypeAlias = list[Array] | Located
+
+
+class RowArrays(NamedTuple):
+    """A sparse gradient: distinct ids, and a row for each. An id beyond the table has none."""
+
+    ids: Array
+    values: Array
+
+    def dense(self, device: Device, shape: tuple[int, ...]) -> Array:
+        """Return the gradient as a new array of its parameter's shape."""
+        whole, width = device.empty(shape, self.values.dtype), self.values.shape[1]
+        if whole.size:
+            table = whole.reshape(-1, width)
+            bind_row_sums(device, table, self.values, self.ids, to=table.shape)()
+        return whole
+
+
+SparseRows: TypeAlias = Mapping[Tensor, RowArrays]
+"""Some parameters' sparse gradients. What `Gradients` has in their places is not read."""
+ALL_DENSE: SparseRows = MappingProxyType({})
 
 
 def some_of(gradients: Gradients, indices: Sequence[int]) -> Gradients:
@@ -50,7 +73,9 @@ class Selection:
         positions = [entry.target.member.position for entry in self._entries]
         self._positions = None if positions == planned.tolist() else planned.searchsorted(positions)
 
-    def addresses(self, gradients: Gradients, copies: list[Array]) -> list[int] | Words:
+    def addresses(
+        self, gradients: Gradients, rows: SparseRows, copies: list[Array]
+    ) -> list[int] | Words:
         """Return each entry's gradient's address, or 0 for none, which the kernels skip.
 
         The addresses of an outside scaling follow. A strided gradient is copied,
@@ -58,6 +83,11 @@ class Selection:
         """
         found: list[int] | Words | None
         scaling: tuple[int, ...] = ()
+        if rows and isinstance(gradients, list):  # `Lists` has their addresses
+            pairs = zip(self._entries, gradients, strict=True)
+            gradients = [
+                own.dense if own.target.member.parameter in rows else g for own, g in pairs
+            ]
         if not isinstance(gradients, list):
             found, scaling = gradients
         elif (found := self._locate(gradients)) is None:

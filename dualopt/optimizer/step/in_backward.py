@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from dualopt.eager.capturing import Watched, depend_on
-from dualopt.eager.dispatch import EAGER, apply_write, mode
+from dualopt.eager.dispatch import EAGER, mode
 from dualopt.eager.takers import Take, takers
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.step import buckets
 from dualopt.optimizer.step.buckets import Bucket, refusal
 from dualopt.optimizer.step.custody import Custody
-from dualopt.optimizer.step.op import FUSED_UPDATE, Update
+from dualopt.optimizer.step.op import Update
 
 
 def scaler_error() -> RuntimeError:
@@ -63,8 +63,7 @@ class InBackward:
 
     def _update(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         if parameters:
-            update = Update(self._custody, parameters, self._optimizer(), is_bucket=True)
-            apply_write(FUSED_UPDATE, gradients, update=update)
+            Update(self._custody, parameters, self._optimizer(), is_bucket=True).apply(gradients)
 
     @contextmanager
     def taking(self, leaves: Sequence[Tensor], *, scaled: bool) -> Iterator[Take]:

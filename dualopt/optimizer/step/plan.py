@@ -14,6 +14,7 @@ from dualopt.kernels.dtypes import BOOL
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.kernels.ir.nodes import ROW_SIZE, Slot
 from dualopt.kernels.launch import Array, Column, Launch, Live, Runner, Words, some_entries
+from dualopt.kernels.listed_rows import walks_list
 from dualopt.kernels.locks import cached_property
 from dualopt.kernels.pipeline import Merge, Pipeline, Shards
 from dualopt.optimizer.definition import Definition
@@ -25,7 +26,14 @@ from dualopt.optimizer.step.commons import Commons
 from dualopt.optimizer.step.entries import Batch, Entries
 from dualopt.optimizer.step.gate import gate
 from dualopt.optimizer.step.gathering import Split
-from dualopt.optimizer.step.gradients import Gradients, Selection, misfit_error
+from dualopt.optimizer.step.gradients import (
+    ALL_DENSE,
+    Gradients,
+    Selection,
+    SparseRows,
+    misfit_error,
+)
+from dualopt.optimizer.step.lists import Lists
 from dualopt.optimizer.step.merging import runner_of
 from dualopt.optimizer.step.norms import Norms, Steps, by_name
 from dualopt.optimizer.step.owners import FromOwners
@@ -91,6 +99,9 @@ class UpdatePlan:
         positions = {key: batch.columns.position for key, batch in entries.batches.items()}
         self._planned = np.sort(np.concatenate(list(positions.values())))
         self._owners = FromOwners(device, placement.ranks, positions, len(groups.members))
+        self._lists = Lists(
+            entries, self._planned, len(self._planned) + 2 * placement.scaled_outside
+        )
         self._gate_tensors = gate_tensors
         self._gate = {slot: tensor._data for slot, tensor in gate_tensors.items()}
         if gate_tensors:
@@ -101,12 +112,12 @@ class UpdatePlan:
         self.selected: Sequence[Tensor] = ()
 
         batches = [
-            _Alike(signature, signature.rule or definition, batch, self._columns(batch))
+            _Alike(signature, signature.rule or definition, batch, self._columns(signature, batch))
             for signature, batch in entries.batches.items()
         ]
         pipelines = [own for alike in batches for own in alike.pipelines]
         self._stacks = Stacks(device, pipelines, commons.workspaces(device))
-        measures, updates = Steps(), Steps()
+        measures, updates = Steps(self._lists.spreading()), Steps()
         self._batches, self._terms = batches, Steps()
         for alike in batches:
             for pipeline in alike.batch.traced.before_gate:
@@ -118,6 +129,7 @@ class UpdatePlan:
             states = (store.of(parameter) for group in ruled for parameter in group["params"])
             updates += self._updates([a for a in batches if a.rule.home is home], states)
         updates += self._owners.calls("a rule's reports", self.reports.tables)
+        updates += self._lists.spreading(undo=True)
         if gate_tensors:
             kernel = gate(definition.accumulate_steps, scaled=slots.SCALE in gate_tensors)
             columns = self._shared(np.zeros(1, np.int64)) | self._norms.columns(0, 0)
@@ -136,7 +148,7 @@ class UpdatePlan:
         addresses[slots.FAULT] = self.device.address(self.device.fault)
         return {**addresses, **self._numbers.columns(groups)}
 
-    def _columns(self, batch: Batch) -> dict[str, Column]:
+    def _columns(self, signature: Signature, batch: Batch) -> dict[str, Column]:
         """Return one signature's word for each slot."""
         device, traced, own = self.device, batch.traced, batch.columns
         self._held.append(multipliers := device.upload(batch.multipliers))
@@ -151,6 +163,7 @@ class UpdatePlan:
             (slots.OUTSIDE_SCALE, slots.OUTSIDE_OVERFLOW), len(self._planned)
         ):
             columns[slot.name] = Live(np.full_like(own.size, at))
+        columns |= self._lists.columns(own.position) if signature.sparse else {}
         return columns | self.reports.columns(traced.reports, own.position)
 
     def _bound(self, pipeline: Pipeline, alike: _Alike) -> Steps:
@@ -159,11 +172,12 @@ class UpdatePlan:
         in_runs = self._ranks is not None and alike.signature.form is None
         merged: Any = "blocks" if in_runs else "sums" if peers else None
         exchange = peers or self._over_ranks
+        sizes = self._lists.sizes(own.position) if walks_list(pipeline) else own.size
         for span in self._stacks.spans(pipeline, len(own.size)):
             columns = {name: some_entries(column, span) for name, column in alike.columns.items()}
             shards = Shards(own.first[span], own.whole_size[span], merged)
             applier = self._stacks.applier(pipeline, span)
-            steps = pipeline.bind(self.device, own.size[span], columns, shards, applier)
+            steps = pipeline.bind(self.device, sizes[span], columns, shards, applier)
             found += [exchange(*step) if isinstance(step, Merge) else step for step in steps]
         return found
 
@@ -232,7 +246,12 @@ class UpdatePlan:
         return True
 
     def prepare(
-        self, device: Device, gradients: Gradients, rate: float | Tensor, still_scaled: bool
+        self,
+        device: Device,
+        gradients: Gradients,
+        rate: float | Tensor,
+        still_scaled: bool,
+        rows: SparseRows = ALL_DENSE,
     ) -> Call:
         """Do the host's part of a step, and return the call that launches its kernels.
 
@@ -241,7 +260,8 @@ class UpdatePlan:
         if device is not self.device or self._selection is None:
             raise misfit_error()
         copies: list[Array] = []
-        self._runner.prepare(self._selection.addresses(gradients, copies))
+        live = self._selection.addresses(gradients, rows, copies)
+        self._runner.prepare(self._lists.completed(live, rows) if self._lists else live)
         self._numbers.prepare(rate, still_scaled)
         if self._copies is not self._numbers.copies:
             self._launches, self._copies = (
@@ -250,15 +270,27 @@ class UpdatePlan:
             )
         return holding(partial(self._launches), copies) if copies else self._launches
 
-    def preview(self, gradients: Gradients) -> Preview:
+    def preview(self, gradients: Gradients, rows: SparseRows) -> Preview:
         """Return what the interpreter needs of the step that has just been prepared."""
         assert self._selection is not None
         held: list[Array] = []
-        live = self._selection.addresses(gradients, held)
-        batches = [(alike.batch, alike.columns) for alike in self._batches]
-        written = [*self._gate.values(), self._norms.measures]
+        live = self._lists.completed(self._selection.addresses(gradients, rows, held), rows)
+        batches = [(a.batch, a.columns | self._as_if_dense(a, rows, held)) for a in self._batches]
+        written = [*self._gate.values(), self._norms.measures, *self._lists.tables.values()]
         steps, copies = [*self._measures, *self._terms], self._copies_before(self._copies)
         return Preview(self._entries, batches, steps, copies, written, live, held)
+
+    def _as_if_dense(self, alike: _Alike, rows: SparseRows, held: list[Array]) -> dict[str, Column]:
+        """Return the column of dense copies of sparse gradients, which are appended to `held`."""
+        if not alike.signature.sparse:
+            return {}
+        found = {}
+        for parameter, arrays in rows.items():
+            target, dense, _ = self._entries.by_parameter[parameter]
+            if target.signature == alike.signature:
+                held.append(arrays.dense(self.device, dense.shape))
+                found[target.member.position] = self.device.address(held[-1])
+        return {slots.GRADIENT: [found.get(at, 0) for at in alike.batch.columns.position.tolist()]}
 
     def _copies_before(self, numbers: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
         return [*numbers, *((dense, shard) for shard, dense in self._entries.strided)]

@@ -11,7 +11,7 @@ from dualopt.optimizer.definition import Builtin, Definition
 from dualopt.optimizer.groups import Member, ParamGroup, as_regularizer
 from dualopt.optimizer.language.context import Form
 from dualopt.optimizer.state.layout import MASTER, MASTERS
-from dualopt.optimizer.state.placement import Peers, Rows, Shard
+from dualopt.optimizer.state.placement import SHORTEST_ROW, Peers, Rows, Shard
 from dualopt.optimizer.state.widths import (
     Widths,
     asked_for,
@@ -56,6 +56,8 @@ class Signature:
     """The parameter's shape, where the rule asks for it."""
     elsewhere: bool = False
     """Whether another rank owns the parameter, so that this one only counts its steps."""
+    sparse: bool = False
+    """Whether only the rows of a sparse gradient are updated."""
 
     @property
     def needs_norm(self) -> bool:
@@ -79,6 +81,7 @@ class Signature:
             "cautious": self.cautious,
             "cautious decay": self.cautious_decay,
             "offloaded": self.offload,
+            "sparse rows": self.sparse,
         }
         parts = [] if self.rule is None else [self.rule.name]
         parts += [self.dtype.name + ("" if self.form is None else str(list(self.form.shape)))]
@@ -90,6 +93,16 @@ class Signature:
             if value is not False and value is not None
         ]
         return ", ".join(parts)
+
+
+class Sparsity(NamedTuple):
+    """What a plan assumes of a sparse gradient."""
+
+    capacity: int
+    """The most rows that it may list."""
+    width: int
+    decays: bool
+    """Whether a weight decay that is not 0 is added to it."""
 
 
 class Target(NamedTuple):
@@ -104,6 +117,15 @@ class Target(NamedTuple):
     """By what each of the group's numbers is multiplied for this parameter."""
     global_clip: int
     """Whose global norm clips it: a group's number, `OPTIMIZERS_CLIP` or `NO_CLIP`."""
+    sparsity: Sparsity | None = None
+
+
+def _cut_by_rows(shard: Shard) -> Shard:
+    """Return a table with low-bit blocks of its own for each row, which is updated alone."""
+    shape = shard.tensor._data.shape
+    if shard.rows is not None or len(shape) != 2 or shape[1] < SHORTEST_ROW:
+        return shard
+    return shard._replace(rows=Rows(shape[1], shape[1], False))
 
 
 def _goes_by_rows(rows: Rows | None, *, blocks: bool, noise: bool) -> bool:
@@ -159,6 +181,7 @@ def target_of(
     large = shard.whole_size >= group["min_8bit_size"]
     widths = asked_for(definition, group) if large else ()
     widths = without_blocks(widths) if shard.exact else widths
+    shard = _cut_by_rows(shard) if group.shared("lazy_mode") else shard
     stochastic = group["stochastic_rounding"] and dtype == BFLOAT16
     master = _master(member, dtype, group)
     noise = bool(widths) or stochastic or master == _COMPACT[24]

@@ -11,6 +11,7 @@ from dualopt.optimizer.state.placement import SHORTEST_ROW, Placement, Rows
 from dualopt.optimizer.state.widths import for_rows_of, without_blocks
 from dualopt.optimizer.step.owners import dealt
 from dualopt.optimizer.step.signature import Signature, Target
+from dualopt.optimizer.step.sparse import trace_rows
 from dualopt.optimizer.step.tracing import Traced, trace, trace_elsewhere
 
 
@@ -27,6 +28,8 @@ class Traces:
         if signature not in self._traced and signature.elsewhere:
             owners = self.of(replace(signature, elsewhere=False))
             self._traced[signature] = trace_elsewhere(self._definition, signature, owners)
+        if signature not in self._traced and signature.sparse:
+            self._traced[signature] = trace_rows(self.of(replace(signature, sparse=False)))
         if signature not in self._traced:
             try:
                 self._traced[signature] = trace(self._definition, signature)

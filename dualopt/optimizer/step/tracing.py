@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dualopt.kernels.codecs.plain import PerTensor, Plain
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, compute_dtype
-from dualopt.kernels.ir.nodes import Kernel, Level, Store
+from dualopt.kernels.ir.nodes import Kernel, Level, Node, Store
 from dualopt.kernels.ir.reductions import Squares
 from dualopt.kernels.ir.shaped import extent_of, fits
 from dualopt.kernels.ir.trace import (
@@ -49,6 +49,11 @@ class Outcome(NamedTuple):
     stores: tuple[Store, ...]
     changed: Mapping[str, Value]
     context: Context
+    gradient: Node
+    decay: Node
+    """The coefficient of the decay that is added to the gradient."""
+    moves: tuple[tuple[Node, Node], ...]
+    """The old and the new value of the parameter's element, and of each accumulator's."""
 
 
 class Traced(NamedTuple):
@@ -82,6 +87,7 @@ class _Step:
         self.dtype = compute_dtype(signature.dtype)
         self.storage = Storage(self.definition, signature)
         self.changed: Mapping[str, Value] = {}
+        self.moves: list[tuple[Node, Node]] = []
         self.split = signature.form is not None and signature.form.split
         self.count = self.storage.count
         given = Plain(slots.GRADIENT, signature.gradient_dtype)
@@ -118,6 +124,7 @@ class _Step:
         codec, value = self.storage.accumulator(name), changed[name]
         if not self.definition.accumulators[name].scalar:
             self.check_shape(f"the accumulator {name!r}", value, codec.read())
+            self.moves.append((self.storage.read(name).node, typed(value, self.dtype).node))
             return self.storage.write(name, changed)
         new = typed(value, FLOAT64)
         if new.node.level is not Level.TENSOR:
@@ -151,9 +158,10 @@ class _Step:
         if self.signature.percentile < 100:
             g = g * percentile.factor(self.norm_after_scaling())
         g = -self.clipped(g) if self.signature.maximize else self.clipped(g)
-        if decay is not None:
-            g = g + (self.number(Builtin.DECAY) + self.number(Builtin.OWN_DECAY)) * decay.slope(p)
-        return g
+        return g if decay is None else g + self.decay() * decay.slope(p)
+
+    def decay(self) -> Value:
+        return self.number(Builtin.DECAY) + self.number(Builtin.OWN_DECAY)
 
     def ranking(self) -> Kernel:
         kept = PerTensor("", FLOAT64, (percentile.KEPT,))
@@ -223,6 +231,7 @@ class _Step:
         self.changed = changed
         self.check_shape("the parameter", returned, p)
         new_p = self.cautious(p, g, typed(returned, self.dtype))
+        self.moves.append((p.node, new_p.node))
         stores = [*self.counting(), *parameter.write(new_p)]
         self.storage.check_pairs(changed)
         for name in changed:
@@ -285,7 +294,8 @@ class _Step:
         return [store(old, where(self.updating, new, old)) for old, new in pairs]
 
     def outcome(self, stores: Sequence[Store]) -> Outcome:
-        return Outcome((*stores, *self.reports()), self.changed, self.context)
+        inputs = self.gradient.node, self.decay().node, tuple(self.moves)
+        return Outcome((*stores, *self.reports()), self.changed, self.context, *inputs)
 
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators

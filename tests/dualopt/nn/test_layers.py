@@ -108,7 +108,6 @@ def test_a_layer_list_inserts_and_removes():
     [
         (lambda x: nn.Embedding(3, 2)(do.to_tensor([-1])).numpy(), r"in \[0, 3\), got -1"),
         (lambda x: nn.Embedding(3, 2)(x), "must hold integers"),
-        (lambda x: nn.Embedding(3, 2, sparse=True), "sparse=True is not supported"),
         (lambda x: nn.Dropout(1.5), r"p must be in \[0, 1\]"),
         (lambda x: nn.LayerNorm(5)(x), "does not end in"),
         (lambda x: nn.Conv2D(3, 2, 1)(x), "has 2 channels"),

@@ -37,7 +37,6 @@ from tests.dualopt.optimizer.runs import Halving, Stepper, everything, parameter
         (lambda w: optimizer.SGD(1, [{"learning_rate": 1}]), ValueError, "'params'"),
         (lambda w: optimizer.Adam(beta1=1.5), ValueError, r"beta1 must be in \[0, 1\), got 1.5"),
         (lambda w: optimizer.Adam(epsilon=-1), ValueError, "epsilon"),
-        (lambda w: optimizer.Adam(lazy_mode=True), ValueError, "sparse"),
         (lambda w: optimizer.AdamW(weight_decay=L2Decay(1)), TypeError, "must be a number"),
         (lambda w: optimizer.AdamW(lr_ratio=2), TypeError, "function"),
         (lambda w: optimizer.ASGD(batch_num=0), ValueError, "at least 1"),

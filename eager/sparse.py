@@ -1,0 +1,137 @@
+"""Sparse gradients: a table's gradient, kept as the rows that were looked up.
+
+A sparse gradient is a tensor of the table's shape, so code that knows nothing of rows reads the
+right values. Its dense form is computed only if it is read: eager mode waits for the first read,
+and a program prunes the op. Once it has been written to, it is a dense gradient like any other.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from dualopt.eager.dispatch import EAGER, apply, apply_all, mode
+from dualopt.eager.op import Inferred, Op
+from dualopt.eager.ops.indexing import UNTAKE
+from dualopt.eager.ops.lookups import bind_sparse_sums
+from dualopt.eager.ops.slicing import concat
+from dualopt.eager.shapes import Shape, Spec, count
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.launch import Array
+
+
+class Rows(NamedTuple):
+    """Distinct ids, and a row of values for each. A spare place has the table's size, and zeros."""
+
+    ids: Tensor
+    values: Tensor
+
+
+def _infer_sums(g: Spec, ids: Spec, **attrs: int) -> list[Inferred]:
+    places = count(ids.shape)
+    return [((places,), INT64), ((places, g.shape[-1]), g.dtype)]
+
+
+_SUMS = Op("sparse_sums", _infer_sums, bind=bind_sparse_sums, several=True)
+
+_living: dict[int, tuple[Rows, object]] = {}
+"""The rows of each sparse gradient, by its `id`, and the weak reference that removes them."""
+
+
+class _Deferred(Tensor):
+    """An eager sparse gradient, which makes its dense array when that is first asked for."""
+
+    __slots__ = ("_dense", "_rows")
+
+    def __init__(self, rows: Rows, shape: Shape) -> None:
+        super().__init__(rows.values._data, rows.values._device)
+        self._rows, self._shape, self._dense = rows, shape, None
+
+    @property
+    def _data(self) -> Array:
+        if self._dense is None:
+            ids, values = self._rows
+            self._dense = EAGER.run(UNTAKE, (values, ids), {"to": self._shape}, None)._data
+        return self._dense
+
+    @_data.setter
+    def _data(self, array: Array) -> None:
+        self._dense = array
+
+    def _exported(self, *, shares: bool = False) -> Array:
+        if shares:  # another library may write to it unseen
+            _living.pop(id(self), None)
+        return super()._exported(shares=shares)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._memory.written or id(self) not in _living:
+            return Tensor.detach, (self.detach(),)
+        return _registered_deferred, (self._rows, self._shape)
+
+
+_Deferred.__name__ = Tensor.__name__  # what `repr` shows
+
+
+def _registered(gradient: Tensor, rows: Rows) -> Tensor:
+    key, forget = id(gradient), _living.pop
+    _living[key] = rows, weakref.ref(gradient, lambda _: forget(key, None))
+    return gradient
+
+
+def _registered_deferred(rows: Rows, shape: Shape) -> Tensor:
+    return _registered(_Deferred(rows, shape), rows)
+
+
+def from_rows(rows: Rows, shape: Shape) -> Tensor:
+    """Return the sparse gradient that has these rows, for a table of some shape."""
+    if mode.get() is EAGER:
+        return _registered_deferred(rows, shape)
+    return _registered(apply(UNTAKE, rows.values, rows.ids, to=shape), rows)
+
+
+def of_lookup(g: Tensor, ids: Tensor, shape: Shape, padding: int = -1) -> Tensor:
+    """Return a table's sparse gradient, given that of the rows which `ids` looked up."""
+    return from_rows(Rows(*apply_all(_SUMS, g, ids, size=shape[0], padding=padding)), shape)
+
+
+def rows_of(gradient: Tensor | None) -> Rows | None:
+    """Return a gradient's rows, if it is sparse."""
+    if gradient is None or (found := _living.get(id(gradient))) is None or gradient._memory.written:
+        return None
+    return None if mode.get().last_write(gradient._memory) else found[0]
+
+
+def rows_among(gradients: Sequence[Tensor | None]) -> dict[int, Rows]:
+    """Return the rows of those gradients that are sparse, by their positions."""
+    if not _living or _living.keys().isdisjoint(map(id, gradients)):
+        return {}
+    return {at: rows for at, g in enumerate(gradients) if (rows := rows_of(g)) is not None}
+
+
+def added(a: Tensor, b: Tensor) -> Tensor:
+    """Return the sum of two gradients, which is sparse if both are. The bits are the same."""
+    if not _living or (first := rows_of(a)) is None or (second := rows_of(b)) is None:
+        return a + b
+    ids, values = map(concat, zip(first, second, strict=True))
+    return of_lookup(values, ids, a._shape)
+
+
+def parts_of(gradient: Tensor) -> Sequence[Tensor]:
+    """Return the tensors that hold a gradient: its ids and values, or else itself."""
+    return rows_of(gradient) or [gradient]
+
+
+class Parts:
+    """The tensors that hold some gradients, for a program that hands those to eager code."""
+
+    def __init__(self, gradients: Sequence[Tensor]) -> None:
+        self._shapes = [g._shape if rows_of(g) else None for g in gradients]
+        self.tensors = [part for gradient in gradients for part in parts_of(gradient)]
+
+    def joined(self, values: Iterable[Tensor]) -> list[Tensor]:
+        """Return the gradients, given a value for each of `tensors`."""
+        rest = iter(values)
+        return [
+            next(rest) if shape is None else from_rows(Rows(next(rest), next(rest)), shape)
+            for shape in self._shapes
+        ]
