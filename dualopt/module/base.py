@@ -112,7 +112,7 @@ class BaseModule(ABC):
         force_init: bool = True,
         allow_extra: bool = False,
     ) -> None:
-        """Copy parameters and buffers into all replicas, all or none. Of ranks, rank 0's count."""
+        """Copy parameters and buffers into all replicas, all or none. Ranks get rank 0's."""
         self.init_params(None, arg_params, aux_params, allow_missing, force_init, allow_extra)
 
     def forward_backward(self, data_batch: DataBatch) -> None:
@@ -253,7 +253,7 @@ class BaseModule(ABC):
                 get a `BatchEndParam`. Each may be a list.
             num_epoch: The epoch at which to stop.
             checkpoint: A prefix under which each epoch is saved. If it has one already, training
-                goes on from the latest, to the bits of an unbroken run.
+                resumes from the latest, with the same bits as an uninterrupted run.
             schedule_every: Whether the optimizer's scheduler steps with each "step" or "epoch".
                 With None, a callback must step it.
             optimizer_options: The keyword-only arguments of `init_optimizer`.

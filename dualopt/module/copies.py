@@ -1,4 +1,4 @@
-"""A network and its loss on each device, kept as the user's own are."""
+"""A copy of the network and its loss on each device, kept in sync with the user's objects."""
 
 import warnings
 from typing import Any
@@ -12,7 +12,7 @@ from dualopt.module.weights import Weights
 from dualopt.nn.layer import Layer
 from dualopt.parallel.reducer import overwrite
 
-_RESTLESS = 16  # batches in a row with a change, after which the user hears of the cost
+_RESTLESS = 16  # batches in a row with a change, after which a warning is given
 
 
 class Copies:
@@ -91,7 +91,7 @@ class Copies:
             )
 
     def settle(self, *, averaging: bool) -> None:
-        """After a batch: what the first replica's `forward` has changed, each has for itself."""
+        """After a batch: accept what `forward` changed. Each replica made that change itself."""
         self._weights.settle()
         self._settled_at = tick()
         if self._structure.changed() is not None:

@@ -1,4 +1,4 @@
-"""One epoch of training: its steps, kept in time with the other ranks', and its progress bar."""
+"""One epoch of training: its steps, in lockstep with the other ranks, and its progress bar."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ def pass_over(
 
 
 def said(metric: EvalMetric) -> str:
-    """Return a metric's values, for people."""
+    """Return a metric's names and values as text."""
     return ", ".join(f"{name} {value:.4g}" for name, value in metric.get_name_value())
 
 

@@ -54,7 +54,7 @@ class Group:
         return all(replica.loss is not None for replica in self._busy)
 
     def _generators(self, updater: Updater | None) -> Iterator[AbstractContextManager[None]]:
-        """Give each replica numbers of its own, the same in one process as on a rank to itself."""
+        """Give each replica its own random generator, the same as it would have as an MPI rank."""
         count = len(self._replicas)
         if count == 1 and (updater is None or updater.world is None):
             return iter([nullcontext()])

@@ -47,7 +47,7 @@ def _ignored(call: str, flag: str) -> None:
 
 
 class Module(BaseModule):
-    """Trains a network on several replicas, to the result of one device on the whole batch.
+    """Trains a network on several replicas, as one device would on the whole batch.
 
     Args:
         network: Is called with the data and then the states. It is the first replica, so it moves
@@ -295,7 +295,7 @@ class Module(BaseModule):
         """Choose the optimizer and the store.
 
         Args:
-            kvstore: A store, None, or a kind, which for one device makes only "dist_sync".
+            kvstore: A store, None, or a store's kind. One device gets a store only for "dist_sync".
             optimizer: An optimizer, with the network's parameters or with none; or a class's name
                 in lower case, whose keyword arguments are `optimizer_params`, at the rate 0.01.
             update_on_kvstore: Whether the store updates, which on "dist_sync" shards the state, or

@@ -1,4 +1,4 @@
-"""Dealing a batch's samples out to replicas, and joining what they return."""
+"""Splitting a batch's samples among replicas, and concatenating what they return."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class Deal:
 
     @classmethod
     def of(cls, size: int, real: int, dealt: int, axis: int, loads: Sequence[float]) -> "Deal":
-        """Deal the first `dealt` samples out in proportion to the loads."""
+        """Split the first `dealt` samples in proportion to the loads."""
         ends = [int(dealt * load / sum(loads) + 0.5) for load in accumulate(loads)]
         return cls([slice(*pair) for pair in pairwise([0, *ends[:-1], dealt])], size, real, axis)
 

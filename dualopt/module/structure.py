@@ -22,7 +22,7 @@ from dualopt.nn.layer import Layer
 
 _Item = TypeVar("_Item")
 _PLAIN = (bool, int, float, str, bytes, type(None))
-_SMALL_ARRAY = 1 << 16  # bytes; a larger one is too dear to compare before each batch
+_SMALL_ARRAY = 1 << 16  # bytes; a larger one is too slow to compare before each batch
 _SEQUENCES = (list, tuple, set, deque)
 _ON_EACH_BATCH = "training"  # a module sets it itself, and a program is kept for either value
 

@@ -1,4 +1,4 @@
-"""The replicas' tensors: copying them, sharing them between networks, and keeping them alike."""
+"""The replicas' tensors: copying them, sharing them between networks, and synchronizing them."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -67,7 +67,7 @@ class Weights:
         return converted or bool(self._strangers(self.network, buffers=buffers))
 
     def check_members(self, network: Layer, *, buffers: bool) -> None:
-        """Raise if a network that works on these tensors, or their own, has got others."""
+        """Raise if the owning network, or one that shares these tensors, has gained new ones."""
         for owner in (network, self.network):
             if new := self._strangers(owner, buffers=buffers):
                 raise RuntimeError(
@@ -77,7 +77,7 @@ class Weights:
                 )
 
     def settle(self) -> None:
-        """Note that what the first replica has written so far is none of the others' business."""
+        """Mark the first replica's writes so far as ones that `spread` must not copy."""
         self._settled_at = tick()
 
     def spread(self) -> None:

@@ -49,12 +49,12 @@ def agreed_seed(engine: Engine, world: World | None) -> int:
     """Raise unless all ranks' optimizers launch the same kernels, and return rank 0's seed."""
     if world is None:
         return engine.seed
-    world.meet("the optimizer's start", _describe(engine))
+    world.meet("the optimizer's set-up", _describe(engine))
     return world.poll("the optimizer's seed", engine.seed)[0]
 
 
 class SameStep:
-    """Holds the ranks to one rate, one set of options, one loss scale and one step count."""
+    """Checks that all ranks have the same rate, options, loss scale and step counts."""
 
     def __init__(self, engine: Engine, world: World) -> None:
         self._engine, self._world = engine, world
@@ -104,7 +104,7 @@ def _checksum(word: DType) -> Pipeline:
 
 
 class SameWeights:
-    """Holds the ranks to the same weights, by checksums of another part of each at every step."""
+    """Checks that all ranks have the same weights, by checksums of a different part each step."""
 
     def __init__(self, tensors: Mapping[str, Tensor], device: Device, world: World) -> None:
         self._tensors, self._device, self._world, self._turn = tensors, device, world, 0

@@ -1,4 +1,4 @@
-"""Flat buckets, in which each rank gets the terms of its shard, and hands out the result.
+"""Reduce-scatter and all-gather of many tensors, packed into flat buckets.
 
 A bucket has one slot for each rank. The slots of all buckets, end to end, hold that rank's shard
 of each tensor. Sums are done by our own kernel, since MPI promises no order and has no bfloat16.
@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 
 
 class Form(NamedTuple):
-    """A tensor, as the ranks know it."""
+    """A tensor's key, shape and dtype, on which all ranks agree."""
 
     key: str
     shape: tuple[int, ...]

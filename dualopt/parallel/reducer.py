@@ -18,11 +18,11 @@ from dualopt.parallel.world import World
 Terms: TypeAlias = Sequence[Sequence[Tensor | None]]
 """For each replica, its tensor of each key, or None where it has none."""
 Weighing: TypeAlias = Literal["sum", "batch", "given"]
-"""Whether a term counts once, by its part of all samples, or of the samples that have one."""
+"""A plain sum, a mean over all samples, or a mean over those of the replicas that gave a term."""
 
 
 def form_of(key: str, tensor: Tensor) -> Form:
-    """Return how the ranks know a tensor."""
+    """Return a tensor's description under a key."""
     return Form(key, tensor._data.shape, tensor._data.size, tensor._dtype)
 
 

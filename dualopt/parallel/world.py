@@ -1,7 +1,7 @@
 """The job's MPI ranks: the collectives that we use, and how a job ends when one rank goes wrong.
 
-Each exchange begins with a meeting, at which the ranks compare what they are about to do. Ranks
-that have come apart therefore get an error, where MPI alone would hang or mix up their bytes.
+Each collective begins with `meet`, a barrier at which the ranks compare what they are about to do.
+Ranks that have diverged therefore get an error, where MPI alone would hang or mix up their data.
 """
 
 import atexit
@@ -93,7 +93,7 @@ class World:
             self._comm.Abort(1)
 
     def _leave(self) -> None:
-        """Stay until all ranks end, so that one that goes on without this one is told."""
+        """At exit, wait for all ranks, so that any that makes another collective gets an error."""
         while not self._mpi.Is_finalized() and self._compare(_ENDING, ()):
             pass
 
@@ -109,7 +109,7 @@ class World:
             raise RuntimeError(difference)
 
     def table(self, own: HostArray) -> HostArray:
-        """Return all ranks' arrays, stacked, after a meeting."""
+        """All-gather: return all ranks' arrays, stacked. Call `meet` first."""
         stacked = np.empty((self.size, *own.shape), own.dtype)
         self._comm.Allgather(own, stacked)
         return stacked
@@ -130,7 +130,7 @@ class World:
         return whole
 
     def broadcast(self, host: HostArray) -> None:
-        """Overwrite a C-contiguous array with rank 0's, after a meeting."""
+        """Overwrite a C-contiguous array with rank 0's. Call `meet` first."""
         raw = host.reshape(-1).view(np.uint8)
         for piece in _pieces(raw.size, 1):
             self._comm.Bcast(raw[piece])
@@ -150,7 +150,7 @@ class World:
                 device.write(raw, host)
 
     def trade(self, device: Device, sent: Array, received: Array, counts: Sequence[int]) -> None:
-        """Send each other rank `r` the `counts[r]` bytes of slot `r`, and get its bytes there."""
+        """All-to-all: send rank `r` the `counts[r]` bytes of slot `r`, and receive into slot `r`."""
         starts = range(0, sent.size, sent.size // self.size)
         others = np.arange(self.size) != self.rank
         with (
@@ -163,7 +163,7 @@ class World:
             )
 
     def gather(self, device: Device, slots: Array, counts: Sequence[int]) -> None:
-        """Fill the first `counts[r]` bytes of each slot `r` from rank `r`."""
+        """All-gather: fill the first `counts[r]` bytes of each slot `r` from rank `r`."""
         starts = range(0, slots.size, slots.size // self.size)
         with self._reachable(device, slots, reads=True, writes=True) as both:
             self._comm.Allgatherv(self._mpi.IN_PLACE, [both, (counts, starts), self._mpi.BYTE])

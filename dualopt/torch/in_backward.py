@@ -70,12 +70,12 @@ class InBackward:
         """Return a bridge that fits the optimizer as it is now, or raise what rules buckets out."""
         optimizer, ranks = self._optimizer, torch.distributed
         if ranks.is_available() and ranks.is_initialized():
-            raise refusal("a process group, as under DDP or FSDP", "Their reduction comes later.")
+            raise refusal("a process group, as under DDP or FSDP", "Turn it off to use ranks.")
         if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
             raise RuntimeError("step_in_backward() cannot be captured in a CUDA graph: turn it off")
         groups = optimizer.param_groups
         if any(optimizer._value(group, "max_grad_norm") is not None for group in groups):
-            raise refusal("max_grad_norm", "Use percentile_clipping, which goes by tensor.")
+            raise refusal("max_grad_norm", "Use percentile_clipping, which clips each tensor.")
         if (bridge := optimizer._fitting_bridge(anew=anew)) is not self._checked:
             members = [p for group in groups for p in group["params"]]
             if any(_hooked.get(id(p), self) is not self for p in members):

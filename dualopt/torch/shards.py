@@ -129,7 +129,7 @@ class Box(NamedTuple):
         if cuts != [sys.modules["torch.distributed.tensor"].Shard(0)]:
             return f"the placements {self.placements}"
         if (self.mesh.mesh.diff(dim=self.placements.index(cuts[0])) < 0).any():
-            return f"a mesh whose ranks are not in rising order, {self.mesh}"
+            return f"a mesh whose ranks are not in ascending order, {self.mesh}"
         return None
 
     def shifted(self, leading: int) -> tuple[Any, ...]:

@@ -30,7 +30,7 @@ def step():
         ("start(); odd and os.kill(os.getpid(), signal.SIGKILL); step()", ["signal 9"]),
         ("start(); odd and sys.exit(); step()", ["rank 1 is at its end"]),
         ("start(4 + odd)", ["rank 0 has 'parameter 0': float32[3, 4], but rank 1", "[3, 5]"]),
-        ("start(amsgrad=odd)", ["the ranks differ at the optimizer's start", "amsgrad"]),
+        ("start(amsgrad=odd)", ["the ranks differ at the optimizer's set-up", "amsgrad"]),
         ("start(); step(); odd and opt.state_dict(); step()", ["rank 1 is at state_dict()"]),
     ],
 )

@@ -67,7 +67,9 @@ def refusal(what: str, instead: str) -> RuntimeError:
 def check_separable(name: str, target: Target, traced: Traced) -> None:
     """Raise if a parameter's update, by the rule of this name, depends on other parameters."""
     if target.global_clip != NO_CLIP:
-        raise refusal("ClipGradByGlobalNorm", "Clip by value, by tensor or by percentile.")
+        raise refusal(
+            "ClipGradByGlobalNorm", "Use ClipGradByValue, ClipGradByNorm or percentile_clipping."
+        )
     if traced.sharing.accumulators or traced.terms:
         what = 'overall() sums or state with per="optimizer"'
         raise refusal(f"{name}, which has {what}", "Choose another rule, or turn it off.")
