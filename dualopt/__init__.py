@@ -4,7 +4,8 @@ from importlib import import_module as _import_module
 from math import inf, nan, pi
 from typing import TYPE_CHECKING
 
-from dualopt import linalg, nn, optimizer, regularizer
+from dualopt import autograd, linalg, nn, optimizer, regularizer
+from dualopt.autograd import grad
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
@@ -128,7 +129,7 @@ from dualopt.eager.ops.triangles import diag, diagonal, trace, tril, triu
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
-from dualopt.eager.tracking import is_grad_enabled, no_grad, set_grad_enabled
+from dualopt.eager.tracking import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from dualopt.graph.recording import disable_static, enable_static, in_dynamic_mode
 from dualopt.kernels import dtypes as _dtypes
 from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads
@@ -188,6 +189,7 @@ __all__ = [
     "argmin",
     "argsort",
     "assign",
+    "autograd",
     "bernoulli",
     "bfloat16",
     "bmm",
@@ -213,6 +215,7 @@ __all__ = [
     "einsum",
     "empty",
     "empty_like",
+    "enable_grad",
     "enable_static",
     "equal",
     "equal_all",
@@ -240,6 +243,7 @@ __all__ = [
     "get_device",
     "get_num_threads",
     "get_rng_state",
+    "grad",
     "greater_equal",
     "greater_than",
     "iinfo",

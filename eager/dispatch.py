@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -12,104 +10,13 @@ import numpy as np
 
 from dualopt.eager import autocast, capturing, generator
 from dualopt.eager.op import Op
+from dualopt.eager.origins import OneOfSeveral, Origin, undifferentiable
 from dualopt.eager.tensor import Memory, Tensor, tick
-from dualopt.eager.tracking import tracking
+from dualopt.eager.tracking import creating_graph, tracking
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS
 from dualopt.kernels.places import device_at
 from dualopt.kernels.settings import Scope, Setting
-
-
-@dataclass(slots=True, eq=False)
-class Origin:
-    """The op that made a tensor. `result` is that tensor detached, so that there is no cycle."""
-
-    op: Op
-    inputs: tuple[Tensor, ...]
-    attrs: dict[str, Any]
-    wanted: list[bool]
-    result: Tensor | None
-    time: int
-    reached: list[Tensor] | None = None
-    """The leaves that a reverse walk from here has given gradients."""
-
-    def contributions(
-        self, pending: dict[Origin, Tensor], current: Mode
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Take the result's gradient out of `pending`, and yield inputs with their shares of it."""
-        op, inputs = self.op, self.inputs
-        self._check(current, self.result)
-        assert op.gradient is not None
-        gradient = pending.pop(self)
-        for k, tensor in enumerate(inputs):
-            if self.wanted[k] and not tensor.stop_gradient:
-                yield tensor, op.gradient(k, gradient, self.result, *inputs, **self.attrs)
-
-    def sources(self) -> list[Tensor]:
-        """Return the tensors to which `contributions` may give a share."""
-        pairs = zip(self.wanted, self.inputs, strict=False)  # once it is freed, it has no inputs
-        return [tensor for wanted, tensor in pairs if wanted and not tensor.stop_gradient]
-
-    def uses(self) -> Sequence[Tensor]:
-        """Return those, and the other tensors that `contributions` may read, beside the results."""
-        return self.inputs
-
-    def _check(self, current: Mode, *results: Any) -> None:
-        """Raise unless the op's inputs and these results are still there, as they were."""
-        if self.result is None:
-            raise RuntimeError(
-                "backward() has already run through this graph, and freed it. "
-                "Pass retain_graph=True to the earlier call to keep it."
-            )
-        for tensor in (*self.inputs, *results) if self.op.reads_values else ():
-            if current.last_write(tensor._memory) > self.time:
-                raise changed_error(tensor, self.op.name)
-
-    def free(self) -> None:
-        """Let go of what the gradient needs."""
-        self.inputs, self.result = (), None
-
-
-class _OneOfSeveral(Origin):
-    """The origin of one of an op's results. The first that the walk visits speaks for them all."""
-
-    __slots__ = ("__weakref__", "_results", "_siblings")
-
-    def join(self, results: tuple[Tensor, ...], siblings: dict[int, weakref.ref[Origin]]) -> None:
-        self._results, self._siblings = results, siblings
-
-    def contributions(
-        self, pending: dict[Origin, Tensor], current: Mode
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        if self not in pending:
-            return
-        grads: list[Tensor | None] = [None] * len(self._siblings)
-        for at, reference in self._siblings.items():
-            if (origin := reference()) is not None and origin in pending:
-                origin._check(current, *(self._results if origin is self else ()))
-                grads[at] = pending.pop(origin)
-        assert self.op.gradients is not None
-        inputs = self.inputs
-        wanted = [was and not x.stop_gradient for was, x in zip(self.wanted, inputs, strict=True)]
-        if True in wanted:
-            found = self.op.gradients(wanted, grads, self._results, *inputs, **self.attrs)
-            for tensor, is_wanted, gradient in zip(inputs, wanted, found, strict=True):
-                if is_wanted and gradient is not None:
-                    yield tensor, gradient
-
-    def free(self) -> None:
-        super().free()
-        self._results = ()
-
-
-def changed_error(tensor: Tensor, user: str) -> RuntimeError:
-    """Return the error for a tensor that was written between a forward and a backward pass."""
-    what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
-    return RuntimeError(
-        f"{what} was changed, by a step or a write, after {user} used it and before backward(). "
-        "Its gradient would come from the new values. Call backward() first, or run the forward "
-        "pass again."
-    )
 
 
 class Mode(Protocol):
@@ -156,11 +63,28 @@ class Mode(Protocol):
     ) -> None:
         """Note that the reverse walk has run from `loss`, and that it is done with some origins."""
 
+    def end_grad(
+        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        """Note that a walk has returned the gradients of `inputs`, in a graph with these leaves."""
+
+    def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        """Return what a user's hook makes of a gradient."""
+
     def reached_from(self, loss: Tensor) -> list[Tensor] | None:
         """Return the leaves that the reverse walk reached from `loss`, if it has run."""
 
     def note_parameter(self, parameter: Tensor, initialize: Callable[[Tensor], None]) -> None:
         """Note how a new parameter got its values."""
+
+
+class Tape(Protocol):
+    """Is shown each op of a function whose values are to be computed again."""
+
+    def run(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        """Have the current mode run an op, and return its results."""
 
 
 def common_device(name: str, inputs: Sequence[Tensor]) -> Device:
@@ -289,6 +213,15 @@ class _Eager:
         for origin in used_up:
             origin.free()
 
+    def end_grad(
+        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        for origin in used_up:
+            origin.free()
+
+    def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        return hook(gradient)
+
     def reached_from(self, loss: Tensor) -> list[Tensor] | None:
         return None if loss._origin is None else loss._origin.reached
 
@@ -305,6 +238,7 @@ def mark_written(memories: Sequence[Memory]) -> None:
 
 EAGER: Mode = _Eager()
 mode: Setting[Mode] = Setting("mode", EAGER)
+taping: Setting[Tape | None] = Setting("taping", None)
 
 
 def in_mode(chosen: Mode) -> Scope:
@@ -316,8 +250,13 @@ def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Te
     """Run or record an op. `on` is the result's device, where the inputs do not decide it."""
     if (cast := autocast.policy.get()) is not None and op.computes:
         inputs = cast(op.name, inputs)
-    result = mode.get().run(op, inputs, attrs, on)
-    if op.gradient is not None and tracking.get():
+    if (tape := taping.get()) is None:
+        result = mode.get().run(op, inputs, attrs, on)
+    else:
+        (result,) = tape.run(op, inputs, attrs, on)
+    if op.gradient is None:
+        return _without_gradient(op, inputs, result) if creating_graph() else result
+    if tracking.get():
         wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
         if True in wanted and result._dtype in FLOATS:
             result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
@@ -331,19 +270,25 @@ def apply_all(
     """Run or record an op that has several results."""
     if (cast := autocast.policy.get()) is not None and op.computes:
         inputs = cast(op.name, inputs)
-    results = mode.get().run_all(op, inputs, attrs, on)
-    if op.gradients is not None and tracking.get():
+    if (tape := taping.get()) is None:
+        results = mode.get().run_all(op, inputs, attrs, on)
+    else:
+        results = tape.run(op, inputs, attrs, on)
+    if op.gradients is None:
+        if creating_graph():
+            return tuple([_without_gradient(op, inputs, result) for result in results])
+    elif tracking.get():
         wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
         if True in wanted:
-            detached = tuple([result.detach() for result in results])
-            siblings: dict[int, weakref.ref[Origin]] = {}
-            for at, result in enumerate(results[: len(results) - op.saves]):
-                origin = _OneOfSeveral(op, inputs, attrs, wanted, detached[at], tick())
-                origin.join(detached, siblings)
-                siblings[at] = weakref.ref(origin)
-                if result._dtype in FLOATS:
-                    result._origin, result.stop_gradient = origin, False
+            OneOfSeveral.note(op, inputs, attrs, wanted, results)
     return results
+
+
+def _without_gradient(op: Op, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
+    """Keep a term of a second derivative from going missing."""
+    if op.constant or not tracking.get():
+        return result
+    return undifferentiable(result, inputs, f"{op.name} has no gradient")
 
 
 def apply_write(op: Op, inputs: Sequence[Tensor], **attrs: Any) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 
 from dualopt.eager import sparse
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import EAGER, Mode, changed_error, mode
+from dualopt.eager.dispatch import EAGER, Mode, mode
 from dualopt.eager.ops.creation import clone, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.origins import changed_error
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.device import HostArray
 from dualopt.kernels.interrupts import to_the_end
 
 
@@ -95,6 +97,12 @@ def get_grad(tensor: Tensor) -> Tensor | None:
     """The gradient that `backward()` left here. It can be set, to a tensor or to None."""
     (gradient,) = gradients([tensor])
     return mode.get().cleared_gradient(tensor) if gradient is None else gradient
+
+
+def gradient(tensor: Tensor) -> HostArray | None:
+    """Return `.grad` as a NumPy array, or None."""
+    found = get_grad(tensor)
+    return None if found is None else found.numpy()
 
 
 def set_grad(tensor: Tensor, value: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from dualopt.eager import autodiff, leaves
+from dualopt.eager import autodiff, hooks, leaves
 from dualopt.eager.ops import (
     arithmetic,
     closeness,
@@ -65,7 +65,8 @@ _METHODS = {
     sections: "chunk unbind unstack",
     writes: "set_value",
     autodiff: "backward",
-    leaves: "clear_gradient",
+    hooks: "register_hook retain_grads",
+    leaves: "gradient clear_gradient",
 }
 
 

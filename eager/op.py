@@ -38,12 +38,14 @@ class Op:
     Attributes:
         infer: `(*specs) -> (shape, dtype)`. It raises for inputs that do not fit.
         forward: `(device, out, *arrays)` fills `out`, which is C-contiguous.
-        gradient: `(k, grad, out, *inputs)` gives input `k`'s gradient, in tensor ops.
+        gradient: `(k, grad, out, *inputs)` gives input `k`'s gradient, in tensor ops. Under
+            `creating_graph()` those ops are differentiated in turn.
         view: `(device, shape, *arrays)` gives the result as a view of the first input, or None to
             have `forward` copy it. Layout changes bits, so both modes ask this first.
         several: Whether it has several results, for `apply_all`. Then `infer` and `view` give a
             sequence with an item for each, and `out` is a tuple.
-        saves: How many of the last of those results only serve its gradient, and have none.
+        saves: How many of the last of those results only serve its gradient, and have none. So
+            under `creating_graph()` the gradient must do without them, to be differentiated.
         gradients: The gradient of an op with several results. `(wanted, grads, outs, *inputs)`
             gives one for each input, or None where `wanted` is false. A result that nothing has
             used has None in `grads`.
@@ -63,6 +65,8 @@ class Op:
             A program may then fuse it.
         in_place: Whether the first result may be the very memory of an input of its form.
         reads_values: False if the gradient reads no input's values, which may then change.
+        constant: Whether having no gradient is right, even inside another op's gradient. For any
+            other op without one, a second derivative that passes through it raises an error.
     """
 
     name: str
@@ -74,6 +78,7 @@ class Op:
     writes: Callable[..., Iterable[Tensor]] | None = None
     trains: bool = False
     reads_values: bool = True
+    constant: bool = False
     in_place: bool = False
     bind: Bind | None = None
     formula: Formula | None = None
@@ -111,13 +116,14 @@ class Op:
     def computes(self) -> bool:
         """Whether it does arithmetic on floats, whose precision `auto_cast` may choose."""
         has_gradient = self.gradient is not None or self.gradients is not None
-        return has_gradient and self.view is None and self.name not in _COPIES
+        exempt = self.name in _COPIES or self.name.endswith("_grad")  # a gradient is never cast
+        return has_gradient and self.view is None and not exempt
 
 
 OPS: dict[str, Op] = {}
 """Every op, by its name."""
 
-_COPIES = ("cast", "transfer", "concat", "take", "row_sums")
+_COPIES = ("cast", "transfer", "concat", "take", "row_sums", "untake", "unslice")
 
 
 def like_input(x: Spec, *others: Spec, **attrs: Any) -> Inferred:

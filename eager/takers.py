@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from dualopt.eager.capturing import depend_on
-from dualopt.eager.dispatch import Origin
+from dualopt.eager.origins import Origin
 from dualopt.eager.tensor import Memory, Tensor, tick
 
 Take = Callable[[Tensor, Tensor], None]
@@ -61,11 +61,11 @@ class Ahead(NamedTuple):
     scaled: bool
 
 
-def look_ahead(loss: Tensor) -> Ahead:
-    """Return when the walk from `loss`, which visits ops latest first, is done with each leaf."""
+def look_ahead(losses: Sequence[Tensor]) -> Ahead:
+    """Return when the walk from `losses`, which visits ops latest first, is done with each leaf."""
     earliest: dict[Memory, int] = {}
     seen: set[Origin] = set()
-    leaves, waiting = list[Tensor](), [loss]
+    leaves, waiting = list[Tensor](), list(losses)
     while waiting:
         if (origin := (tensor := waiting.pop())._origin) is None:
             leaves.append(tensor)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from dualopt.kernels.dtypes import BFLOAT16, FLOATS, DType
 from dualopt.kernels.launch import Array
 
 if TYPE_CHECKING:
-    from dualopt.eager.dispatch import Origin
+    from dualopt.eager.origins import Origin
 
 tick = itertools.count(1).__next__
 """The clock by which ops and writes are put in order."""
@@ -45,6 +46,14 @@ class Revision:
     number = 0
 
 
+class _Exports(threading.local):
+    count = 0
+
+
+exports = _Exports()
+"""Counts how often this thread has taken values out of tensors, where autodiff cannot follow."""
+
+
 class Tensor:
     """An array that ops work on and autodiff follows. Make one with `to_tensor`.
 
@@ -63,6 +72,7 @@ class Tensor:
         "_device",
         "_dtype",
         "_grad",
+        "_hooks",
         "_memory",
         "_origin",
         "_shape",
@@ -80,6 +90,7 @@ class Tensor:
         self._origin: Origin | None = None
         self._grad: Tensor | None = None
         self._cleared: Tensor | bool = False
+        self._hooks: dict[int, Callable[[Tensor], Any]]  # only once a leaf is given one
         self.stop_gradient = True
 
     def _rebind(self, data: Array, device: Device) -> None:
@@ -130,6 +141,7 @@ class Tensor:
     def _exported(self, *, shares: bool = False) -> Array:
         """Return the array, for use outside ops. Every value that reaches the host passes here."""
         data = self._data
+        exports.count += 1
         if (capture := watcher.get()) is not None:
             capture.reads_values(self, shares=shares)
         return data
@@ -197,7 +209,9 @@ class Tensor:
 
     def __getstate__(self) -> object:
         self._exported()
-        return super().__getstate__()
+        attributes, slots = cast("tuple[Any, dict[str, Any]]", super().__getstate__())
+        slots.pop("_hooks", None)  # as in a deep copy
+        return attributes, slots
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         for name, value in ((state[0] or {}) | state[1]).items():

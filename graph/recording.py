@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dualopt.eager import dispatch
-from dualopt.eager.dispatch import EAGER, Origin, in_mode
+from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import float_dtype
+from dualopt.eager.origins import Origin
 from dualopt.eager.shapes import Spec, as_shape
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Instruction, Line
 from dualopt.graph.program import Initialization, Program
 from dualopt.graph.variable import Variable, source_of
@@ -104,6 +106,14 @@ class Recorder:
     ) -> None:
         self.main._backward.reached[loss] = reached
         self.main._backward.spans.append(range(began, tick()))
+
+    def end_grad(
+        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        self.main._backward.spans.append(range(began, tick()))
+
+    def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        return record_hook(hook, gradient, self.main)
 
     def reached_from(self, loss: Tensor) -> list[Tensor] | None:
         return self.main._backward.reached.get(loss)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dualopt.eager.dispatch import EAGER, Origin, apply_write
+from dualopt.eager.dispatch import EAGER, apply_write
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import zeros_like
+from dualopt.eager.origins import Origin
 from dualopt.eager.parameter import living_parameters
 from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor

@@ -6,8 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from dualopt.eager import autodiff
-from dualopt.eager.dispatch import Mode, Origin, changed_error, in_mode
+from dualopt.eager.dispatch import Mode, in_mode
 from dualopt.eager.ops.training import ALIAS
+from dualopt.eager.origins import Origin, changed_error
 from dualopt.eager.sparse import Parts
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.graph.layouts import copy_alike

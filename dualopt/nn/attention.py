@@ -1,21 +1,25 @@
 """Scaled dot-product attention, as a function and with several heads as a layer."""
 
-import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, without_casts
 from dualopt.eager.dispatch import apply, apply_all
-from dualopt.eager.ops.arithmetic import where
-from dualopt.eager.ops.attention import ATTENTION, DROPPING_ATTENTION, check_mask
+from dualopt.eager.ops.attention import ATTENTION, DROPPING_ATTENTION
+from dualopt.eager.ops.attention_weights import (
+    HEADS_FIRST,
+    attention_in_ops,
+    attention_weights,
+    check_mask,
+    repeated_heads,
+)
 from dualopt.eager.ops.creation import FULL, cast
-from dualopt.eager.ops.layout import expand, flatten, reshape_to, transpose, unsqueeze
+from dualopt.eager.ops.layout import flatten, reshape_to, transpose
 from dualopt.eager.ops.matmul import matmul
-from dualopt.eager.ops.normalizing import masked_softmax, softmax
 from dualopt.eager.ops.operands import as_float, as_tensor, promoted
 from dualopt.eager.ops.slicing import concat
-from dualopt.eager.ops.triangles import diagonals
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.cuda.paths import is_plain
 from dualopt.kernels.dtypes import BOOL, FLOATS
@@ -25,34 +29,6 @@ from dualopt.nn.linear import Linear
 from dualopt.nn.parameters import AttrLike
 from dualopt.options import fraction, positive, refuse
 
-_HEADS_FIRST = (0, 2, 1, 3)
-
-
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    check_mask(mask._shape, scores._shape)
-    if mask._dtype in FLOATS:
-        return scores + cast(mask, scores._dtype)
-    return where(cast(mask, BOOL), scores, -math.inf)
-
-
-def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None, *, causal: bool) -> Tensor:
-    """Return how much each query attends to each key. Both are [batch, heads, length, size]."""
-    scaled = q * (1 / math.sqrt(q._shape[-1]) if scale is None else scale)
-    scores = matmul(scaled, k, transpose_y=True)
-    if mask is not None:
-        scores = _masked(scores, as_tensor(mask, q))
-    if causal:
-        scores = _masked(scores, diagonals(scores) <= 0)
-    return softmax(scores) if mask is None else masked_softmax(scores)
-
-
-def _repeated(x: Tensor, heads: int) -> Tensor:
-    """Return keys or values with each head repeated for the queries that share it."""
-    own = x._shape[2]
-    if not shapes.differ(own, heads):
-        return x
-    return flatten(expand(unsqueeze(x, 3), [-1, -1, -1, heads // own, -1]), 2, 3)
-
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, p: float, *, causal: bool
@@ -60,12 +36,12 @@ def _attend(
     """Return attention with dropout `p`. All are `[batch, length, heads, size]`."""
     mask = None if mask is None else as_tensor(mask, q)
     learned = mask is not None and mask._dtype in FLOATS and not mask.stop_gradient
-    if learned or shapes.differ(k._shape[2], v._shape[2]):
-        k, v = (_repeated(x, q._shape[2]) for x in (k, v))
     if learned:  # its gradient is that of the scores, so they are all kept
-        q, k, v = (transpose(x, _HEADS_FIRST) for x in (q, k, v))
-        weights = dropout(_weights(q, k, mask, scale, causal=causal), p)
-        return transpose(matmul(weights, v), _HEADS_FIRST)
+        return attention_in_ops(
+            q, k, v, mask, scale=scale, causal=causal, drop=partial(dropout, p=p)
+        )
+    if shapes.differ(k._shape[2], v._shape[2]):
+        k, v = (repeated_heads(x, q._shape[2]) for x in (k, v))
     inputs = promoted(*cast_for("matmul", as_float(q), k, v))
     with without_casts():
         if mask is not None:
@@ -176,7 +152,7 @@ class MultiHeadAttention(Layer):
         if x.ndim != 3:
             raise ValueError(f"attention takes [batch, length, features], got shape {x._shape}")
         split = reshape_to(projection(x), (*x._shape[:2], self.num_heads, self.head_dim))
-        return transpose(split, _HEADS_FIRST)
+        return transpose(split, HEADS_FIRST)
 
     def compute_kv(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the projected keys and values, each as `[batch, heads, length, size]`."""
@@ -213,11 +189,11 @@ class MultiHeadAttention(Layer):
                 k, v = cache = self.Cache(concat([cache.k, k], 2), concat([cache.v, v], 2))
         extras: list[Any] = [] if cache is None else [cache]
         if self.need_weights:
-            weights = _weights(q, k, attn_mask, None, causal=False)
+            weights = attention_weights(q, k, attn_mask, None, causal=False)
             extras.insert(0, weights := dropout(weights, self.dropout, training=self.training))
-            attended = transpose(matmul(weights, v), _HEADS_FIRST)
+            attended = transpose(matmul(weights, v), HEADS_FIRST)
         else:
-            q, k, v = (transpose(x, _HEADS_FIRST) for x in (q, k, v))
+            q, k, v = (transpose(x, HEADS_FIRST) for x in (q, k, v))
             p = float(fraction("dropout", self.dropout)) * bool(self.training)
             attended = _attend(q, k, v, attn_mask, None, p, causal=False)
         output = self.out_proj(flatten(attended, 2))

@@ -1,17 +1,20 @@
 """Ops on integer class labels. Each checks the labels when it runs, so in both modes."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
+from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.lines import LineForm, binding
 from dualopt.eager.op import Bind, Inferred, Op, each, like_input
 from dualopt.eager.ops.layout import flatten, reshape_to
-from dualopt.eager.ops.normalizing import softmax_of
+from dualopt.eager.ops.normalizing import log_softmax, softmax_of
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import Dim, Spec, as_int, differ, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, INTEGERS, compute_dtype
@@ -121,14 +124,30 @@ def _bind_nll_grad(
     return bind_pointwise(device, formula, out, x, *columns, ignore_index, along=x.ndim - 1)
 
 
+def _cross_entropy_in_ops(x: Tensor, label: Tensor, ignore_index: int) -> Tensor:
+    return negated_pick(log_softmax(x), label, ignore_index)
+
+
+def _nll_gradient(k: int, g: Tensor, out: Tensor, x: Tensor, label: Tensor, **attrs: Any) -> Any:
+    if not creating_graph():
+        return apply(_NLL_GRAD, x, label, g, **attrs)
+    if attrs["softmax"]:
+        formula = partial(_cross_entropy_in_ops, ignore_index=attrs["ignore_index"])
+        return composed_gradients(formula, [True, False], g, x, label)[0]
+    return apply(_NLL_GRAD, x.detach(), label, g, **attrs)  # which reads only its shape
+
+
 # Only older saved programs have `softmax=True`.
-_NLL_GRAD = Op("nll_grad", like_input, bind=_bind_nll_grad, in_place=True)
-_NLL = Op(
-    "nll",
-    _infer_nll,
-    gradient=each(lambda g, out, x, label, **attrs: apply(_NLL_GRAD, x, label, g, **attrs), None),
-    bind=_bind_nll,
+_NLL_GRAD: Op = Op(
+    "nll_grad",
+    like_input,
+    gradient=each(
+        None, None, lambda g, out, x, label, first, **attrs: apply(_NLL, g, label, **attrs)
+    ),
+    bind=_bind_nll_grad,
+    in_place=True,
 )
+_NLL: Op = Op("nll", _infer_nll, gradient=_nll_gradient, bind=_bind_nll)
 
 
 def _is_picked(label: Value) -> Value:
@@ -170,6 +189,19 @@ def _slope_form(*inputs: Spec, ignore_index: int) -> LineForm:
     return LineForm(_cross_entropy_slope, (ignore_index,))
 
 
+def _cross_entropy_gradients(
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor],
+    outs: Sequence[Tensor],
+    *inputs: Tensor,
+    **attrs: Any,
+) -> list[Tensor | None]:
+    if creating_graph():
+        formula = partial(_cross_entropy_in_ops, **attrs)
+        return composed_gradients(formula, wanted, grads[0], *inputs)
+    return [apply(_CROSS_ENTROPY_GRAD, *inputs, grads[0], *outs[1:], **attrs), None]
+
+
 _CROSS_ENTROPY_GRAD = Op(
     "cross_entropy_grad", like_input, bind=binding(_slope_form), lines=_slope_form, in_place=True
 )
@@ -180,10 +212,7 @@ _CROSS_ENTROPY = Op(
     lines=_loss_form,
     several=True,
     saves=2,
-    gradients=lambda wanted, grads, outs, x, label, **attrs: (
-        apply(_CROSS_ENTROPY_GRAD, x, label, grads[0], *outs[1:], **attrs),
-        None,
-    ),
+    gradients=_cross_entropy_gradients,
 )
 
 
@@ -239,12 +268,13 @@ def _over_labels(formula: Formula) -> Bind:
     return bind
 
 
-_MEAN_GRAD = Op(
+_MEAN_GRAD: Op = Op(
     "labelled_mean_grad",
     lambda g, label, ignore_index: (label.shape, g.dtype),
+    gradient=each(lambda g, out, first, label, **attrs: apply(_MEAN, g, label, **attrs), None),
     bind=_over_labels(_mean_slope),
 )
-_MEAN = Op(
+_MEAN: Op = Op(
     "labelled_mean",
     lambda losses, label, ignore_index: ((), losses.dtype),
     gradient=each(lambda g, out, x, label, **attrs: apply(_MEAN_GRAD, g, label, **attrs), None),

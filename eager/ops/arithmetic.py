@@ -97,7 +97,7 @@ DIVIDE = _exact(
     lambda g, out, x, y: g / y,
     lambda g, out, x, y: -(g * out) / y,
 )
-FLOOR_DIVIDE = Op("floor_divide", _infer, bind=bind_ufunc("floor_divide"))
+FLOOR_DIVIDE = Op("floor_divide", _infer, bind=bind_ufunc("floor_divide"), constant=True)
 REMAINDER = Op(
     "remainder",
     _infer,

@@ -7,35 +7,31 @@ switch.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dualopt.eager import shapes
-from dualopt.eager.dispatch import apply_all
-from dualopt.eager.op import Inferred, Op
+from dualopt.eager.composed import composed_gradients
+from dualopt.eager.dispatch import apply, apply_all
+from dualopt.eager.op import Inferred, Op, as_given
+from dualopt.eager.ops.arithmetic import where
+from dualopt.eager.ops.attention_weights import attention_in_ops, check_mask
 from dualopt.eager.ops.layout import sum_to
+from dualopt.eager.ops.random import SURVIVORS
 from dualopt.eager.ops.slicing import SECTIONS
-from dualopt.eager.shapes import Shape, Spec, differ, is_known
+from dualopt.eager.shapes import Spec, differ, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.attention import cudnn, tiles
 from dualopt.kernels.attention.problem import Attention
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.cuda.paths import plain_path
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, compute_dtype
+from dualopt.kernels.dtypes import BOOL, FLOATS, HALVES, INT64, compute_dtype
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise, unchanged
 
 _HEADS = 2
-
-
-def check_mask(mask: Shape, scores: Shape) -> None:
-    """Raise unless a mask broadcasts to the scores."""
-    sizes = zip(shapes.padded(mask, 4), scores, strict=False)
-    if len(mask) > 4 or any(size != 1 and differ(size, wanted) for size, wanted in sizes):
-        raise ValueError(
-            f"a mask of shape {mask} does not broadcast to [batch, heads, queries, keys], "
-            f"which is {scores}"
-        )
 
 
 def _infer(q: Spec, k: Spec, v: Spec, *masks: Spec, **attrs: Any) -> list[Inferred]:
@@ -137,6 +133,35 @@ def _are_sections(inputs: Sequence[Tensor]) -> bool:
     return len(wholes) == len(inputs) and all(whole is wholes[0] for whole in wholes)
 
 
+def _bind_survivors(
+    device: Device, out: Array, seed: Array, *, in_tiles: bool, **attrs: Any
+) -> Call:
+    if not (in_tiles or device.is_host):
+        raise NotImplementedError(
+            "on a GPU, half-precision attention with dropout has no second derivative, since "
+            "cuDNN does not show its mask. Use float32 there, or no dropout"
+        )
+    assert SURVIVORS.bind is not None
+    return SURVIVORS.bind(device, out, key=seed, **attrs)
+
+
+_SURVIVORS = Op("attention_dropout_mask", as_given, bind=_bind_survivors)
+
+
+def _in_ops(
+    outs: Sequence[Tensor], *inputs: Tensor, plain: bool = False, p: float = 0.0, **attrs: Any
+) -> Tensor:
+    def drop(weights: Tensor) -> Tensor:
+        if not p:
+            return weights
+        shape = (*outs[1]._shape[:3], weights._shape[3])
+        in_tiles = plain or outs[0]._dtype not in HALVES
+        kept = apply(_SURVIVORS, outs[2], shape=shape, dtype=BOOL, numbers=(p,), in_tiles=in_tiles)
+        return where(kept, weights * (1 / (1 - p) if p < 1 else 1.0), 0)
+
+    return attention_in_ops(*inputs, drop=drop, **attrs)
+
+
 def _gradients(
     wanted: Sequence[bool],
     grads: Sequence[Tensor],
@@ -150,6 +175,8 @@ def _gradients(
             "this attention was recorded with a mask that needed no gradient, and now it needs "
             "one. detach() the mask, or save the layer again while the mask is trainable."
         )
+    if creating_graph():
+        return composed_gradients(partial(_in_ops, outs, **attrs), wanted, grads[0], *inputs)
     packed = _are_sections(inputs[:3])
     found = apply_all(_GRADIENTS, grads[0], *inputs, *outs, on=None, packed=packed, **attrs)
     if packed:

@@ -9,11 +9,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import Inferred, Op, like_input
+from dualopt.eager.ops.layout import reshape_to
+from dualopt.eager.ops.normalizing import standardized
 from dualopt.eager.ops.pointwise import rsqrt
 from dualopt.eager.shapes import Spec, differ
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOATS, compute_dtype
@@ -168,6 +172,14 @@ def _bind_by_input(
     )
 
 
+def _in_ops(x: Tensor, *vectors: Tensor, axis: int, epsilon: float, batch: bool) -> Tensor:
+    shape = tuple([size if at == axis else 1 for at, size in enumerate(x._shape)])
+    mean, variance, weight, bias = (reshape_to(v, shape) if v.ndim else v for v in vectors)
+    if batch:
+        return standardized(x, _others(x, axis), epsilon) * weight + bias
+    return (x - mean) * rsqrt(variance + epsilon) * weight + bias
+
+
 def _gradients(
     wanted: Sequence[bool],
     grads: Sequence[Tensor],
@@ -177,6 +189,9 @@ def _gradients(
     batch: bool,
     **attrs: Any,
 ) -> list[Tensor | None]:
+    if creating_graph():
+        formula = partial(_in_ops, batch=batch, **attrs)
+        return composed_gradients(formula, wanted, grads[0], x, *vectors)
     (g,), (mean, variance, weight, _) = grads, vectors
     found: list[Tensor | None] = [None] * 5
     if batch or True in wanted[1:]:
@@ -196,7 +211,7 @@ def _gradients(
 
 _BY_VECTORS = Op("batch_norm_weights_grad", _infer_vectors, bind=_bind_by_vectors, several=True)
 _BY_INPUT = Op("batch_norm_input_grad", like_input, bind=_bind_by_input, in_place=True)
-BATCH_MOMENTS = Op("batch_moments", _infer_vectors, bind=_bind_moments, several=True)
+BATCH_MOMENTS = Op("batch_moments", _infer_vectors, bind=_bind_moments, several=True, constant=True)
 """Gives each channel's mean and biased variance. `BATCH_NORM` has their part of the gradient."""
 BATCH_NORM = Op("batch_norm", _infer, bind=_bind, several=True, gradients=_gradients)
 """Takes `x`, a mean, a variance, a weight and a bias. `batch` says that the first two are `x`'s."""

@@ -104,7 +104,27 @@ def _by_bias(
     return reshape_to(sum_to(g, (*bias._shape, 1, 1)), bias._shape)
 
 
-_BY_INPUT = Op("conv2d_input_grad", _infer_gradient, bind=_bind_by_input)
-_BY_WEIGHT = Op("conv2d_weight_grad", _infer_gradient, bind=_bind_by_weight)
-CONV2D = Op("conv2d", _infer, gradient=each(_by_input, _by_weight, _by_bias), bind=_bind_output)
+def _of_input_gradient(
+    k: int, g: Tensor, out: Tensor, first: Tensor, weight: Tensor, *, to: Shape, **attrs: Any
+) -> Tensor:
+    if k == 0:
+        return apply(CONV2D, g, weight, **attrs)
+    return apply(_BY_WEIGHT, first, g, to=weight._shape, **attrs)
+
+
+def _of_weight_gradient(
+    k: int, g: Tensor, out: Tensor, first: Tensor, x: Tensor, *, to: Shape, **attrs: Any
+) -> Tensor:
+    if k == 0:
+        return apply(CONV2D, x, g, **attrs)
+    return apply(_BY_INPUT, first, g, to=x._shape, **attrs)
+
+
+_BY_INPUT: Op = Op(
+    "conv2d_input_grad", _infer_gradient, gradient=_of_input_gradient, bind=_bind_by_input
+)
+_BY_WEIGHT: Op = Op(
+    "conv2d_weight_grad", _infer_gradient, gradient=_of_weight_gradient, bind=_bind_by_weight
+)
+CONV2D: Op = Op("conv2d", _infer, gradient=each(_by_input, _by_weight, _by_bias), bind=_bind_output)
 """Takes images, a weight of `[out, in / groups, height, width]`, and perhaps a bias."""

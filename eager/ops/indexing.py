@@ -29,8 +29,13 @@ def _bind_take(device: Device, out: Array, x: Array, *indices: Array) -> Call:
     return in_turn(bind_index_checks(device, x.shape, indices), bind_rows(device, out, x, *indices))
 
 
-UNTAKE = Op("untake", lambda g, *indices, to: (to, g.dtype), bind=bind_row_sums)
-TAKE = Op(
+UNTAKE: Op = Op(
+    "untake",
+    lambda g, *indices, to: (to, g.dtype),
+    bind=bind_row_sums,
+    gradient=lambda k, g, out, rows, *indices, to: apply(TAKE, g, *indices),
+)
+TAKE: Op = Op(
     "take",
     _infer_take,
     bind=_bind_take,

@@ -237,6 +237,7 @@ def _column_sums(x: Spec, *, to: Shape) -> LineForm | None:
 SUM_TO = Op(
     "sum_to",
     lambda x, to: (to, x.dtype),
+    gradient=each(lambda g, out, x, to: apply(EXPAND, g, to=x._shape)),
     view=lambda device, shape, x, to: x if x.shape == shape else None,
     bind=_bind_sum_to,
     lines=_column_sums,

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
+from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.lines import LineForm, binding
 from dualopt.eager.op import Gradient, Inferred, Op, each
+from dualopt.eager.ops import pointwise, reductions
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.shapes import Spec, as_axis
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType, DTypeLike, compute_dtype
@@ -61,8 +65,9 @@ def log_softmax_of(x: Value) -> Value:
     return shifted - log(line_sum(exp(shifted)))
 
 
-def _softmax_op(name: str, formula: Formula, backward: Formula) -> Op:
-    slope = _along(f"{name}_grad", backward)
+def _softmax_op(name: str, formula: Formula, backward: Formula, second: Gradient) -> Op:
+    """`backward(g, out)` is the gradient, and `second` the gradient of that."""
+    slope = _along(f"{name}_grad", backward, second)
     return _along(name, formula, each(lambda g, out, x, axis: apply(slope, g, out, axis=axis)))
 
 
@@ -70,9 +75,23 @@ def _softmax_slope(g: Value, out: Value) -> Value:
     return out * (g - line_sum(g * out))
 
 
-_SOFTMAX = _softmax_op("softmax", softmax_of, _softmax_slope)
-_MASKED_SOFTMAX = _softmax_op("masked_softmax", _masked_softmax_of, _softmax_slope)
-_LOG_SOFTMAX = _softmax_op("log_softmax", log_softmax_of, lambda g, out: g - exp(out) * line_sum(g))
+def _softmax_second(k: int, g: Tensor, _: Tensor, first: Tensor, y: Tensor, *, axis: int) -> Tensor:
+    total = partial(reductions.sum, axis=axis, keepdim=True)
+    return g * (first - total(first * y)) - first * total(g * y) if k else y * (g - total(g * y))
+
+
+def _log_softmax_second(
+    k: int, g: Tensor, _: Tensor, first: Tensor, y: Tensor, *, axis: int
+) -> Tensor:
+    total, weighted = partial(reductions.sum, axis=axis, keepdim=True), g * pointwise.exp(y)
+    return -weighted * total(first) if k else g - total(weighted)
+
+
+_SOFTMAX = _softmax_op("softmax", softmax_of, _softmax_slope, _softmax_second)
+_MASKED_SOFTMAX = _softmax_op("masked_softmax", _masked_softmax_of, _softmax_slope, _softmax_second)
+_LOG_SOFTMAX = _softmax_op(
+    "log_softmax", log_softmax_of, lambda g, out: g - exp(out) * line_sum(g), _log_softmax_second
+)
 
 
 def _apply_softmax(op: Op, x: Tensor, axis: int, dtype: DTypeLike | None) -> Tensor:
@@ -147,6 +166,13 @@ def _slopes_form(x: Spec, *others: Spec, sums: _Sums) -> LineForm:
     return LineForm(formula, (x.shape[-1],), tuple([d for d in sums if d is not None]))
 
 
+def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """Return `(x - mean) / sqrt(variance + epsilon)` over some axes, in tensor ops."""
+    centered = x - reductions.mean(x, axes, keepdim=True)
+    variance = reductions.mean(centered * centered, axes, keepdim=True)
+    return centered / pointwise.sqrt(variance + epsilon)
+
+
 def _norm_gradients(
     wanted: Sequence[bool],
     grads: Sequence[Tensor],
@@ -155,6 +181,9 @@ def _norm_gradients(
     *affine: Tensor,
     epsilon: float,
 ) -> list[Tensor | None]:
+    if creating_graph():
+        formula = lambda x, weight, bias: standardized(x, [-1], epsilon) * weight + bias  # noqa: E731
+        return composed_gradients(formula, wanted, grads[0], x, *affine)
     sums = tuple([t._dtype if w else None for t, w in zip(affine, wanted[1:], strict=True)])
     by_input, *rest = apply_all(_NORM_GRAD, x, affine[0], grads[0], *outs[1:], sums=sums)
     return [by_input, *(None if dtype is None else rest.pop(0) for dtype in sums)]

@@ -153,9 +153,21 @@ def rsqrt(x: Operand, name: str | None = None) -> Tensor:
     return 1 / sqrt(x)
 
 
-def _generated_op(name: str, formula: Formula, backward: Formula, *, of_result: bool = False) -> Op:
-    """Return the op of `formula(x)`, whose gradient is `backward(g, x)`, or that of its result."""
-    slope = elementwise(f"{name}_grad", like_input, backward)
+def _generated_op(
+    name: str, formula: Formula, backward: Formula, second: Function, *, of_result: bool = False
+) -> Op:
+    """Return the op of `formula(x)`, whose gradient is `backward(g, x)`, or that of its result.
+
+    Args:
+        second: The second derivative, in tensor ops.
+    """
+
+    def by_input(g: Tensor, out: Tensor, first: Tensor, x: Tensor) -> Tensor:
+        wide = compute_dtype(x._dtype)
+        return cast(second(cast(x, wide)) * cast(first, wide) * cast(g, wide), x._dtype)
+
+    by_first: Gradient = lambda g, out, first, x: apply(slope, g, x)  # noqa: E731
+    slope = elementwise(f"{name}_grad", like_input, backward, each(by_first, by_input))
     gradient = each(lambda g, out, x: apply(slope, g, out if of_result else x))
     return elementwise(name, like_input, formula, gradient)
 
@@ -199,28 +211,52 @@ def _normal_pdf(x: Value) -> Value:
     return native.quick_exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
+def _through_logistic(x: Tensor, u: Tensor, du: Any = 1.0, ddu: Any = 0.0) -> Tensor:
+    """Return the second derivative of `x * sigmoid(u)`, given `u` and its two derivatives."""
+    up, down = sigmoid(u), sigmoid(-u)
+    return up * down * (x * ((down - up) * du * du + ddu) + 2 * du)
+
+
+def _gelu_tanh_second(x: Tensor) -> Tensor:
+    a, b = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+    return _through_logistic(x, x * (a + b * x * x), a + 3 * b * x * x, 6 * b * x)
+
+
 _RELU = _generated_op(
     "relu",
     lambda x: trace.where(x <= 0, 0, x),
     lambda g, out: trace.where(out <= 0, 0, g),
+    zeros_like,
     of_result=True,
 )
-_SIGMOID = _generated_op("sigmoid", elementary.sigmoid, lambda g, x: g * _logistic_slope(x))
+_SIGMOID = _generated_op(
+    "sigmoid",
+    elementary.sigmoid,
+    lambda g, x: g * _logistic_slope(x),
+    lambda x: (up := sigmoid(x)) * (down := sigmoid(-x)) * (down - up),
+)
 _SILU = _generated_op(
     "silu",
     lambda x: x * elementary.sigmoid(x),
     lambda g, x: g * (elementary.sigmoid(x) + x * _logistic_slope(x)),
+    lambda x: _through_logistic(x, x),
 )
 _ERF = _generated_op(
-    "erf", elementary.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * elementary.exp(-(x * x))
+    "erf",
+    elementary.erf,
+    lambda g, x: g * (2 / math.sqrt(math.pi)) * elementary.exp(-(x * x)),
+    lambda x: x * exp(-(x * x)) * (-4 / math.sqrt(math.pi)),
 )
 _GELU = _generated_op(
-    "gelu", lambda x: x * _normal_cdf(x), lambda g, x: g * (_normal_cdf(x) + x * _normal_pdf(x))
+    "gelu",
+    lambda x: x * _normal_cdf(x),
+    lambda g, x: g * (_normal_cdf(x) + x * _normal_pdf(x)),
+    lambda x: (2 - x * x) * exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
 )
-_GELU_TANH = _generated_op("gelu_tanh", _gelu_tanh, _gelu_tanh_backward)
+_GELU_TANH = _generated_op("gelu_tanh", _gelu_tanh, _gelu_tanh_backward, _gelu_tanh_second)
 
 relu = _unary(_RELU, "Return `x` where it is positive, and 0 elsewhere. NaN stays NaN.")
-sigmoid = _unary(_SIGMOID, "Return `1 / (1 + exp(-x))`.")
+sigmoid: Function = _unary(_SIGMOID, "Return `1 / (1 + exp(-x))`.")
 silu = _unary(_SILU, "Return `x * sigmoid(x)`.")
 erf = _unary(_ERF, "Return the error function.")
 

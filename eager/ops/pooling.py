@@ -5,6 +5,8 @@ from typing import Any
 
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.ops.indexing import take_along_axis
+from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.windows import Geometry, image_shape, image_sizes, slides_of, window_counts
 from dualopt.eager.shapes import Shape, Spec, is_known
 from dualopt.eager.tensor import Tensor
@@ -63,7 +65,15 @@ def _max_gradients(
     return [apply(_MAX_GRAD, grads[0], outs[1], to=x._shape, **attrs)]
 
 
-_MAX_GRAD = Op("max_pool2d_grad", _infer_gradient, bind=_bind_max_gradient)
+def _at_winners(
+    k: int, g: Tensor, out: Tensor, first: Tensor, winners: Tensor, **attrs: Any
+) -> Tensor:
+    axis = 1 if attrs["channels_last"] else 2
+    planes, places = (flatten(x, axis, axis + 1) for x in (g, winners))
+    return reshape_to(take_along_axis(planes, places, axis), first._shape)
+
+
+_MAX_GRAD = Op("max_pool2d_grad", _infer_gradient, gradient=_at_winners, bind=_bind_max_gradient)
 MAX_POOL = Op(
     "max_pool2d", _infer_max, bind=_bind_max, several=True, saves=1, gradients=_max_gradients
 )
@@ -81,9 +91,11 @@ def _mean_op(
         pooling, divisor = describe(device, out, **attrs)
         return pooling.mean_gradient(out, g, divisor)
 
-    slope = Op(f"{name}_grad", _infer_gradient, bind=bind_gradient)
+    second = each(lambda g, out, first, to, **attrs: apply(op, g, **attrs))
+    slope = Op(f"{name}_grad", _infer_gradient, gradient=second, bind=bind_gradient)
     gradient = each(lambda g, out, x, **attrs: apply(slope, g, to=x._shape, **attrs))
-    return Op(name, infer, gradient=gradient, bind=bind)
+    op: Op = Op(name, infer, gradient=gradient, bind=bind)
+    return op
 
 
 def _counts(sizes: Sequence[Any], counts: Sequence[int | None]) -> Shape:

@@ -50,12 +50,12 @@ def _even(u: Value, low: Value, span: Value, first: Value, last: Value) -> Value
 UNIFORM = _random_op("uniform", _even)
 NORMAL = _random_op("normal", _normal)
 RANDINT = _random_op("randint", lambda u, low, span: low + (u * span).astype(INT64))
-_SURVIVORS = _random_op("dropout_mask", lambda u, p: u >= p, trains=True)
+SURVIVORS = _random_op("dropout_mask", lambda u, p: u >= p, trains=True)
 
 
 def survivors(shape: Shape, p: float, beside: Tensor) -> Tensor:
     """Return a mask that is false with probability `p`, which only training draws."""
-    return apply(_SURVIVORS, on=beside._device, shape=shape, dtype=BOOL, numbers=(float(p),))
+    return apply(SURVIVORS, on=beside._device, shape=shape, dtype=BOOL, numbers=(float(p),))
 
 
 def _just_below(high: float, dtype: DType) -> float:

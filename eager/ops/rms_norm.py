@@ -1,13 +1,17 @@
 """Root-mean-square normalization along the last axis, forward and backward, each as one kernel."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from dualopt.eager import shapes
+from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply_all
 from dualopt.eager.lines import LineForm, binding
 from dualopt.eager.op import Inferred, Op
+from dualopt.eager.ops import pointwise, reductions
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.dtypes import DType, compute_dtype
 from dualopt.kernels.ir.reductions import line_sum
 from dualopt.kernels.ir.trace import Value, sqrt
@@ -47,6 +51,10 @@ def _gradients_form(x: Spec, *others: Spec, summed: DType | None) -> LineForm:
     return LineForm(_by_both, (x.shape[-1],), (summed,))
 
 
+def _in_ops(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x / pointwise.sqrt(reductions.mean(x * x, -1, keepdim=True) + epsilon) * weight
+
+
 def _gradients(
     wanted: Sequence[bool],
     grads: Sequence[Tensor],
@@ -56,6 +64,8 @@ def _gradients(
     *,
     epsilon: float,
 ) -> list[Tensor | None]:
+    if creating_graph():
+        return composed_gradients(partial(_in_ops, epsilon=epsilon), wanted, grads[0], x, weight)
     summed = weight._dtype if wanted[1] else None
     found = apply_all(_RMS_NORM_GRAD, x, weight, grads[0], outs[1], summed=summed)
     return [found[0], found[1] if wanted[1] else None]

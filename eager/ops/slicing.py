@@ -61,8 +61,13 @@ def _bind_unslice(device: Device, out: Array, g: Array, *, key: Key, to: Shape) 
     return copy if g.size == out.size else in_turn(bind_fill(device, out, 0), copy)
 
 
-UNSLICE = Op("unslice", lambda g, key, to: (to, g.dtype), bind=_bind_unslice)
-SLICE = Op(
+UNSLICE: Op = Op(
+    "unslice",
+    lambda g, key, to: (to, g.dtype),
+    gradient=each(lambda g, out, x, key, to: apply(SLICE, g, key=key)),
+    bind=_bind_unslice,
+)
+SLICE: Op = Op(
     "slice",
     _infer_slice,
     gradient=each(lambda g, out, x, key: apply(UNSLICE, g, key=key, to=x._shape)),

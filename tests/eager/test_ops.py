@@ -119,16 +119,17 @@ def test_a_program_gives_the_bits_of_eager_mode(case, floats):
             assert_same_bits(executor.run(main, feed, fetches), expected, f"{dtype}, {run}")
 
 
-def records_within(item):
+def records_within(item, above=()):
     """Yield the op records that a module's member is, or holds in its closures."""
-    if isinstance(item, Op):
+    if isinstance(item, Op) and item not in above:
         yield item
-        item = item.gradient
+        item, above = item.gradient, (*above, item)
     if isinstance(item, tuple):
         for part in item:
-            yield from records_within(part)
+            yield from records_within(part, above)
     elif inspect.isfunction(item):
-        yield from records_within(tuple(cell.cell_contents for cell in item.__closure__ or ()))
+        cells = tuple(cell.cell_contents for cell in item.__closure__ or ())
+        yield from records_within(cells, above)
 
 
 def test_the_cases_reach_every_op_record():
@@ -142,7 +143,9 @@ def test_the_cases_reach_every_op_record():
             draw("float32")
         do.nn.functional.dropout(do.ones([1]))
         global_norm(do.ones([1]))
-        do.nn.functional.scaled_dot_product_attention(*[do.ones([1] * 4)] * 3, dropout_p=0.5)
+        x = do.to_tensor([[[[1.0]]]], stop_gradient=False)
+        attended = do.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        do.grad(attended, x, create_graph=True)
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70

@@ -1,0 +1,197 @@
+"""Second derivatives of every op: against finite differences, and against the other mode."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import dualopt as do
+from dualopt import static
+from dualopt.eager.dispatch import apply, apply_all
+from dualopt.eager.op import OPS, Op, like_input
+from dualopt.nn import functional as F
+from tests.bits import assert_same_bits
+from tests.eager.cases import CASES, Case
+
+_LABELS, _IGNORING = np.int64([2, 0, 1]), np.int64([2, -100, 1])
+_SEEN = np.array([[True, False, True], [False, False, False]])
+_STATISTICS = np.float64([0.5, -1]), np.float64([2, 0.5])
+
+
+def _more(name, op, *inputs, free=True):
+    return Case(name, op, None, inputs, free=free)
+
+
+def _attention(**options):
+    return partial(F.scaled_dot_product_attention, **options)
+
+
+def _in_evaluation(x, weight, bias):
+    return F.batch_norm(x, *(do.to_tensor(s, x.dtype) for s in _STATISTICS), weight, bias)
+
+
+def _vectors(x):
+    return do.linalg.eigh(x + x.mT)[1].square()
+
+
+_NHWC = {"data_format": "NHWC"}
+LAYERS = [
+    _more("cross_entropy", F.cross_entropy, (3, 4), _IGNORING),
+    _more("cross_entropy:each", partial(F.cross_entropy, reduction="none"), (3, 4), _LABELS),
+    _more("cross_entropy:soft", partial(F.cross_entropy, soft_label=True), (3, 4), (3, 4)),
+    _more("cross_entropy:smooth", partial(F.cross_entropy, label_smoothing=0.1), (3, 4), _LABELS),
+    _more("mse_loss", F.mse_loss, (3,), (3,)),
+    _more("embedding", lambda w, ids: F.embedding(ids, w, 1), (3, 2), _LABELS, free=False),
+    _more("dropout", F.dropout, (3, 4)),
+    _more("rms_norm", lambda x, w: F.rms_norm(x, [4], w)[0], (3, 4), (4,), free=False),
+    _more("batch_norm:evaluation", _in_evaluation, (3, 2), (2,), (2,), free=False),
+    _more(
+        "conv2d:options",
+        partial(F.conv2d, stride=2, padding=1, dilation=(1, 2), groups=2, **_NHWC),
+        *((2, 4, 4, 2), (4, 1, 2, 2), (4,)),
+        free=False,
+    ),
+    _more("max_pool2d:last", lambda x: F.max_pool2d(x, 3, 2, 1, **_NHWC), (2, 4, 3, 2)),
+    _more("avg_pool2d:padded", lambda x: F.avg_pool2d(x, 3, 2, 1, True), (1, 2, 4, 3)),
+    _more(
+        "attention:grouped",
+        _attention(is_causal=True, dropout_p=0.25),
+        *((2, 3, 4, 2), (1, 3, 2, 2), (1, 3, 2, 3)),
+        free=False,
+    ),
+    _more("attention:masked", _attention(), (1, 2, 1, 2), *[(1, 3, 1, 2)] * 2, _SEEN, free=False),
+    _more("attention:itself", lambda x: _attention()(x, x, x), (1, 3, 2, 2), free=False),
+    _more("attention:packed", lambda x: _attention()(*x.split(3, 2)), (1, 3, 3, 2), free=False),
+    _more("eigh:vectors", _vectors, (3, 3)),
+]
+WITH_GRADIENTS = [case for case in CASES if not case.writes] + LAYERS
+
+
+def tensors_of(arrays):
+    return [do.to_tensor(array, stop_gradient=array.dtype.kind in "biu") for array in arrays]
+
+
+def first_gradients(case, inputs, *, create_graph):
+    """The sine makes the op's incoming gradient depend on the inputs too."""
+    do.seed(3)
+    floats = [x for x in inputs if x.is_floating_point()]
+    result = case.op(*inputs)
+    if not floats or result.stop_gradient:
+        return floats, []
+    return floats, do.grad(result.sin(), floats, create_graph=create_graph, allow_unused=True)
+
+
+def along(directions, gradients):
+    """Return the gradient of which the gradient is the Hessian times the directions."""
+    pairs = zip(directions, gradients, strict=True)
+    return sum((g * do.to_tensor(d, g.dtype)).sum() for d, g in pairs if g is not None)
+
+
+def values(gradients, like):
+    pairs = zip(gradients, like, strict=True)
+    return [np.zeros(x.shape) if g is None else g.numpy() for g, x in pairs]
+
+
+def directions_for(arrays):
+    rng = np.random.default_rng(2)
+    return [rng.normal(size=a.shape) for a in arrays if a.dtype.kind not in "biu"]
+
+
+@pytest.mark.parametrize("case", WITH_GRADIENTS, ids=str)
+def test_hessian_vector_products_match_finite_differences(case):
+    arrays = case.arrays("float64")
+    directions = directions_for(arrays)
+
+    def gradients_at(step):
+        steps = iter(directions)
+        moved = [a if a.dtype.kind in "biu" else np.asarray(a + step * next(steps)) for a in arrays]
+        floats, found = first_gradients(case, tensors_of(moved), create_graph=False)
+        return values(found, floats)
+
+    floats, first = first_gradients(case, tensors_of(arrays), create_graph=True)
+    if not first:
+        return
+    second = do.grad(along(directions, first), floats, allow_unused=True)
+    for actual, expected in zip(values(first, floats), gradients_at(0), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-11, atol=1e-12)
+    sides = zip(values(second, floats), gradients_at(1e-6), gradients_at(-1e-6), strict=True)
+    for actual, above, below in sides:
+        np.testing.assert_allclose(actual, (above - below) / 2e-6, rtol=1e-5, atol=1e-6)
+
+
+_WITH_OWN_KERNELS = {"normalize", "batch_norm", "conv2d", "max_pool2d", "attention", "softmax"}
+_WITH_OWN_KERNELS |= {"gelu", "gather", "split", "adaptive_avg_pool2d", "stack"}
+_FIRST_OF_EACH = {c.op_name: c for c in reversed(CASES) if c.op_name in _WITH_OWN_KERNELS}
+
+
+@pytest.mark.parametrize("case", [*_FIRST_OF_EACH.values(), *LAYERS], ids=str)
+def test_a_program_gives_the_second_derivatives_of_eager_mode(case):
+    arrays = case.arrays("bfloat16" if case.name in ("normalize", "cross_entropy") else "float64")
+
+    def second_derivatives(inputs):
+        floats, first = first_gradients(case, inputs, create_graph=True)
+        return [*first, *do.grad(along(directions_for(arrays), first), floats)]
+
+    with static.program_guard(main := static.Program()):
+        feeds = [
+            static.data(f"x{k}", [None] * a.ndim if case.free else a.shape, a.dtype)
+            for k, a in enumerate(arrays)
+        ]
+        for feed in feeds:
+            feed.stop_gradient = False
+        fetches = second_derivatives(feeds)
+    expected = [x.numpy() for x in second_derivatives(tensors_of(arrays))]
+    do.seed(3)
+    feed = {f"x{k}": array for k, array in enumerate(arrays)}
+    assert_same_bits(static.Executor().run(main, feed, fetches), expected)
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "silu", "gelu", "softmax", "log_softmax"])
+def test_third_derivatives_match_finite_differences(name):
+    def derivative(array, order):
+        x = do.to_tensor(array, stop_gradient=False)
+        y = getattr(F, name)(x)
+        for _ in range(order):
+            (y,) = do.grad(y, x, do.to_tensor([1.0, -2.0, 0.5], "float64"), create_graph=True)
+        return y.numpy()
+
+    at, step = np.float64([0.3, -1.2, 2.0]), np.float64([1.0, -2.0, 0.5]) * 1e-6
+    expected = (derivative(at + step, 2) - derivative(at - step, 2)) / 2e-6
+    np.testing.assert_allclose(derivative(at, 3), expected, rtol=1e-6, atol=1e-8)
+
+
+@pytest.fixture
+def own_ops():
+    before = dict(OPS)
+    yield
+    OPS.clear()
+    OPS.update(before)
+
+
+def _copy(device, out, x):
+    for array in out if isinstance(out, tuple) else [out]:
+        array[...] = x
+
+
+def test_a_gradient_kernel_without_a_gradient_raises_and_loses_no_term(own_ops):
+    kernel = Op("opaque", like_input, _copy)
+    op = Op("squares", like_input, _copy, lambda k, g, out, x: g * apply(kernel, x))
+    x = do.to_tensor([1.0], stop_gradient=False)
+    (first,) = do.grad(apply(op, x) * x, x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="cannot be differentiated: opaque has no"):
+        do.grad(first, x)
+
+
+def test_a_gradient_that_reads_a_saved_statistic_raises_and_loses_no_term(own_ops):
+    op = Op(
+        "saving",
+        lambda x: [like_input(x)] * 2,
+        _copy,
+        several=True,
+        saves=1,
+        gradients=lambda wanted, grads, outs, x: [grads[0] * outs[1] * x],
+    )
+    x = do.to_tensor([1.0], stop_gradient=False)
+    (first,) = do.grad(apply_all(op, x)[0], x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="the gradient of saving has none"):
+        first.backward()
