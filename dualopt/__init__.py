@@ -4,8 +4,10 @@ from importlib import import_module as _import_module
 from math import inf, nan, pi
 from typing import TYPE_CHECKING
 
-from dualopt import autograd, linalg, nn, optimizer, regularizer
+from dualopt import autograd, device, framework, linalg, nn, optimizer, regularizer
+from dualopt import scope as _scope
 from dualopt.autograd import grad
+from dualopt.device import get_device, is_compiled_with_cuda, set_device
 from dualopt.eager.generator import get_rng_state, seed, set_rng_state
 from dualopt.eager.ops.arithmetic import (
     add,
@@ -134,7 +136,6 @@ from dualopt.graph.recording import disable_static, enable_static, in_dynamic_mo
 from dualopt.kernels import dtypes as _dtypes
 from dualopt.kernels.cpu.threads import get_num_threads, set_num_threads
 from dualopt.kernels.device import CPUPlace, CUDAPlace
-from dualopt.kernels.places import get_device, set_device
 from dualopt.nn.parameters import ParamAttr, create_parameter
 
 if TYPE_CHECKING:
@@ -147,12 +148,15 @@ else:
         if name in ("load", "save"):
             return getattr(_import_module("dualopt.checkpoint"), name)
         if name not in (*__all__, "checkpoint"):
-            raise AttributeError(f"module 'dualopt' has no attribute {name!r}")
+            missing = f"module 'dualopt' has no attribute {name!r}"
+            raise AttributeError(_scope.explanation(name) or missing)
         return _import_module(f"dualopt.{name}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
+
+_scope.explain_imports()
 
 __version__ = "0.1.0"
 
@@ -205,6 +209,7 @@ __all__ = [
     "create_parameter",
     "cumprod",
     "cumsum",
+    "device",
     "diag",
     "diagonal",
     "disable_static",
@@ -234,6 +239,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "floor_mod",
+    "framework",
     "from_dlpack",
     "full",
     "full_like",
@@ -257,6 +263,7 @@ __all__ = [
     "int32",
     "int64",
     "io",
+    "is_compiled_with_cuda",
     "is_floating_point",
     "is_grad_enabled",
     "is_tensor",

@@ -19,10 +19,18 @@ from dualopt.parallel.server import Server
 from dualopt.parallel.team import Named, Team
 from dualopt.parallel.world import world
 
-__all__ = ["distributed_optimizer", "get_rank", "get_world_size"]
+__all__ = ["distributed_optimizer", "get_rank", "get_world_size", "init_parallel_env"]
 
 _ROWS = Number(at_least=0)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+
+def init_parallel_env() -> None:
+    """Join the processes that `mpiexec` started now, and not at the first call that needs them.
+
+    It does not share gradients: `distributed_optimizer` does.
+    """
+    world()
 
 
 def get_rank() -> int:

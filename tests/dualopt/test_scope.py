@@ -1,0 +1,33 @@
+"""Asking for a part of Paddle that is left out says so, and names something that exists."""
+
+import pytest
+
+import dualopt
+
+pytestmark = pytest.mark.host_only
+
+
+@pytest.mark.parametrize(
+    ("statement", "error"),
+    [
+        ("dualopt.vision.models", AttributeError),
+        ("dualopt.Model", AttributeError),
+        ("import dualopt.text", ImportError),
+        ("import dualopt.vision.transforms as T", ImportError),
+        ("from dualopt import Model", ImportError),
+        ("from dualopt import audio", ImportError),
+        ("from dualopt.vision.datasets import MNIST", ImportError),
+    ],
+)
+def test_each_way_of_asking_gets_the_explanation(statement, error):
+    with pytest.raises(error, match=r"is outside dualopt's scope\. .*dualopt\.\w+"):
+        exec(statement, {"dualopt": dualopt})
+
+
+def test_other_missing_names_fail_as_usual():
+    assert not hasattr(dualopt, "vision") and "vision" not in dir(dualopt)
+    with pytest.raises(AttributeError, match="module 'dualopt' has no attribute 'visoin'"):
+        _ = dualopt.visoin
+    for name in ("dualopt.visoin", "dualopt.nn.vision", "json.vision"):
+        with pytest.raises(ModuleNotFoundError, match=f"No module named '{name}'"):
+            __import__(name)
