@@ -44,7 +44,7 @@ _METHODS = {
     pointwise: """neg abs sign floor ceil round sqrt rsqrt square reciprocal exp expm1 log log1p
         log2 log10 sin cos tanh sigmoid erf isnan isinf isfinite logical_not""",
     reductions: "sum mean max min all any argmax argmin var std logsumexp",
-    layout: "reshape flatten squeeze unsqueeze transpose t expand contiguous",
+    layout: "reshape view flatten squeeze unsqueeze transpose t expand contiguous",
     creation: "cast clone",
     indexing: "gather gather_nd index_sample index_select take_along_axis",
     slicing: "split",
@@ -54,7 +54,7 @@ _METHODS = {
     triangles: "tril triu diagonal diag trace",
     scans: "cumsum cumprod prod",
     sampling: "multinomial",
-    repeats: "tile repeat_interleave broadcast_to expand_as",
+    repeats: "tile repeat repeat_interleave broadcast_to expand_as",
     reordering: "flip moveaxis permute roll",
     scatters: "index_add put_along_axis scatter scatter_nd_add",
     products: "bmm dot mm outer",

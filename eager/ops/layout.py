@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
@@ -95,6 +97,14 @@ def reshape(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
     dims = as_shape(shape, lowest=-1)
     keeps = [at < x.ndim and dim == 0 and x.size != 0 for at, dim in enumerate(dims)]
     return reshape_to(x, tuple(x._shape[at] if keeps[at] else dim for at, dim in enumerate(dims)))
+
+
+@checked
+def view(x: Tensor, shape_or_dtype: Sizes, name: str | None = None) -> Tensor:
+    """Return `x` in another shape, on the same memory where its layout allows. -1 is worked out."""
+    if isinstance(shape_or_dtype, str | np.dtype):
+        raise TypeError("view cannot read a tensor's bits as another dtype. Convert with astype().")
+    return reshape_to(x, as_shape(shape_or_dtype, lowest=-1))
 
 
 @checked

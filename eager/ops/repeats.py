@@ -38,7 +38,7 @@ def _repeated(x: Tensor, times: Shape, *, each_element: bool) -> Tensor:
 
 
 @checked
-def tile(x: Tensor, repeat_times: Sizes, name: str | None = None) -> Tensor:
+def tile(x: Tensor, repeat_times: Any, name: str | None = None) -> Tensor:
     """Return copies of `x` side by side, `repeat_times[i]` along each of its last axes.
 
     If there are more numbers than axes, `x` gets new axes in front.
@@ -50,6 +50,14 @@ def tile(x: Tensor, repeat_times: Sizes, name: str | None = None) -> Tensor:
     rank = max(x.ndim, len(times))
     x = reshape_to(x, shapes.padded(x._shape, rank))
     return _repeated(x, shapes.padded(times, rank), each_element=False)
+
+
+@checked
+def repeat(input: Tensor, repeats: Sizes) -> Tensor:
+    """Return `tile(input, repeats)`, with a number for every axis, as a list or one by one."""
+    if len(times := as_shape(repeats)) < input.ndim:
+        raise ValueError(f"repeat needs a number for each axis of {input.shape}, got {list(times)}")
+    return tile(input, times)
 
 
 def _negative(found: int) -> Exception:
@@ -127,7 +135,7 @@ def repeat_interleave(
 
 
 @checked
-def broadcast_to(x: Tensor, shape: Sizes, name: str | None = None) -> Tensor:
+def broadcast_to(x: Tensor, shape: Any, name: str | None = None) -> Tensor:
     """Return `expand(x, shape)`."""
     return expand(x, shape)
 

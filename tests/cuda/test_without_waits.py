@@ -57,7 +57,9 @@ def test_a_graph_holds_every_op_and_gradient_but_those_that_sort_or_factorize(dt
         for name, build in builders.items()
         if (ops := host_bound(build, monkeypatch))
     }
-    sorting = {name: {"argsort"} for name in ("randperm", "sort", "sort:down", "argsort")}
+    sorts = ("randperm", "sort", "sort:down", "argsort", "scatter", "put_along_axis")
+    sorting = {name: {"argsort"} for name in sorts}
+    sorting |= {name: {"topk"} for name in ("topk", "topk:least", "multinomial")}
     factorizing = {name: {name} for name in ("eigh", "qr", "svd")}
     assert found == {"__setitem__": {"write"}, **sorting, **factorizing}
 

@@ -306,7 +306,9 @@ alike("cumsum:integers", lambda x: x.cumsum(0), np.int8([100, 100, -3]))
 alike("prod", lambda x: x.prod((0, 2)), (2, 3, 2))
 alike("prod", lambda x: x.prod(1), (2, 0))
 case("masked_fill", do.masked_fill, lambda x, m, v: np.where(m, v, x), (2, 3), _TRUTHS[1], ())
-case("tile", lambda x: x.tile(2, 1, 2), lambda x: np.tile(x, (2, 1, 2)), (2, 3))
+case("tile", lambda x: x.tile([2, 1, 2]), lambda x: np.tile(x, (2, 1, 2)), (2, 3))
+case("repeat", lambda x: x.repeat(2, 2), lambda x: np.tile(x, (2, 2)), (3,))
+case("view", lambda x: x.view(-1, 2), lambda x: x.reshape(-1, 2), (2, 3))
 case("repeat_interleave", lambda x: x.repeat_interleave(2, 0), lambda x: x.repeat(2, 0), (2, 3))
 case(
     "repeat_interleave:counts",
