@@ -13,6 +13,7 @@ from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.elementwise import elementwise
+from dualopt.eager.ops.placing import placed
 from dualopt.eager.ops.ranges import bind_fit_check, check_array, check_number, may_overflow
 from dualopt.eager.ops.ufuncs import library_call
 from dualopt.eager.shapes import Dim, FreeDim, Shape, Spec, as_shape
@@ -171,7 +172,7 @@ def _full(shape: Any, value: Any, dtype: DType, device: Device | None = None) ->
     return apply(FULL, on=device, shape=as_shape(shape), dtype=dtype, value=number)
 
 
-@checked
+@placed
 def full(
     shape: Any, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -180,31 +181,31 @@ def full(
     return _full(shape, fill_value, default if dtype is None else as_dtype(dtype))
 
 
-@checked
+@placed
 def zeros(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return a tensor of zeros."""
     return full(shape, 0, dtype)
 
 
-@checked
+@placed
 def ones(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return a tensor of ones."""
     return full(shape, 1, dtype)
 
 
-@checked
+@placed
 def empty(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return a tensor to be filled later. It holds zeros, so that each run has the same bits."""
     return full(shape, 0, dtype)
 
 
-@checked
+@placed
 def empty_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return `empty` in the shape of `x`."""
     return full_like(x, 0, dtype)
 
 
-@checked
+@placed
 def full_like(
     x: Tensor, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -212,13 +213,13 @@ def full_like(
     return _full(x._shape, fill_value, x._dtype if dtype is None else as_dtype(dtype), x._device)
 
 
-@checked
+@placed
 def zeros_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return zeros in the shape of `x`."""
     return full_like(x, 0, dtype)
 
 
-@checked
+@placed
 def ones_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return ones in the shape of `x`."""
     return full_like(x, 1, dtype)
@@ -253,7 +254,7 @@ def _bind_range(device: Device, out: Array, *, start: float, step: float, **attr
 ARANGE = Op("arange", _infer_range, bind=_bind_range)
 
 
-@checked
+@placed
 def arange(
     start: Any = 0,
     end: Any = None,
@@ -269,7 +270,7 @@ def arange(
     return apply(ARANGE, start=start, end=end, step=step, dtype=chosen)
 
 
-@checked
+@placed
 def linspace(
     start: float, stop: float, num: int, dtype: DTypeLike | None = None, name: str | None = None
 ) -> Tensor:
@@ -277,7 +278,7 @@ def linspace(
     return to_tensor(np.linspace(start, stop, num), _default_dtype if dtype is None else dtype)
 
 
-@checked
+@placed
 def eye(
     num_rows: int,
     num_columns: int | None = None,

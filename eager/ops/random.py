@@ -10,6 +10,7 @@ from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
 from dualopt.eager.ops.creation import FULL, cast, float_dtype
 from dualopt.eager.ops.operands import as_float
+from dualopt.eager.ops.placing import placed
 from dualopt.eager.ops.ranges import check_number
 from dualopt.eager.ops.sorting import ARGSORT
 from dualopt.eager.shapes import Shape, as_int, as_shape, is_known
@@ -92,7 +93,7 @@ def unit_draws(shape: Shape, beside: Tensor) -> Tensor:
     return _uniform(shape, FLOAT64, 0.0, 1.0, beside._device)
 
 
-@checked
+@placed
 def uniform(
     shape: Any,
     dtype: DTypeLike | None = None,
@@ -107,7 +108,7 @@ def uniform(
     return _uniform(shape, float_dtype(dtype), float(min), float(max))
 
 
-@checked
+@placed
 def rand(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return values drawn evenly from `[0, 1)`."""
     return uniform(shape, dtype, 0.0, 1.0)
@@ -157,20 +158,20 @@ def normal(
     return mean + std * randn_like(spread)
 
 
-@checked
+@placed
 def randn(shape: Sizes, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return values from the standard normal distribution."""
     return truncated_normal(shape, dtype, 0.0, 1.0)
 
 
-@checked
+@placed
 def randn_like(x: Tensor, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """Return `randn` in the shape of `x`, on its device, and by default in its dtype."""
     chosen = x._dtype if dtype is None else dtype
     return truncated_normal(x._shape, chosen, 0.0, 1.0, device=x._device)
 
 
-@checked
+@placed
 def rand_like(input: Tensor, name: str | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
     """Return `rand` in the shape of `input`, on its device, and by default in its dtype."""
     return uniform_like(input if dtype is None else cast(input, dtype), 0.0, 1.0)
@@ -210,7 +211,7 @@ def randint(
     return apply(RANDINT, shape=as_shape(shape), dtype=chosen, numbers=(low, float(high - low)))
 
 
-@checked
+@placed
 def randperm(n: int, dtype: DTypeLike = "int64", name: str | None = None) -> Tensor:
     """Return 0 to `n - 1` in a random order."""
     if is_known(n := as_int(n, "n")) and n > 0:

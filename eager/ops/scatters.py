@@ -90,12 +90,11 @@ def _reduced(
     if reduce == "assign":
         return _replaced(x, rows, values, None, longest)
     if reduce == "mean":
-        if x._dtype not in FLOATS:
-            raise TypeError(f"reduce='mean' needs floats, got {x.dtype.name}")
-        total = _reduced(
-            cast(x, FLOAT64), rows, cast(values, FLOAT64), "add", include_self, longest
-        )
-        return cast(total / maximum(_hits(x, rows) + int(include_self), 1), x._dtype)
+        wide = FLOAT64 if x._dtype in FLOATS else INT64
+        total = _reduced(cast(x, wide), rows, cast(values, wide), "add", include_self, longest)
+        terms = cast(maximum(_hits(x, rows) + int(include_self), 1), wide)
+        mean = total / terms if wide == FLOAT64 else total // terms
+        return cast(mean, x._dtype)
     if reduce == "add" and x._dtype in FLOATS:
         sums = apply(_ROW_SUMS, values, rows, to=x._shape)
         return x + sums if include_self else where(_hits(x, rows) > 0, sums, x)
@@ -146,6 +145,7 @@ def put_along_axis(
         values: A number, or a tensor that broadcasts to the shape of those positions.
         reduce: What becomes of values at one position: "assign" keeps the last, and "add", "mul",
             "mean", "amax" and "amin" combine them. Of equal extremes, one gets the gradient.
+            A mean of integers is rounded down.
         include_self: Whether the element of `arr` is one of the values that are combined.
         broadcast: If False, `indices` names positions only in a corner of `arr`, of its own shape,
             and takes its values from that corner of `values`.

@@ -133,6 +133,19 @@ def test_multinomial_refuses_weights_that_it_cannot_draw_from(weights, message):
         do.multinomial(do.to_tensor(weights), 2).numpy()
 
 
+def test_a_new_tensor_takes_a_device_and_may_require_a_gradient():
+    here = do.ones([2])
+    for made in (do.zeros(2, 3, device="cpu"), do.randn_like(here, device=do.CPUPlace())):
+        assert (made.place.name, made.stop_gradient) == ("cpu", True)
+    w = do.linspace(1, 2, 2, requires_grad=True)
+    (w * w).sum().backward()
+    assert (w.place, w.grad.tolist()) == (here.place, [2, 4])
+    with pytest.raises(TypeError, match="needs a float dtype, got int64"):
+        do.arange(3, requires_grad=True)
+    with static.program_guard(static.Program()), pytest.raises(ValueError, match="Leave it out"):
+        do.ones([1], device="cpu")
+
+
 def test_masks_give_positions_and_elements():
     x = do.to_tensor([[0.0, np.nan], [-2.0, -0.0]], stop_gradient=False)
     assert x.nonzero().tolist() == [[0, 1], [1, 0]]

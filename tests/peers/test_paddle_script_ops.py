@@ -120,6 +120,8 @@ x.put_along_axis(ints([[2, 0]]), y.detach(), 1, broadcast=False)
 [x.put_along_axis(ints(PLACES), y, 1, how) for how in ("add", "mul", "mean", "amax", "amin")]
 [x.put_along_axis(ints(PLACES), y, 1, how, False) for how in ("add", "mul", "mean", "amax")]
 [ints(PLACES).put_along_axis(ints(PLACES), ints(PLACES) + 2, 1, how) for how in ("add", "mul")]
+ints(PLACES).put_along_axis(ints(PLACES), ints(PLACES) * 3 - 8, 1, "mean")
+m.ones(2, 4, device="cpu", requires_grad=True) * x[0]
 """
 
 
