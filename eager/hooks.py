@@ -11,6 +11,7 @@ from dualopt.eager.dispatch import mode
 from dualopt.eager.leaves import fitting
 from dualopt.eager.ops.creation import clone
 from dualopt.eager.origins import undifferentiable
+from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Tensor, exports, tick
 from dualopt.eager.tracking import creating_graph, running_walk, tracked
 from dualopt.kernels.dtypes import FLOATS
@@ -147,6 +148,11 @@ def _replaced(hook: Hook, gradient: Tensor) -> Tensor:
 
 def through_hooks(hooks: Mapping[int, Hook], gradient: Tensor) -> Tensor:
     """Return a gradient as some hooks leave it."""
+    if rows_of(gradient) is not None:
+        raise RuntimeError(
+            "a hook would make a sparse gradient dense. Register it on the embedding's output, "
+            "or use sparse=False."
+        )
     for hook in list(hooks.values()):  # a hook may remove itself
         gradient = mode.get().call_hook(partial(_replaced, hook), gradient)
     return gradient

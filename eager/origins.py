@@ -57,7 +57,7 @@ class Origin:
             *inputs, result = self.dropped.restored((*inputs, result))
         if walk.creates_graph:
             result = attached(result, self)
-        for k, x in enumerate(inputs):
+        for k, x in enumerate(self.inputs):
             if self.wanted[k] and not x.stop_gradient and not (skipped and node_of(x) in skipped):
                 yield x, op.gradient(k, gradient, result, *inputs, **self.attrs)
 
@@ -145,7 +145,7 @@ class OneOfSeveral(Origin):
         if walk.creates_graph:
             results = [self._attached(at, result) for at, result in enumerate(results)]
         found = self.op.gradients(wanted, grads, results, *inputs, **self.attrs)
-        for tensor, is_wanted, gradient in zip(inputs, wanted, found, strict=True):
+        for tensor, is_wanted, gradient in zip(self.inputs, wanted, found, strict=True):
             if is_wanted and gradient is not None:
                 yield tensor, gradient
 

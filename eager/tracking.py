@@ -29,6 +29,8 @@ class Walk:
     """The gradients for `retain_grads`, if this walk can leave any."""
     recomputed: dict[object, list[Tensor | None]] = field(default_factory=dict)
     """The values that the latest recomputation has made, for origins that are yet to be visited."""
+    recomputations: list[range] = field(default_factory=list)
+    """The times of each recomputation's ops, which serve more origins than the one that asked."""
 
 
 tracking = Setting("tracking", True)

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from dualopt.eager import autodiff
+from dualopt.eager.hooks import hooks_of, run_leaf_hooks
 from dualopt.eager.ops.creation import ones_like
 from dualopt.eager.ops.transfer import to
+from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
-from dualopt.eager.tracking import no_grad, tracked
+from dualopt.eager.tracking import Walk, no_grad, tracked
 from dualopt.jit.function import StaticFunction
 from dualopt.kernels.device import Device
 from dualopt.kernels.places import making_on
@@ -110,4 +112,11 @@ class Replica:
             if scale is not None:
                 seeds = [(t, (g * to(scale, self.device.place)).astype(g.dtype)) for t, g in seeds]
             autodiff.propagate([seed for seed in seeds if not seed[0].stop_gradient], add)
+            if any(hooks_of(leaf) for leaf in found if isinstance(leaf, Parameter)):
+                raise RuntimeError(
+                    "a Module does not call the gradient hooks of parameters, since each replica "
+                    "has only a part of the gradient. Give the optimizer a callable grad_clip."
+                )
+            with autodiff.walking_as(Walk()):
+                run_leaf_hooks(found)
         self.gradients = found

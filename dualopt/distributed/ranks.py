@@ -1,4 +1,4 @@
-"""Data-parallel training across MPI ranks, for a loop of your own."""
+"""This process's rank, and the optimizer that steps on the mean gradient of all ranks."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -18,8 +18,6 @@ from dualopt.parallel.reducer import Reducer
 from dualopt.parallel.server import Server
 from dualopt.parallel.team import Named, Team
 from dualopt.parallel.world import world
-
-__all__ = ["distributed_optimizer", "get_rank", "get_world_size", "init_parallel_env"]
 
 _ROWS = Number(at_least=0)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
