@@ -18,7 +18,7 @@ from dualopt.graph.workspace import Workspace
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at
 
-Feed: TypeAlias = Mapping[str, Any] | None
+Feed: TypeAlias = Mapping[str, Any] | list[dict[str, Any]] | None
 Fetches: TypeAlias = Sequence[Tensor | str] | Tensor | str | None
 
 

@@ -53,6 +53,8 @@ def _checked(name: str, value: Any, declared: Variable, device: Device) -> Array
 
 def checked_feeds(feed: Any, declared: Mapping[str, Variable], device: Device) -> dict[str, Array]:
     """Return each feed as an array of its declared dtype, on the host or on `device`."""
+    if isinstance(feed, list) and len(feed) == 1 and isinstance(feed[0], Mapping):
+        feed = feed[0]  # a DataLoader's batch, which in Paddle has a dict for each device
     if not isinstance(feed, Mapping):
         raise TypeError(f"feed must be a dict from names to arrays, got {type(feed).__name__}")
     for name in feed:

@@ -17,8 +17,6 @@ from dualopt.kernels.dtypes import DType, DTypeLike, as_dtype
 from dualopt.kernels.places import making_on
 from dualopt.options import one_of, positive
 
-__all__ = ["DataBatch", "DataDesc", "NDArrayIter"]
-
 
 class _Pair(NamedTuple):
     name: str

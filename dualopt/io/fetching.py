@@ -1,0 +1,100 @@
+"""Making batches from a dataset, in the same way in a worker and in the main process."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dualopt.eager.autocast import casting
+from dualopt.eager.dispatch import EAGER, in_mode
+from dualopt.io.collation import default_collate_fn
+from dualopt.io.datasets import IterableDataset, rows_at_once
+from dualopt.io.draws import own_stream
+from dualopt.io.samplers import in_batches
+from dualopt.kernels.settings import Scope
+
+
+def eagerly(*others: Scope) -> Scope:
+    """Return the scope in which data is prepared, whatever the training loop is in."""
+    scopes = (in_mode(EAGER), casting(None), *others)
+    return Scope(*(change for scope in scopes for change in scope.changes()))
+
+
+class Task(NamedTuple):
+    """A request for one batch."""
+
+    key: int
+    """The random key of the pass."""
+    number: int
+    """The batch's place in the pass, from 1."""
+    indices: Any = None
+
+
+class End:
+    """What a stream gives once it has no more batches."""
+
+
+class Recipe(NamedTuple):
+    """What a batch is made from, and how.
+
+    Attributes:
+        is_batched: If not, a task has one index, and its sample is passed on alone.
+        batch_size, drop_last: For a stream. Otherwise the sampler has seen to them.
+    """
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None
+    is_batched: bool
+    batch_size: int
+    drop_last: bool
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the dataset has no indices."""
+        return isinstance(self.dataset, IterableDataset)
+
+
+class Fetcher:
+    """Does the tasks of one pass, in order. It keeps its place in a stream."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._stream: tuple[Scope, Iterator[Any]] | None = None
+
+    def __call__(self, task: Task) -> Any:
+        """Return a task's batch, or an `End`."""
+        try:
+            return self._next(task) if self._recipe.is_stream else self._looked_up(task)
+        except StopIteration as error:  # the training loop would take it for the end of the data
+            raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
+
+    def _collated(self, samples: Any) -> Any:
+        if self._recipe.collate_fn is not None:
+            return self._recipe.collate_fn(samples)
+        return default_collate_fn(samples) if self._recipe.is_batched else samples
+
+    def _sample(self, index: Any) -> Any:
+        try:
+            return self._recipe.dataset[index]
+        except Exception as error:
+            error.add_note(f"This was raised for the dataset's sample {index!r:.80}.")
+            raise
+
+    def _looked_up(self, task: Task) -> Any:
+        with eagerly(own_stream(task.key, task.number)):
+            if not self._recipe.is_batched:
+                return self._collated(self._sample(task.indices))
+            if self._recipe.collate_fn is None:
+                batch = rows_at_once(self._recipe.dataset, task.indices)
+                if batch is not None:
+                    return batch
+            return self._collated([self._sample(index) for index in task.indices])
+
+    def _next(self, task: Task) -> Any:
+        recipe = self._recipe
+        if self._stream is None:
+            scope = eagerly(own_stream(task.key, task.number))
+            self._stream = scope, in_batches(recipe.dataset, recipe.batch_size, recipe.drop_last)
+        scope, batches = self._stream
+        with scope:
+            if (samples := next(batches, None)) is None:
+                return End()
+            return self._collated(samples if recipe.is_batched else samples[0])
