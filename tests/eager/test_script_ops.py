@@ -32,6 +32,7 @@ def test_any_equation_gives_numpys_sums(terms, data):
     assert_same_bits(found.numpy(), np.asarray(np.einsum(equation, *arrays)))
 
 
+@pytest.mark.not_emulated
 def test_einsum_broadcasts_a_size_of_one_and_returns_no_view():
     x, y = np.arange(6).reshape(2, 3), np.arange(2).reshape(2, 1)
     for pair in [(x, y), (y, x)]:
@@ -59,6 +60,7 @@ def test_sizes_that_eager_mode_refuses_are_refused_when_a_program_runs(function)
         run_free(function, *arrays)
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("p", [2, 1, 3, 0.5, np.inf, -1])
 def test_the_norm_of_zeros_has_a_gradient_of_zeros(p):
     x = do.to_tensor([[0.0, 0.0], [0.0, -2.0]], stop_gradient=False)
@@ -67,6 +69,7 @@ def test_the_norm_of_zeros_has_a_gradient_of_zeros(p):
     assert x.grad.tolist() == [[0, 0], [0, -1 if p > 0 else 0]]
 
 
+@pytest.mark.not_emulated
 def test_a_norm_does_not_overflow_on_the_way_nor_hide_a_nan():
     assert do.full([4], 30_000, "float16").norm().item() == 60_000
     assert do.to_tensor([1e10, 1.0]).norm(50).item() == 1e10
@@ -96,6 +99,7 @@ def test_many_integers_at_one_position_combine_exactly(reduce, include_self):
         assert_same_bits(run_free(put, x, at, values), expected)
 
 
+@pytest.mark.not_emulated
 def test_a_scatter_leaves_other_elements_and_its_operand_alone():
     x, nowhere = do.to_tensor([1.0, 2.0, 3.0]), do.zeros([0], "int64")
     for reduce in ("assign", "add", "mul", "mean", "amax", "amin"):
@@ -106,6 +110,7 @@ def test_a_scatter_leaves_other_elements_and_its_operand_alone():
         x.scatter([3], do.ones([1])).numpy()
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("replacement", [False, True])
 def test_a_captured_function_samples_what_eager_mode_does(replacement):
     def sample(logits):
