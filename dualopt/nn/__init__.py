@@ -1,6 +1,6 @@
 """Layers, losses, initializers and gradient clips, the same in both modes."""
 
-from dualopt.nn import functional, initializer
+from dualopt.nn import functional, initializer, utils
 from dualopt.nn.activations import (
     ELU,
     GELU,
@@ -101,4 +101,5 @@ __all__ = [
     "TransformerEncoderLayer",
     "functional",
     "initializer",
+    "utils",
 ]

@@ -287,6 +287,7 @@ class Optimizer:
         depend_on(self._groups, "layout_changes")
         leaves.clear_gradients(self._groups.parameters, set_to_zero)
 
+    @checked
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         """Do `clear_grad`, under its older name."""
         self.clear_grad(set_to_zero)
