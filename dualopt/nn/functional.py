@@ -24,6 +24,7 @@ from dualopt.nn.layer_norm import layer_norm, rms_norm
 from dualopt.nn.linear import linear
 from dualopt.nn.padding import pad
 from dualopt.nn.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from dualopt.nn.unit_norm import normalize
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -48,6 +49,7 @@ __all__ = [
     "max_pool2d",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "one_hot",
     "pad",
     "relu",

@@ -183,6 +183,10 @@ def test_pad_agrees(x, widths, data_format, mode):
         lambda F, x: F.pad(x[None], [1, 2]),
         lambda F, x: F.pad(x, [8, 13], "circular"),
         lambda F, x: F.pad(x, [8, 13], "replicate"),
+        lambda F, x: F.normalize(x),
+        lambda F, x: F.normalize(x, 1, -1),
+        lambda F, x: F.normalize(x, 4, 0),
+        lambda F, x: F.normalize(x, np.inf, 2),
         lambda F, x: F.square_error_cost(x, x * x),
     ],
 )
@@ -278,7 +282,7 @@ ParameterList BCELoss BCEWithLogitsLoss L1Loss SmoothL1Loss NLLLoss KLDivLoss LS
 Layer.register_forward_pre_hook Layer.register_forward_post_hook Layer.train
 initializer.Orthogonal"""
 FUNCTIONS = """pad conv1d group_norm rms_norm binary_cross_entropy binary_cross_entropy_with_logits
-l1_loss smooth_l1_loss nll_loss kl_div"""
+l1_loss smooth_l1_loss nll_loss kl_div normalize"""
 
 
 @pytest.mark.parametrize("path", [*LAYERS.split(), *(f"functional.{f}" for f in FUNCTIONS.split())])

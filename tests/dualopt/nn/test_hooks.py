@@ -107,3 +107,11 @@ def test_a_saved_program_holds_the_ops_of_its_hooks(tmp_path):
         static.save_inference_model(tmp_path / "model", x, layer(x), executor)
     program, _, fetches = static.load_inference_model(tmp_path / "model", executor)
     assert executor.run(program, {"x": [1.0, -2.0]}, fetches)[0].tolist() == [0, 2]
+
+
+def test_a_saved_layer_holds_the_ops_of_its_own_hooks_and_its_sublayers(tmp_path):
+    model = nn.Sequential(nn.ReLU())
+    model[0].register_forward_pre_hook(lambda layer, inputs: -inputs[0])
+    model.register_forward_post_hook(lambda layer, inputs, output: output + 1)
+    jit.save(model, tmp_path / "model", [static.InputSpec([None])])
+    assert jit.load(tmp_path / "model")(dualopt.to_tensor([1.0, -2.0])).tolist() == [1, 3]

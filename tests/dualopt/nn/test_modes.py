@@ -45,6 +45,7 @@ CASES = {
     "conv1d": plain(lambda: nn.Conv1D(4, 2, 3, 2, 1, padding_mode="reflect", data_format="NLC")),
     "group_norm": plain(lambda: nn.GroupNorm(2, 4, data_format="NLC")),
     "rms_norm": plain(lambda: nn.RMSNorm(4)),
+    "normalize": alone(F.normalize),
     "pad": alone(lambda x: F.pad(F.pad(x, [1, 0, -1, 2], value=2), [2, 1], "circular", 0, "NLC")),
     "replicate": plain(lambda: nn.Pad1D(2, "replicate", data_format="NLC")),
     "bce": loss(lambda: nn.BCELoss([1.0, 2.0, 3.0, 4.0])),

@@ -1,4 +1,4 @@
-"""RMS and group normalization, against their formulas."""
+"""RMS, group and unit normalization, against their formulas."""
 
 import numpy as np
 import pytest
@@ -60,3 +60,12 @@ def test_group_norm_follows_its_formula():
 def test_group_norm_refuses_other_channels(call, message):
     with pytest.raises(ValueError, match=message):
         call(dualopt.to_tensor(X))
+
+
+def test_normalize_neither_overflows_float16_nor_divides_zeros_by_0():
+    x = dualopt.to_tensor([[3e3, -4e3], [0, 0]], "float16")
+    assert_same_bits(F.normalize(x), np.float16([[0.6, -0.8], [0, 0]]))
+    zeros = dualopt.to_tensor([[0.0, 0.0]], stop_gradient=False)
+    F.normalize(zeros, epsilon=0.25).sum().backward()
+    assert zeros.grad.tolist() == [[4, 4]]
+    assert_gradient_matches_differences(lambda x: F.normalize(x, 1, -1, 2.0), X[0])

@@ -148,3 +148,13 @@ def test_a_mistake_is_named(call, message):
 def test_rnn_refuses_a_free_number_of_steps():
     with static.program_guard(static.Program()), pytest.raises(ValueError, match="fixed number"):
         nn.RNN(nn.GRUCell(2, 3))(static.data("x", [None, None, 2]))
+
+
+def test_a_saved_stack_takes_any_length_and_trains_on(tmp_path):
+    layer, x = nn.GRU(2, 3), dualopt.to_tensor(X, "float32")
+    jit.save(layer, tmp_path / "gru", [static.InputSpec([None, None, 2])])
+    found = []
+    for model in (jit.load(tmp_path / "gru").train(), layer):
+        (outputs := model(x)[0]).sum().backward()
+        found.append([outputs, {key: p.grad for key, p in model.state_dict().items()}])
+    assert_same_bits(*found)
