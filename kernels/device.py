@@ -197,7 +197,8 @@ class Device(ABC):
 
         def check() -> None:
             host = self.download(indices)
-            for index in host[((host < low) | (host >= high)) & (host != ignored)][:1]:
+            outside = host[(host < low) | (host >= high)]
+            for index in outside[outside != ignored][:1]:
                 raise error(int(index))
 
         return check
