@@ -67,6 +67,8 @@ class Op:
         reads_values: False if the gradient reads no input's values, which may then change.
         constant: Whether having no gradient is right, even inside another op's gradient. For any
             other op without one, a second derivative that passes through it raises an error.
+        partly: For an op that writes and whose inputs are gradients. `(present, **attrs)` gives its
+            attributes for only the inputs that a run has, or None if it then does nothing.
     """
 
     name: str
@@ -88,6 +90,7 @@ class Op:
     saves: int = 0
     gradients: Callable[..., Sequence[Tensor | None]] | None = None
     evaluated: Callable[..., tuple[Op, dict[str, Any]]] | None = None
+    partly: Callable[..., dict[str, Any] | None] | None = None
 
     def __post_init__(self) -> None:
         if self.forward is None and self.bind is not None:

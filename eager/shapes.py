@@ -30,6 +30,9 @@ class Spec(NamedTuple):
     dtype: DType
 
 
+COMPARISONS = ("lt", "le", "gt", "ge")
+
+
 def _lifted(op: str, *, reflected: bool = False) -> Callable[[FreeDim, Any], Any]:
     def method(self: FreeDim, other: Any) -> Any:
         if not isinstance(other, FreeDim | numbers.Real):
@@ -42,8 +45,8 @@ def _lifted(op: str, *, reflected: bool = False) -> Callable[[FreeDim, Any], Any
 class FreeDim:
     """A size that is known only when a program runs: an axis of a variable, or arithmetic on such.
 
-    It can stand in shapes and in arithmetic with tensors. It equals None and -1, as which it is
-    declared.
+    It can stand in shapes, in arithmetic with tensors, and in `<` and `>`. It equals None and -1,
+    as which it is declared.
     """
 
     __slots__ = ("args", "op")
@@ -58,6 +61,7 @@ class FreeDim:
     __floordiv__, __rfloordiv__ = _lifted("floordiv"), _lifted("floordiv", reflected=True)
     __mod__, __rmod__ = _lifted("mod"), _lifted("mod", reflected=True)
     __pow__ = _lifted("pow")
+    __lt__, __le__, __gt__, __ge__ = map(_lifted, COMPARISONS)
 
     def __neg__(self) -> FreeDim:
         return FreeDim("neg", self)
@@ -75,10 +79,11 @@ class FreeDim:
     def __index__(self, *other: object) -> NoReturn:
         raise TypeError(
             "this size is declared None, and is known only when the program runs. It can stand in "
-            "a shape or in arithmetic with tensors; to loop or branch on it, declare a fixed size."
+            "a shape, in arithmetic with tensors, and with < or > in the condition of "
+            "static.nn.cond or while_loop. For Python's own if and for, declare a fixed size."
         )
 
-    __bool__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __index__
+    __bool__ = __float__ = __index__
 
 
 def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:

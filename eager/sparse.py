@@ -6,7 +6,8 @@ and a program prunes the op. Once it has been written to, it is a dense gradient
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dualopt.eager.dispatch import EAGER, apply, apply_all, mode
@@ -135,3 +136,9 @@ class Parts:
             next(rest) if shape is None else from_rows(Rows(next(rest), next(rest)), shape)
             for shape in self._shapes
         ]
+
+    def present(self, values: Iterable[Tensor], absent: Container[int]) -> list[Tensor | None]:
+        """Do as `joined`, with None for a gradient whose tensors are at the `absent` positions."""
+        firsts = accumulate((1 if shape is None else 2 for shape in self._shapes), initial=0)
+        pairs = zip(self.joined(values), firsts, strict=False)
+        return [None if at in absent else gradient for gradient, at in pairs]

@@ -7,13 +7,14 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, in_mode
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.control.flow import Flow
 from dualopt.graph.feeds import checked_feeds
 from dualopt.graph.plan import Plan, Timing
 from dualopt.graph.plan_cache import PlanCache
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recording import default_main_program
-from dualopt.graph.variable import Variable, source_of
+from dualopt.graph.variable import Variable, foreign, source_of
 from dualopt.graph.workspace import Workspace
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at
@@ -32,7 +33,7 @@ def _fetched(program: Program, item: Any) -> Tensor:
     if not isinstance(item, Tensor):
         raise TypeError(f"fetch_list takes variables, parameters and names, got {item!r}")
     if isinstance(item, Variable) and item._source not in program._variables:
-        raise ValueError(f"{item!r} cannot be fetched: it belongs to another program")
+        raise ValueError(f"cannot fetch a variable: {foreign(item)}")
     return source_of(item)
 
 
@@ -52,7 +53,7 @@ class Executor:
 
     def __init__(self, place: PlaceLike | None = None) -> None:
         self._device = device_at(place)
-        self._plans: PlanCache[Plan] = PlanCache()
+        self._plans: PlanCache[Plan | Flow] = PlanCache()
         self._workspace = Workspace(self._device)
         self.place = self._device.place
 
@@ -141,10 +142,18 @@ class Executor:
                     convert(parameter, self._device, None)
                     entry.initialize(parameter)
 
-    def _plan(self, program: Program, feeds: Mapping[str, Array], fetches: list[Tensor]) -> Plan:
-        shapes = [(name, array.shape) for name, array in feeds.items()]
+    def _plan(
+        self, program: Program, feeds: Mapping[str, Array], fetches: list[Tensor]
+    ) -> Plan | Flow:
+        has_blocks, workspace = program._backward.has_blocks, self._workspace
+        shapes = list(feeds) if has_blocks else [(name, x.shape) for name, x in feeds.items()]
         key = (program._version, *shapes, *map(id, fetches))
-        with self._workspace.lock:
-            return self._plans.find(program, key) or self._plans.keep(
-                program, key, Plan(program, self._workspace, dict(shapes), fetches)
-            )
+        with workspace.lock:
+            if (plan := self._plans.find(program, key)) is not None:
+                return plan
+            if has_blocks:
+                fed = [program._feeds[name] for name in feeds]
+                plan = Flow(program, workspace, fed, fetches)
+            else:
+                plan = Plan(program, workspace, {n: x.shape for n, x in feeds.items()}, fetches)
+            return self._plans.keep(program, key, plan)

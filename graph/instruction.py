@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dualopt.eager.op import Op
 from dualopt.eager.shapes import size_sources
 from dualopt.eager.tensor import Tensor
-from dualopt.graph.variable import Variable
+from dualopt.graph.variable import Variable, source_of
 from dualopt.kernels.dtypes import DType
 
 
@@ -36,6 +36,10 @@ class Block:
     def variables(self) -> list[Variable]:
         """Its own variables, without those of blocks within it."""
         return [*self.arguments, *(result for step in self.steps for result in step.results)]
+
+    def yielding(self, more: Iterable[Tensor]) -> Block:
+        """Return the block with more results."""
+        return replace(self, results=(*self.results, *map(source_of, more)))
 
     @property
     def needs(self) -> list[Tensor]:

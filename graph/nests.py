@@ -29,6 +29,31 @@ def flatten(nest: Any, leaves: list[Any]) -> Outline:
     return None
 
 
+def leaves_like(outline: Outline, nest: Any) -> list[Any] | None:
+    """Return a nest's leaves in the order of an outline, or None if it does not have that one.
+
+    A list passes for a tuple, and a dict's keys may come in any order.
+    """
+    found = flatten(nest, leaves := list[Any]())
+    return leaves if found == outline else _reordered(outline, found, iter(leaves))
+
+
+def _reordered(wanted: Outline, found: Outline, leaves: Iterator[Any]) -> list[Any] | None:
+    if wanted is None or found is None:
+        return [next(leaves)] if wanted is found else None
+    (kind, keys, parts), (found_kind, found_keys, found_parts) = wanted, found
+    inner = dict(zip(keys or range(len(parts)), parts, strict=True))
+    names = found_keys or range(len(found_parts))
+    if set(names) != set(inner) or not (kind is found_kind or {kind, found_kind} == {list, tuple}):
+        return None
+    items = {}
+    for name, part in zip(names, found_parts, strict=True):
+        if (item := _reordered(inner[name], part, leaves)) is None:
+            return None
+        items[name] = item
+    return [leaf for name in inner for leaf in items[name]]
+
+
 def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
     """Return the nest with this outline and the next of these leaves."""
     if outline is None:

@@ -13,6 +13,7 @@ from dualopt.eager import generator
 from dualopt.eager.dispatch import mark_written
 from dualopt.eager.shapes import Shape
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.absent import is_absent
 from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes import optimize
 from dualopt.graph.passes.buffers import reuse_buffers
@@ -73,6 +74,8 @@ class Plan:
         self.layout = reuse_buffers(routine)
         self.steps = [step for step in routine.steps if not routine.is_view(step)]
         """The steps that cost a call."""
+        self.absent = {at for at, fetch in enumerate(routine.fetches) if is_absent(fetch)}
+        """The positions of the fetches that are absent gradients."""
         self._written = list(routine.written)
         # A run takes a draw for each random op recorded, pruned or not, as eager mode would.
         random = (step.time for step in program._instructions if step.op.random)
@@ -182,7 +185,7 @@ class Plan:
             if timings is None:
                 run()
             else:
-                timings.append(Timing(self, seconds := []))
+                timings.append(Timing(self, seconds := list[float]()))
                 run_pieces([Piece(partial(_timed, c, device, seconds), step) for c, step in pieces])
             return list(map(deliver, outputs))
 

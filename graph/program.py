@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.ops.training import ALIAS, WHEN_TRAINING
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Memory, Scalar, Tensor
+from dualopt.graph.evaluation import evaluation
 from dualopt.graph.instruction import Instruction
 from dualopt.graph.text import as_dot, as_text
 from dualopt.graph.variable import Variable
@@ -26,6 +27,8 @@ class Backward:
     spans: list[range] = field(default_factory=list)
     """The times at which each walk's ops were recorded."""
     written: dict[Memory, int] = field(default_factory=dict)
+    has_blocks: bool = False
+    """Whether the program branches or loops, so that a run may lack some gradients."""
 
 
 class Initialization(NamedTuple):
@@ -87,20 +90,19 @@ class Program:
         twin._feeds = dict(self._feeds)
         twin._variables = set(self._feeds.values())
         twin._initializations = list(self._initializations)
-        if not for_test:
-            parts = vars(self._backward).items()
-            twin._backward = replace(self._backward, **{name: part.copy() for name, part in parts})
-        for instruction in self._instructions:
-            step = _in_evaluation(instruction) if for_test else instruction
-            if not for_test or twin._evaluates(step, self._backward.spans):
-                twin._append(step)
+        if for_test:
+            steps = evaluation(self._instructions, twin._variables, self._backward.spans)
+            twin._backward.has_blocks = self._backward.has_blocks
+            twin._backward.written = (
+                dict(self._backward.written) if self._backward.has_blocks else {}
+            )
+        else:
+            steps = self._instructions
+            twin._backward = Backward(*map(copy, vars(self._backward).values()))
+        for step in steps:
+            twin._append(step)
         twin._left_out = self._left_out + len(self) - len(twin)
         return twin
-
-    def _evaluates(self, instruction: Instruction, backward: list[range]) -> bool:
-        if instruction.op.trains or any(instruction.time in span for span in backward):
-            return False
-        return all(t in self._variables for t in instruction.needs if isinstance(t, Variable))
 
     def _append(self, instruction: Instruction) -> None:
         self._instructions.append(instruction)
@@ -115,13 +117,3 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self)} ops, fed by {list(self._feeds)}>"
-
-
-def _in_evaluation(step: Instruction) -> Instruction:
-    if step.op.evaluated is not None:
-        op, attrs = step.op.evaluated(**step.attrs)
-        results = step.results[: len(step.results) - step.op.saves + op.saves]
-        return replace(step, op=op, attrs=attrs, results=results)
-    if step.op is not WHEN_TRAINING:
-        return step
-    return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])

@@ -1,129 +1,17 @@
-"""Recording: the mode that appends ops to a program, and the calls that turn it on and off."""
+"""The calls that turn recording on and off, and that declare a program's feeds."""
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dualopt.eager import dispatch
 from dualopt.eager.dispatch import EAGER, in_mode
-from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import float_dtype
-from dualopt.eager.origins import Origin
-from dualopt.eager.shapes import Spec, as_shape
-from dualopt.eager.tensor import Memory, Tensor, tick
-from dualopt.eager.tracking import is_grad_enabled
-from dualopt.graph.hooks import record_hook
-from dualopt.graph.instruction import Instruction, Line
-from dualopt.graph.program import Initialization, Program
-from dualopt.graph.variable import Variable, source_of
-from dualopt.kernels.caller import users_frame
-from dualopt.kernels.device import Device
+from dualopt.eager.shapes import as_shape
+from dualopt.graph.program import Program
+from dualopt.graph.recorder import Recorder
+from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
 from dualopt.kernels.settings import Change, Scope
-
-
-def _users_line() -> Line:
-    frame, _ = users_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno)
-
-
-class Recorder:
-    """The mode that appends each op to `main`, and each new parameter to `startup`."""
-
-    def __init__(self, main: Program, startup: Program) -> None:
-        self.main, self.startup = main, startup
-
-    def _append(
-        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], results: tuple[Variable, ...]
-    ) -> None:
-        for tensor in inputs:
-            if isinstance(tensor, Variable):
-                if tensor._source not in self.main._variables:
-                    raise ValueError(f"{op.name}: {tensor!r} belongs to another program")
-            elif not (tensor.is_leaf or tensor.stop_gradient) and is_grad_enabled():
-                raise ValueError(
-                    f"{op.name}: an input was computed from parameters before recording began, so "
-                    "the program would keep its old values. Compute it in the recorded code, "
-                    "or detach() it to use it as a constant."
-                )
-        sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
-        self.main._append(Instruction(op, sources, attrs, results, _users_line(), tick(), dtypes))
-
-    def run(
-        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
-    ) -> Tensor:
-        return self.run_all(op, inputs, attrs, on)[0]
-
-    def run_all(
-        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
-    ) -> tuple[Tensor, ...]:
-        specs = op.specs((Spec(t._shape, t._dtype) for t in inputs), attrs)
-        memory = inputs[0]._memory if op.view else None
-        stem = f"%{len(self.main) + self.main._left_out}"
-        results = tuple(
-            Variable(f"{stem}.{at}" if op.several else stem, shape, dtype, memory)
-            for at, (shape, dtype) in enumerate(specs)
-        )
-        self._append(op, inputs, attrs, results)
-        return results
-
-    def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
-        assert op.writes is not None
-        self._append(op, inputs, attrs, ())
-        now = tick()
-        self.main._backward.written.update({t._memory: now for t in op.writes(*inputs, **attrs)})
-
-    def last_write(self, memory: Memory) -> int:
-        return self.main._backward.written.get(memory, 0)
-
-    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        return [self.main._backward.gradients.get(tensor) for tensor in tensors]
-
-    def set_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
-        self.main._backward.gradients[tensor] = gradient
-
-    def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
-        for tensor in tensors:
-            self.main._backward.gradients.pop(tensor, None)
-
-    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
-        return None
-
-    def check_loss(self, loss: Tensor) -> None:
-        if source_of(loss) not in self.main._variables and not loss.is_leaf:
-            raise ValueError(
-                "the loss was not recorded into this program, so its gradient cannot be. "
-                "Compute it under the same program_guard as its backward pass."
-            )
-
-    def shares(
-        self, origin: Origin, pending: dict[Origin, Tensor]
-    ) -> Iterable[tuple[Tensor, Tensor]]:
-        return origin.contributions(pending, self)
-
-    def end_walk(
-        self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
-    ) -> None:
-        self.main._backward.reached[loss] = reached
-        self.main._backward.spans.append(range(began, tick()))
-
-    def end_grad(
-        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
-    ) -> None:
-        self.main._backward.spans.append(range(began, tick()))
-
-    def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
-        return record_hook(hook, gradient, self.main)
-
-    def reached_from(self, loss: Tensor) -> list[Tensor] | None:
-        return self.main._backward.reached.get(loss)
-
-    def note_parameter(self, parameter: Tensor, initialize: Callable[[Tensor], None]) -> None:
-        entries = self.startup._initializations
-        if len(entries) % 1024 == 0:
-            entries[:] = [entry for entry in entries if entry.parameter() is not None]
-        entries.append(Initialization(weakref.ref(parameter), initialize))
-
 
 _default = Recorder(Program(), Program())
 

@@ -1,26 +1,31 @@
 """A program as plain data, and back. Reading trusts nothing: it records each op anew."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualopt.eager.op import OPS
+from dualopt.eager.op import OPS, Op
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import FreeDim
+from dualopt.eager.shapes import COMPARISONS, FreeDim, Shape, Spec
 from dualopt.eager.tensor import Scalar, Tensor
-from dualopt.graph.instruction import Instruction, Line
+from dualopt.graph.control import branches, loops
+from dualopt.graph.control.branches import COND
+from dualopt.graph.control.loops import WHILE_LOOP
+from dualopt.graph.control.recorded import spec_of
+from dualopt.graph.instruction import Block, Instruction, Line
 from dualopt.graph.program import Program
-from dualopt.graph.recording import Recorder
+from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import as_dtype
 
 FORMAT, VERSION = "dualopt program", 1
 
 _MOST_AXES, _MOST_POWER = 32, 8
-_ON_SIZES = {"add", "sub", "mul", "truediv", "floordiv", "mod"}
+_ON_SIZES = {"add", "sub", "mul", "truediv", "floordiv", "mod", *COMPARISONS}
+_CONTROLS = {COND: branches.result_specs, WHILE_LOOP: loops.result_specs}
 
 
 class Form(NamedTuple):
@@ -45,34 +50,47 @@ def _encoded(item: Any, number: Mapping[Tensor, int]) -> Any:
     return item.item() if isinstance(item, np.generic) else item
 
 
+def _form_of(variable: Variable) -> tuple[str, Shape]:
+    return variable._dtype.name, spec_of(variable).shape
+
+
+def _defined(steps: Sequence[Instruction]) -> Iterator[Variable]:
+    """Yield variables as they are numbered: an op's arguments, its blocks' own, its results."""
+    for step in steps:
+        yield from step.blocks[0].arguments if step.blocks else ()
+        for block in step.blocks:
+            yield from _defined(block.steps)
+        yield from step.results
+
+
+def _described(step: Instruction, number: Mapping[Tensor, int]) -> tuple[Any, ...]:
+    attrs = {name: _encoded(value, number) for name, value in step.attrs.items()}
+    if step.blocks:
+        attrs["arguments"] = list(map(_form_of, step.blocks[0].arguments))
+        attrs["blocks"] = [
+            ([_described(inner, number) for inner in block.steps], _encoded(block.results, number))
+            for block in step.blocks
+        ]
+    line = PurePath(step.line.file).name, step.line.number
+    return step.op.name, _encoded(step.inputs, number), attrs, line
+
+
 def as_data(
     steps: Sequence[Instruction], feeds: Sequence[Variable], fetches: Sequence[Tensor]
 ) -> dict[str, Any]:
     """Return a tree for a checkpoint. Values are numbered: feeds, then tensors, then results."""
-    used = dict.fromkeys([*(tensor for step in steps for tensor in step.inputs), *fetches])
+    used = dict.fromkeys([*(tensor for step in steps for tensor in step.reads), *fetches])
     captured = [tensor for tensor in used if not isinstance(tensor, Variable | Scalar)]
     first = {id(tensor._data): tensor for tensor in reversed(captured)}  # twins share an array
     tensors = [tensor for tensor in captured if first[id(tensor._data)] is tensor]
-    results = [result for step in steps for result in step.results]
-    number = {tensor: at for at, tensor in enumerate([*feeds, *tensors, *results])}
+    number = {tensor: at for at, tensor in enumerate([*feeds, *tensors, *_defined(steps)])}
     number.update({tensor: number[first[id(tensor._data)]] for tensor in captured})
     return {
         "format": FORMAT,
         "version": VERSION,
-        "feeds": [
-            (x.name, x._dtype.name, tuple(d if type(d) is int else None for d in x._shape))
-            for x in feeds
-        ],
+        "feeds": [(x.name, *_form_of(x)) for x in feeds],
         "tensors": [(getattr(tensor, "name", None), tensor) for tensor in tensors],
-        "ops": [
-            (
-                step.op.name,
-                _encoded(step.inputs, number),
-                {name: _encoded(value, number) for name, value in step.attrs.items()},
-                (PurePath(step.line.file).name, step.line.number),
-            )
-            for step in steps
-        ],
+        "ops": [_described(step, number) for step in steps],
         "fetches": [number[fetch] for fetch in fetches],
     }
 
@@ -142,8 +160,14 @@ class _Reader:
                 f"{name} has {len(operands)} inputs, and attributes {list(attributes)}"
             )
         inputs = [self._operand(operand) for operand in operands]
-        attrs = {key: self._attribute(value) for key, value in attributes.items()}
-        if op.writes is None:
+        attrs = (
+            {}
+            if op in _CONTROLS
+            else {key: self._attribute(value) for key, value in attributes.items()}
+        )
+        if op in _CONTROLS:
+            self._control(op, inputs, **attributes)
+        elif op.writes is None:
             for result in self._recorder.run_all(op, inputs, attrs, None):
                 _checked_shape(result._shape)
                 _dtype(result._dtype.name)
@@ -152,6 +176,25 @@ class _Reader:
             self._recorder.write(op, inputs, attrs)
         steps = self.program._instructions
         steps[-1] = replace(steps[-1], line=Line(str(line[0]), int(line[1])))
+
+    def _control(self, op: Op, inputs: list[Tensor], arguments: Any, blocks: Any) -> None:
+        recorder, read = self._recorder, list[Block]()
+        specs = [Spec(_checked_shape(shape), _dtype(dtype)) for dtype, shape in arguments]
+        self.values += (given := recorder.arguments(specs))
+        for steps, results in blocks:
+            with recorder.block(given) as draft:
+                for fields in steps:
+                    self.step(*fields)
+                draft.results = list(map(self.value, results))
+            read.append(draft.block)
+        self.values += recorder.control(op, inputs, read, _CONTROLS[op](inputs, read))
+
+
+def _op_names(ops: Any) -> Iterator[str]:
+    for name, _, attributes, _ in ops:
+        yield str(name)
+        for steps, _ in attributes["blocks"] if OPS.get(name) in _CONTROLS else ():
+            yield from _op_names(steps)
 
 
 def _dtype(name: Any) -> Any:
@@ -175,7 +218,7 @@ def from_data(data: Any, forms: Mapping[str, Form]) -> tuple[Program, list[Tenso
         )
     reader, where = _Reader(forms), "its lists"
     try:
-        unknown = sorted({str(op[0]) for op in data["ops"]} - set(forms))
+        unknown = sorted(set(_op_names(data["ops"])) - set(forms))
         for part, read in (
             ("feeds", reader.feed),
             ("tensors", reader.tensor),
@@ -186,6 +229,8 @@ def from_data(data: Any, forms: Mapping[str, Form]) -> tuple[Program, list[Tenso
                 read(*fields)
         where = "its fetches"
         fetches = [] if unknown else list(map(reader.value, data["fetches"]))
+        if any(isinstance(x, Variable) and x not in reader.program._variables for x in fetches):
+            raise ValueError("one lies inside a branch or a loop")
     except Exception as error:  # inference is written for our own attributes, not for any
         raise ValueError(f"it is damaged, in {where}: {error}") from None
     if unknown:

@@ -33,8 +33,9 @@ class Variable(Tensor):
         raise RuntimeError(
             f"{self!r} belongs to a program, and has values only while that runs. So `if`, "
             "numpy(), item(), float(), a mask index and ops outside its program_guard cannot use "
-            "it. Choose between values with where(). To read them, return them from the to_static "
-            "function, or put them in Executor.run's fetch_list."
+            "it. Branch with static.nn.cond, loop with static.nn.while_loop, or choose between "
+            "values with where(). To read them, return them from the to_static function, or put "
+            "them in Executor.run's fetch_list."
         )
 
     @property
@@ -53,6 +54,20 @@ class Variable(Tensor):
 
     def __repr__(self) -> str:
         return f"Variable({self.name!r}, shape={self.shape}, dtype={self._dtype.name})"
+
+
+class Tape(Variable):
+    """What a branch or a loop keeps for its gradient: which blocks ran, and their values."""
+
+    __slots__ = ()
+
+
+def foreign(variable: Variable) -> str:
+    """Return what an error says of a variable that cannot be read where it is used."""
+    return (
+        f"{variable!r} belongs to another program, or to a branch or a loop's body that does not "
+        "return it"
+    )
 
 
 def source_of(tensor: Tensor) -> Tensor:

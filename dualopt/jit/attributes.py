@@ -198,6 +198,25 @@ class AttributeLog:
             written[name] = True
         written.setdefault(name, False)
 
+    def changes_from_now(self) -> Callable[[], list[str]]:
+        """Return the call that names the attributes of older objects that have changed since."""
+        owners = {key: dict(attributes_of(owner.itself)) for key, owner in self._owners.items()}
+        contents = {key: _contents(container) for key, (container, _) in self._containers.items()}
+
+        def changed() -> list[str]:
+            found = []
+            for key, owner in self._owners.items():
+                then, now = owners.get(key, owner.before), attributes_of(owner.itself)
+                for name in ((then | now) if owner.exposed else owner.written) if then else ():
+                    if not same(now.get(name, MISSING), then.get(name, MISSING)):
+                        found.append(str(Attribute(owner.itself, name)))
+            for key, (container, first) in self._containers.items():
+                if not same(_contents(container), contents.get(key, first)):
+                    found.append(f"a {type(container).__name__} in an attribute")
+            return found
+
+        return changed
+
     def undo(self) -> tuple[list[Change], list[Change]]:
         """Put all back. Return the changes to older objects, and what new objects were given."""
         changes, given = list[Change](), list[Change]()

@@ -1,9 +1,10 @@
 """Frames: the buffers and plans with which a captured function serves one call at a time."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.control.flow import Flow
 from dualopt.graph.layouts import Arranged, arrangement
 from dualopt.graph.plan import Plan, Timing
 from dualopt.graph.plan_cache import PlanCache
@@ -12,9 +13,10 @@ from dualopt.graph.variable import Variable
 from dualopt.graph.workspace import Workspace
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
+from dualopt.kernels.locks import cached_property
 
 
-def forms(arrays: Sequence[Array]) -> Hashable:
+def _forms(arrays: Sequence[Array]) -> Hashable:
     """Return what a plan assumes of its feeds."""
     return tuple([a.shape if a.flags.c_contiguous else (a.shape, arrangement(a)) for a in arrays])
 
@@ -57,13 +59,53 @@ class Staged(Plan):
                     dense.append(array)
             return super().run(dense, deliver, timings)
 
+    def follower(
+        self,
+        program: Program,
+        workspace: Workspace,
+        feeds: Mapping[Variable, Array],
+        fetches: Sequence[Tensor],
+    ) -> Plan:
+        """Return the plan of a program that reads this one's fetched buffers in place."""
+        if (plan := self.followers.find(program, key := _forms(list(feeds.values())))) is None:
+            values = (Tensor(array, workspace.device) for array in self.buffers[1])
+            known = {**self.routine.twins, **dict(zip(self._fetches, values, strict=True))}
+            plan = self.followers.keep(
+                program, key, Staged(program, workspace, feeds, fetches, known)
+            )
+        return plan
+
+
+class Branching(Flow):
+    """What takes the place of `Staged` for a program that branches or loops."""
+
+    @cached_property
+    def _followers(self) -> PlanCache[Flow]:
+        return PlanCache()
+
+    def follower(
+        self,
+        program: Program,
+        workspace: Workspace,
+        feeds: Mapping[Variable, Array],
+        fetches: Sequence[Tensor],
+    ) -> Flow:
+        """Return what runs a program that reads the values which the last run kept."""
+        if (flow := self._followers.find(program, None)) is None:
+            flow = Flow(program, workspace, list(feeds), fetches, known=self.left, alike=True)
+            self._followers.keep(program, None, flow)
+        return flow
+
+
+Runnable: TypeAlias = Staged | Branching
+
 
 class Frame:
     """A workspace with its plans."""
 
     def __init__(self, device: Device) -> None:
         self._workspace = Workspace(device)
-        self._plans: PlanCache[Staged] = PlanCache()
+        self._plans: PlanCache[Runnable] = PlanCache()
 
     def staged(
         self,
@@ -71,14 +113,22 @@ class Frame:
         feeds: Sequence[Variable],
         arrays: Sequence[Array],
         fetches: Sequence[Tensor],
-    ) -> Staged:
-        """Return the plan for these arrays. A program always has the same feeds and fetches."""
-        key = forms(arrays)
-        return self._plans.find(program, key) or self._plans.keep(
-            program,
-            key,
-            Staged(program, self._workspace, dict(zip(feeds, arrays, strict=True)), fetches, {}),
-        )
+        kept: Sequence[Tensor],
+    ) -> Runnable:
+        """Return the plan for these arrays. A program always has the same feeds and fetches.
+
+        Args:
+            kept: The variables that its gradient needs. A run may deliver them after the fetches.
+        """
+        workspace, has_blocks = self._workspace, program._backward.has_blocks
+        if (plan := self._plans.find(program, key := has_blocks or _forms(arrays))) is not None:
+            return plan
+        if has_blocks:
+            plan = Branching(program, workspace, feeds, fetches, kept=kept, alike=True)
+        else:
+            fed = dict(zip(feeds, arrays, strict=True))
+            plan = Staged(program, workspace, fed, [*fetches, *kept], {})
+        return self._plans.keep(program, key, plan)
 
 
 class Frames:

@@ -20,7 +20,7 @@ from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
 from dualopt.jit.arguments import as_specs, as_tensors, plain_signature, read_arguments
-from dualopt.jit.frames import Frames, Staged
+from dualopt.jit.frames import Frames, Runnable
 from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
 from dualopt.kernels.caller import users_frame
@@ -78,7 +78,7 @@ class StaticFunction:
         trace.run(self._frames[trace.device], tensors, timings := list[Timing]())
         return tabulate(timings)
 
-    def _staged(self, trace: Trace, tensors: list[Tensor]) -> Staged:
+    def _staged(self, trace: Trace, tensors: list[Tensor]) -> Runnable:
         frames = self._frames[trace.device]
         staged = trace.staged(frame := frames.take(), tensors)
         frames.give_back(frame)

@@ -1,6 +1,7 @@
 """The mode in which a function is captured: it records ops, and all else that a call does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +15,12 @@ from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.program import Program
-from dualopt.graph.recording import Recorder, data
+from dualopt.graph.recorder import Draft, Recorder
+from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog
 from dualopt.jit.guards import Guard
-from dualopt.jit.values import ValueLog
+from dualopt.jit.values import ValueLog, described
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 
@@ -76,10 +78,13 @@ class Capturer(Recorder):
         """Those of them whose earlier gradient is sparse."""
         self.cleared: dict[Tensor, bool | None] = {}
         """Whether each cleared leaf's `.grad` reads as zeros. None: if it has had a gradient."""
+        self.cleared_in_blocks: dict[Tensor, bool | None] = {}
+        """Likewise for what a branch or a loop clears, if it runs."""
         self.read_as_zeros: dict[Tensor, bool] = {}
         """The leaves whose `.grad` was read as eager code had cleared it, and whether as zeros."""
         self.frozen_when_written: dict[Tensor, bool] = {}
         self._zeros: dict[Tensor, Tensor] = {}
+        self._open_blocks = 0
 
     def depends(self, owner: object, name: str) -> None:
         self._depended[id(owner), name] = (owner, name)
@@ -133,9 +138,11 @@ class Capturer(Recorder):
             if tensor in self._zeros and self.last_write(self._zeros[tensor]._memory):
                 known[tensor] = self._zeros[tensor]
             elif tensor not in self.cleared and (outside := self._outside(tensor)) is not None:
-                self.incoming[tensor] = None
-                if (gradient := EAGER.gradients([outside])[0]) is not None:
-                    known[tensor] = self.incoming[tensor] = self._fed(tensor, gradient)
+                feed = self.incoming.setdefault(tensor)
+                if feed is None and (gradient := EAGER.gradients([outside])[0]) is not None:
+                    feed = self.incoming[tensor] = self._fed(tensor, gradient)
+                if feed is not None:
+                    known[tensor] = feed
         return super().gradients(tensors)
 
     def _fed(self, leaf: Tensor, gradient: Tensor) -> Tensor:
@@ -164,11 +171,13 @@ class Capturer(Recorder):
 
     def outgoing(self) -> dict[Tensor, Tensor]:
         """Return the new gradient of each leaf that lives on outside the call."""
-        self.gradients(list(self._zeros))
+        self.gradients([*self._zeros, *self.cleared_in_blocks])
+        cleared = self.cleared_in_blocks | self.cleared
         return {
             leaf: gradient
             for leaf, gradient in self.main._backward.gradients.items()
-            if self._outside(leaf) is not None and not self._is_unchanged(leaf, gradient)
+            if self._outside(leaf) is not None
+            and (leaf in cleared or not self._is_unchanged(leaf, gradient))
         }
 
     def _is_unchanged(self, leaf: Tensor, gradient: Tensor) -> bool:
@@ -186,5 +195,43 @@ class Capturer(Recorder):
                 "backward() outside."
             )
         super().end_walk(loss, reached, began, used_up)
-        for origin in used_up:
+        for origin in () if self._open_blocks else used_up:  # another branch may walk there too
             origin.free()
+
+    @contextmanager
+    def block(self, *args: Any, **kwargs: Any) -> Iterator[Draft]:
+        """Refuse what a block does to Python state: each run would repeat it, or none."""
+        changed = self.attributes.changes_from_now()
+        frozen = {tensor: tensor.stop_gradient for tensor in self.frozen_before}
+        self._open_blocks += 1
+        try:
+            with super().block(*args, **kwargs) as draft:
+                yield draft
+        finally:
+            self._open_blocks -= 1
+        outside = (t for t in frozen if not isinstance(t, Variable))
+        flipped = (
+            f"stop_gradient of {described(t)}" for t in outside if t.stop_gradient != frozen[t]
+        )
+        for what in (*changed(), *flipped):
+            raise RuntimeError(
+                f"a branch or a loop's body changes {what}, but its Python code runs only while it "
+                "is recorded. Return the value from it, or keep it in a tensor and use assign()."
+            )
+
+    def _save_gradients(self) -> Callable[[], None]:
+        cleared, zeros, put_back = dict(self.cleared), dict(self._zeros), super()._save_gradients()
+
+        def put_all_back() -> None:
+            put_back()
+            self.cleared_in_blocks |= self.cleared
+            self.cleared, self._zeros = cleared, zeros
+
+        return put_all_back
+
+    def _with_gradients(self) -> Iterable[Tensor]:
+        return [*super()._with_gradients(), *self.cleared, *self._zeros]
+
+    def check_loop(self, since: int) -> None:
+        super().check_loop(since)
+        self.values.check_unwritten(since, self.main._backward.written)

@@ -1,22 +1,22 @@
 """Differentiating a captured call from eager code."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from dualopt.eager import autodiff
 from dualopt.eager.dispatch import Mode, in_mode
-from dualopt.eager.ops.training import ALIAS
-from dualopt.eager.origins import Origin, changed_error
+from dualopt.eager.origins import changed_error
+from dualopt.eager.regions import Region, Shares
 from dualopt.eager.sparse import Parts
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.program import Program
-from dualopt.graph.recording import Recorder, data
+from dualopt.graph.recorder import Recorder
+from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable, source_of
-from dualopt.jit.frames import Frame, Frames, Staged, forms
-from dualopt.kernels.launch import Array
+from dualopt.jit.frames import Frame, Frames, Runnable
 
 
 class _Backward(NamedTuple):
@@ -56,7 +56,10 @@ class Reverse:
         """Return the program for the gradients of the outputs at these positions."""
         if seeded not in self._programs:
             forward, program = self._forward, Program()
-            program._variables, program._left_out = set(forward._variables), len(forward)
+            program._variables, program._left_out = (
+                set(forward._variables),
+                len(forward) + forward._left_out,
+            )
             program._backward.written = forward._backward.written
             found: list[tuple[Tensor, Tensor]] = []
             with in_mode(Recorder(program, Program())):
@@ -65,7 +68,9 @@ class Reverse:
                 autodiff.propagate(zip(outputs, seeds, strict=True), lambda *x: found.append(x))
                 contributions = Parts([gradient for _, gradient in found])
             fetches = list(map(source_of, contributions.tensors))
-            inputs = [t for step in program._instructions for t in step.inputs] + fetches
+            sized = forward._backward.has_blocks  # a flow knows only the sizes of what it has kept
+            inputs = [t for s in program._instructions for t in (s.needs if sized else s.inputs)]
+            inputs += fetches
             own = program._variables - forward._variables
             reads = [tensor for tensor in dict.fromkeys(inputs) if tensor not in own]
             leaves = [leaf for leaf, _ in found]
@@ -75,7 +80,7 @@ class Reverse:
         return self._programs[seeded]
 
 
-class Call:
+class Call(Region):
     """One run of a forward program. Its saved values stay in its frame for as long as it lives."""
 
     def __init__(
@@ -83,30 +88,20 @@ class Call:
         reverse: Reverse,
         frames: Frames,
         frame: Frame,
-        forward: Staged,
-        saved: Sequence[Array],
+        forward: Runnable,
         arguments: Mapping[Tensor, Tensor],
     ) -> None:
+        super().__init__()
         self._reverse, self._frames, self._forward = reverse, frames, forward
-        self._saved, self._arguments = saved, arguments
-        self._origins: dict[int, weakref.ref[Origin]] = {}
-        self._time = tick()
+        self._arguments, self._time = arguments, tick()
         weakref.finalize(self, frames.give_back, frame)
 
-    def origin_of(self, position: int) -> Origin:
-        """Return the origin of an output."""
-        origin = _Output(self)
-        self._origins[position] = weakref.ref(origin)
-        return origin
-
     def sources(self) -> list[Tensor]:
-        """Return the tensors to which `contributions` may give a share."""
         leaves = self._reverse.backward(self._reverse.usable).leaves
         found = (self._arguments.get(leaf, leaf) for leaf in leaves)
         return [t for t in found if not (t.stop_gradient or isinstance(t, Variable))]
 
     def uses(self) -> list[Tensor]:
-        """Return those, and what `contributions` may read."""
         return [*self.sources(), *self._reverse.backward(self._reverse.usable).reads]
 
     def _check_unchanged(self, reads: Sequence[Tensor], current: Mode) -> None:
@@ -116,59 +111,18 @@ class Call:
         for tensor in changed.values():
             raise changed_error(tensor, "a to_static function")
 
-    def contributions(
-        self, pending: dict[Origin, Tensor], current: Mode
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Take the gradients of all outputs, whose readers all came after the call."""
-        living = ((at, reference()) for at, reference in self._origins.items())
-        seeds = {at: pending.pop(origin)._data for at, origin in living if origin in pending}
+    def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         backward, device = self._reverse.backward(tuple(seeds)), self._frames.device
         self._check_unchanged(backward.reads, current)
-        arrays, plans = list(seeds.values()), self._forward.followers
+        feeds = {
+            feed: seed._data for feed, seed in zip(backward.seeds, seeds.values(), strict=True)
+        }
         with device.active():
-            if (plan := plans.find(backward.program, key := forms(arrays))) is None:
-                values = (Tensor(array, device) for array in self._saved)
-                known = dict(self._forward.routine.twins)
-                known.update(zip(self._reverse.saved, values, strict=True))
-                feeds = dict(zip(backward.seeds, arrays, strict=True))
-                plan = Staged(
-                    backward.program, self._frames.backward, feeds, backward.fetches, known
-                )
-                plans.keep(backward.program, key, plan)
-            results = plan.run(arrays, partial(copy_alike, device))
-        shares = backward.contributions.joined(Tensor(array, device) for array in results)
+            plan = self._forward.follower(backward.program, self._frames.backward, feeds, backward.fetches)
+            results = plan.run(feeds.values(), partial(copy_alike, device))
+        values = (Tensor(array, device) for array in results)
+        shares = backward.contributions.present(values, plan.absent)
         for leaf, share in zip(backward.leaves, shares, strict=True):
             tensor = self._arguments.get(leaf, leaf)
-            if not (tensor.stop_gradient or isinstance(tensor, Variable)):
+            if not (share is None or tensor.stop_gradient or isinstance(tensor, Variable)):
                 yield tensor, share if tensor.is_leaf else share.detach()  # only leaves get rows
-
-
-class _Output(Origin):
-    """The origin of one of a call's outputs. The first that the walk visits speaks for them all."""
-
-    __slots__ = ("__weakref__", "_call")
-
-    def __init__(self, call: Call | None) -> None:
-        super().__init__(ALIAS, (), {}, [], None, tick())
-        self._call = call
-
-    def contributions(
-        self, pending: dict[Origin, Tensor], current: Mode
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        if self._call is None:
-            return super().contributions(pending, current)  # says that it has been freed
-        return self._call.contributions(pending, current) if self in pending else iter(())
-
-    def sources(self) -> list[Tensor]:
-        return [] if self._call is None else self._call.sources()
-
-    def uses(self) -> list[Tensor]:
-        return [] if self._call is None else self._call.uses()
-
-    def free(self) -> None:
-        self._call = None
-
-
-def used_up() -> Origin:
-    """Return the origin of an output whose gradient the function itself has already taken."""
-    return _Output(None)

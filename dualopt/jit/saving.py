@@ -12,6 +12,7 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import as_int, on_comparison
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.eager.tracking import is_grad_enabled, tracked
+from dualopt.graph.instruction import all_steps
 from dualopt.graph.nests import flatten
 from dualopt.graph.stored import as_data
 from dualopt.graph.variable import Variable
@@ -123,7 +124,7 @@ def _check_repeatable(exporter: Exporter, used: set[Tensor], state: dict[str, Te
 
 def _as_data(recording: _Recording, owner: Layer | None) -> dict[str, Any]:
     exporter, program = recording.exporter, recording.exporter.main
-    if any(step.op.trains for step in program._instructions) or exporter.outgoing():
+    if any(step.op.trains for step in all_steps(program._instructions)) or exporter.outgoing():
         raise ValueError(
             "jit.save takes a forward pass, but this one trains: it calls backward(), steps an "
             "optimizer or a schedule, or has dropout or batch statistics even after eval()."

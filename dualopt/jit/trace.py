@@ -1,6 +1,6 @@
 """A trace: one recording of a function, when it still holds, and how a call goes through it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from itertools import count, repeat
 from operator import attrgetter, is_
@@ -11,6 +11,7 @@ import numpy as np
 from dualopt.eager import capturing
 from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.regions import used_up
 from dualopt.eager.shapes import FreeDim
 from dualopt.eager.sparse import Parts, parts_of, rows_among, rows_of
 from dualopt.eager.tensor import Memory, Revision, Tensor
@@ -18,14 +19,14 @@ from dualopt.graph.layouts import copy_alike
 from dualopt.graph.nests import flatten, rebuild
 from dualopt.graph.plan import Timing
 from dualopt.graph.recording import data
-from dualopt.graph.variable import Variable, source_of
+from dualopt.graph.variable import Variable, foreign, source_of
 from dualopt.jit.arguments import Arguments, Input
 from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
-from dualopt.jit.frames import Frame, Frames, Staged
+from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.recorder import Capturer, has_had_gradient
-from dualopt.jit.reverse import Call, Reverse, used_up
+from dualopt.jit.reverse import Call, Reverse
 from dualopt.kernels.launch import Array
 from dualopt.nn.layer import watching_layers
 
@@ -166,20 +167,22 @@ class Trace:
         self._arguments_have_gradients = any(isinstance(leaf, Variable) for leaf in asked)
 
     def _note_traffic(self, recorder: Capturer) -> None:
-        """Note what a run is fed, and what it fetches: results first, and saved values last."""
+        """Note what a run is fed, and what it fetches: results, gradients and changed arguments."""
         self._feeds = list(self.program._feeds.values())
         written = self.program._backward.written
         self._changed = [at for at, feed in enumerate(self._feeds) if feed._memory in written]
         self._exclusive = {*written, *(leaf._memory for leaf in self._outgoing)}
-        self._cleared = recorder.cleared
+        self._cleared = recorder.cleared_in_blocks | recorder.cleared
         unfetched = {*self._arguments, *self._sparse_left}
         left = dict.fromkeys([*self._variables_left(), *self._sparse_parts.tensors])
         self._outputs = [x for x in left if x not in unfetched]
+        for variable in self._variables_left():
+            if variable._source not in self.program._variables:
+                raise ValueError(f"to_static cannot keep or return a value: {foreign(variable)}")
         self._reverse = Reverse(self.program, self._outputs)
         changed = (self._feeds[at] for at in self._changed)
         copied = (*self._outputs, *self._outgoing_parts.tensors, *changed)
-        self._fetches = [*map(source_of, copied), *self._reverse.saved]
-        self._copies = len(copied)
+        self._fetches = list(map(source_of, copied))
 
     def _used_after_write(self, captured: list[Tensor]) -> set[Memory]:
         """Return the memory that a run may read once it has written to a feed."""
@@ -189,9 +192,7 @@ class Trace:
         for step in self.program._instructions:
             writes = not changed.isdisjoint(map(_memory_of, step.targets))
             if written or (writes and step.blocks):
-                used += (
-                    tensor for tensor in step.reads if written or tensor._memory not in changed
-                )
+                used += step.reads
             written = written or writes
         return set(map(_memory_of, used))
 
@@ -244,11 +245,14 @@ class Trace:
             raise _sharing_error()
         return fed
 
-    def staged(self, frame: Frame, tensors: list[Tensor]) -> Staged:
+    def _staged(self, frame: Frame, arrays: list[Array]) -> Runnable:
+        return frame.staged(self.program, self._feeds, arrays, self._fetches, self._reverse.saved)
+
+    def staged(self, frame: Frame, tensors: list[Tensor]) -> Runnable:
         """Return the plan that a call would run."""
         arrays = [tensor._data for tensor in self._fed(self._with_carried(tensors))]
         with self.device.active():
-            return frame.staged(self.program, self._feeds, arrays, self._fetches)
+            return self._staged(frame, arrays)
 
     def run(
         self, frames: Frames, tensors: list[Tensor], timings: list[Timing] | None = None
@@ -261,19 +265,21 @@ class Trace:
             actual.get(tensor, tensor).stop_gradient = frozen
         arrays, frame = [tensor._data for tensor in fed], frames.take()
         with device.active():
-            staged = frame.staged(self.program, self._feeds, arrays, self._fetches)
+            staged = self._staged(frame, arrays)
             fetched = staged.run(arrays, _in_place, timings)
-            copies = [Tensor(copy_alike(device, a), device) for a in fetched[: self._copies]]
-        self._leave(copies[len(self._outputs) :], fed, actual)
+            copies = [Tensor(copy_alike(device, a), device) for a in fetched[: len(self._fetches)]]
+        first = len(self._outputs)
+        self._leave(copies[first:], fed, actual, {at - first for at in staged.absent})
         if self._reverse.usable:
-            call = Call(self._reverse, frames, frame, staged, fetched[self._copies :], dict(actual))
+            call = Call(self._reverse, frames, frame, staged, dict(actual))
         else:
             frames.give_back(frame)
         for at, variable, tensor in zip(count(), self._outputs, copies):
             actual[variable] = tensor
-            if not variable.stop_gradient:
-                tensor._origin = call.origin_of(at) if at in self._reverse.usable else used_up()
-                tensor.stop_gradient = False
+            if at in self._reverse.usable:
+                call.adopt(at, tensor)
+            elif not variable.stop_gradient:
+                tensor._origin, tensor.stop_gradient = used_up(), False
         return self._finish(actual)
 
     def run_on_values(self, frames: Frames, args: Sequence[Any]) -> Any:
@@ -289,7 +295,7 @@ class Trace:
         frame = frames.take()
         actual: dict[Tensor, Tensor] = {}
         with device.active():
-            staged = frame.staged(self.program, self._feeds, arrays, self._fetches)
+            staged = self._staged(frame, arrays)
             copies = staged.run(arrays, partial(copy_alike, device))
         frames.give_back(frame)
         self._leave([], [], actual)
@@ -314,7 +320,9 @@ class Trace:
         results = [actual[x] if isinstance(x, Variable) else x for x in self._results]
         return rebuild(self._outline, iter(results))
 
-    def _leave(self, values: list[Tensor], fed: list[Tensor], actual: dict[Tensor, Tensor]) -> None:
+    def _leave(
+        self, values: list[Tensor], fed: list[Tensor], actual: dict[Tensor, Tensor], absent: Container[int] = ()
+    ) -> None:
         """Leave gradients and arguments as an eager call does."""
         for leaf, zeros in self._cleared.items():
             tensor = actual.get(leaf, leaf)
@@ -322,10 +330,11 @@ class Trace:
             tensor._grad = None
         if not values:
             return
-        for leaf, gradient in zip(self._outgoing, self._outgoing_parts.joined(values), strict=True):
-            EAGER.set_gradient(actual.get(leaf, leaf), gradient)
-        for at, value in zip(
-            self._changed, values[len(self._outgoing_parts.tensors) :], strict=True
-        ):
+        gradients = self._outgoing_parts.present(values, absent)
+        for leaf, gradient in zip(self._outgoing, gradients, strict=True):
+            if gradient is not None:
+                EAGER.set_gradient(actual.get(leaf, leaf), gradient)
+        changed = values[len(self._outgoing_parts.tensors) :]
+        for at, value in zip(self._changed, changed, strict=True):
             mark_written([fed[at]._memory])
             self.device.write(fed[at]._data, value._data)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from dualopt.eager.tensor import Memory, Tensor
+from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.graph.instruction import Line
 from dualopt.jit.guards import Guard
 from dualopt.kernels.caller import users_frame
@@ -18,6 +18,14 @@ def _bytes(tensor: Tensor) -> bytes:
     return tensor._device.download(tensor._data).tobytes()
 
 
+def _unknown_error(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"this to_static function changes {described(tensor)} and then reads its values, which are "
+        "known only when the program runs. Branch with static.nn.cond, choose between values with "
+        "where(), or read them after the call."
+    )
+
+
 class ValueLog:
     """Guards each tensor that was read, so that other values have the function recorded again."""
 
@@ -25,15 +33,13 @@ class ValueLog:
         self.guards: dict[Tensor, Guard] = {}
         self._shared: dict[Tensor, Line] = {}
         self._after_a_step: list[Tensor] = []
+        self._last_read: dict[Tensor, int] = {}
 
     def reads(self, tensor: Tensor, *, written: bool, stepped: bool, shares: bool) -> None:
         """Note that the host gets a copy of the values, or `shares` their memory."""
         if written:
-            raise RuntimeError(
-                f"this to_static function changes {described(tensor)} and then reads its values, "
-                "which are known only when the program runs. Choose between values with where(), "
-                "or read them after the call."
-            )
+            raise _unknown_error(tensor)
+        self._last_read[tensor] = tick()
         frame, _ = users_frame()
         line = Line(frame.f_code.co_filename, frame.f_lineno)
         if tensor not in self.guards:
@@ -43,6 +49,12 @@ class ValueLog:
             self._shared[tensor] = line
         if stepped:
             self._after_a_step.append(tensor)
+
+    def check_unwritten(self, since: int, written: dict[Memory, int]) -> None:
+        """Raise if a loop that began at `since` reads a tensor that an earlier turn may change."""
+        for tensor, time in self._last_read.items():
+            if time > since and tensor._memory in written:
+                raise _unknown_error(tensor)
 
     def unsure(self, written: dict[Memory, int]) -> list[Guard]:
         """Return the guards to check after a run too, since a step does not list its own state."""

@@ -68,6 +68,7 @@ FORMS = {
     **_rows("searchsorted", 2, "right", most=_MANY),
     **_rows("checked_weights", 1, "least"),
     **_rows("gumbel_scores", 2),
+    **_rows("cond while_loop", 1, "arguments blocks", most=_MANY),
     **_rows("checked_repeats", 2, "size"),
     **_rows("row_sums", 2, "to"),
     **_rows("log2 log10", 1),

@@ -8,7 +8,7 @@ from typing import Any
 from dualopt.checkpoint.files import as_file_path, load_onto, save
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.executor import Executor
-from dualopt.graph.instruction import Instruction
+from dualopt.graph.instruction import Instruction, all_steps
 from dualopt.graph.program import Program
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.stored import as_data, from_data
@@ -52,17 +52,17 @@ def needed_steps(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> lis
             if not needed.isdisjoint(step.results) or any(t._memory in seen for t in step.targets):
                 kept.append(step)
                 needed.update(step.needs)
-                seen.update(tensor._memory for tensor in step.inputs)
+                seen.update(tensor._memory for tensor in step.reads)
         if len(kept) == before:
             return kept[::-1]
 
 
 def check_storable(steps: Sequence[Instruction]) -> None:
     """Raise unless a file can hold these ops."""
-    if refused := sorted({step.op.name for step in steps} - set(FORMS)):
+    if refused := sorted({step.op.name for step in all_steps(steps)} - set(FORMS)):
         raise ValueError(f"the program has ops that cannot be saved: {refused}")
     written = {tensor._memory for step in steps for tensor in step.targets}
-    outside = {t for step in steps for t in step.inputs if t._device and t._memory in written}
+    outside = {t for step in steps for t in step.reads if t._device and t._memory in written}
     if len({tensor._memory for tensor in outside}) < len({id(tensor._data) for tensor in outside}):
         raise ValueError("the program writes a tensor that shares memory with another of its own")
 

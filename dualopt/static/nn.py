@@ -1,4 +1,4 @@
-"""Layers as functions, which make their own parameters each time they are called."""
+"""Branches, loops, and layers as functions, which make new parameters in each call."""
 
 import operator
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from dualopt.eager.shapes import as_int, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.activations import activation_named
 from dualopt.nn.parameters import AttrLike, new_parameter, numbered
+from dualopt.static.control_flow import case, cond, switch_case, while_loop
 
-__all__ = ["fc"]
+__all__ = ["case", "cond", "fc", "switch_case", "while_loop"]
 
 
 def _as_features(x: Tensor, num_flatten_dims: int) -> Tensor:

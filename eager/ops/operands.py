@@ -8,7 +8,7 @@ import numpy as np
 
 from dualopt.eager.ops.creation import cast, constant, float_dtype, full, place_of
 from dualopt.eager.ops.ranges import check_number
-from dualopt.eager.shapes import FreeDim
+from dualopt.eager.shapes import COMPARISONS, FreeDim
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
 
@@ -23,7 +23,8 @@ def as_tensor(x: Operand, beside: Tensor | None = None) -> Tensor:
     if isinstance(x, Tensor):
         return x
     if isinstance(x, FreeDim):
-        return full((), x, float_dtype(None) if _is_fraction(x) else INT64)
+        whole = BOOL if x.op in COMPARISONS else INT64
+        return full((), x, float_dtype(None) if _is_fraction(x) else whole)
     return constant(x, place=None if beside is None else place_of(beside))
 
 
@@ -45,9 +46,14 @@ def _promote(a: DType, b: DType) -> DType:
 
 def _is_fraction(number: Any) -> bool:
     if isinstance(number, FreeDim):
-        parts = () if number.op == "axis" else number.args
+        parts = () if number.op in ("axis", *COMPARISONS) else number.args
         return number.op == "truediv" or any(map(_is_fraction, parts))
     return not isinstance(number, numbers.Integral | np.bool_)
+
+
+def _is_truth(number: Any) -> bool:
+    is_free = isinstance(number, FreeDim)
+    return number.op in COMPARISONS if is_free else isinstance(number, bool | np.bool_)
 
 
 def _scalar(number: Any, dtype: DType) -> Tensor:
@@ -78,7 +84,7 @@ def promoted(*operands: Operand, floats: bool = False, precise: bool = True) -> 
         plain = [x for x in operands if not isinstance(x, Tensor)]
         if floats or any(map(_is_fraction, plain)):
             dtype = float_dtype(None)
-        elif dtype == BOOL and not all(isinstance(x, bool | np.bool_) for x in plain):
+        elif dtype == BOOL and not all(map(_is_truth, plain)):
             dtype = INT64
     of_numbers = compute_dtype(dtype) if precise and given else dtype
     return [cast(x, dtype) if isinstance(x, Tensor) else _scalar(x, of_numbers) for x in operands]

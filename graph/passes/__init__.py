@@ -31,7 +31,7 @@ def optimize(
         known: The tensors that stand for variables which are neither fed nor computed.
     """
     whole = Routine(device, program._feeds, program._instructions, fetches)
-    routine = specialize(prune(whole), shapes, known)
+    routine = specialize(prune(whole), shapes, known, program._backward.written.keys())
     for transform in PASSES:
         routine = transform(routine)
     return routine

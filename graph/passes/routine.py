@@ -76,6 +76,10 @@ class Routine:
         program = Program()
         program._feeds = dict(self.feeds)
         program._variables = set(self.feeds.values())
+        program._backward.has_blocks = any(step.blocks for step in self.steps)
+        program._backward.written = {
+            t._memory: step.time for step in self.steps for t in step.targets
+        }
         for step in self.steps:
             program._append(step)
         return program

@@ -81,6 +81,7 @@ def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
     assert unsaved - set(FORMS) == {
         "attention_with_dropout",
         "fused_sums",
+        "written_later",
         "recurrence",
         *("global_norm", "finite_norm", "clip_by_value", "clip_by_norm"),
         *("sum_to", "untake", "unslice", "when_training", "fused", "transfer"),

@@ -90,7 +90,7 @@ def test_reading_a_variable_says_why_it_fails_and_what_to_use(use):
             use(positive)
 
 
-@pytest.mark.parametrize("use", [len, list, lambda x: range(x.shape[0]), lambda x: x.size > 1])
+@pytest.mark.parametrize("use", [len, list, lambda x: range(x.shape[0]), lambda x: max(x.size, 1)])
 def test_branching_on_a_free_size_is_refused(use):
     with static.program_guard(static.Program()), pytest.raises(TypeError, match="declared None"):
         use(static.data("x", [None]))
@@ -165,8 +165,8 @@ def test_a_picture_has_a_node_for_each_value_and_keeps_names_as_text():
         rf'  n0 [shape=ellipse, label="{name}\nfloat32[]"];',
         r'  n1 [shape=cylinder, label="$0\nfloat32[]"];',
         rf'  n2 [shape=box, label="multiply({name}, 2.0)\n%0: float32[]"];',
-        "  n0 -> n2;",
         '  n3 [shape=box, label="write($0, %0)"];',
+        "  n0 -> n2;",
         "  n1 -> n3;",
         "  n2 -> n3;",
         "  n3 -> n1 [style=dashed];",

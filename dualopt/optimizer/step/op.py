@@ -111,10 +111,15 @@ class _BoundUpdate(Prepared):
         self._whole_step()
 
 
+def _partly(present: Sequence[bool], update: Update) -> dict[str, Update] | None:
+    return None if (rest := update.only(present)) is None else {"update": rest}
+
+
 FUSED_UPDATE = Op(
     "fused_update",
     forward=_fused_update,
     bind=_BoundUpdate,
     writes=_written,
+    partly=_partly,
     trains=True,
 )

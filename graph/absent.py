@@ -1,0 +1,79 @@
+"""Absent gradients: what a program has where eager mode has None, since a branch did not run.
+
+Whether there is a gradient is known only during a run, so plans are made for the case at hand.
+They skip the backward ops and updates that eager mode would skip. Other ops read zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import compress
+
+from dualopt.eager.dispatch import apply
+from dualopt.eager.op import Op, as_given
+from dualopt.eager.ops.arithmetic import ADD, DIVIDE, MULTIPLY
+from dualopt.eager.ops.creation import CAST
+from dualopt.eager.shapes import Shape
+from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.graph.instruction import Instruction
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import DType
+
+NO_GRADIENT = Op("no_gradient", as_given, trains=True)
+
+
+class Absent(Tensor):
+    """A gradient that this run does not have. Its zeros take no memory."""
+
+    __slots__ = ()
+
+
+@lru_cache(maxsize=4096)
+def absent(shape: Shape, dtype: DType, device: Device) -> Absent:
+    """Return the absent gradient of a form. Plans are found by their inputs' ids, so it is kept."""
+    return Absent(device.xp.broadcast_to(device.zeros((), dtype), shape), device)
+
+
+def no_gradient(tensor: Tensor) -> Tensor:
+    """Record that a tensor has no gradient, and return the variable that says so."""
+    return apply(NO_GRADIENT, shape=tensor._shape, dtype=tensor._dtype)
+
+
+def is_absent(tensor: object) -> bool:
+    """Return whether this is an absent gradient."""
+    return type(tensor) is Absent
+
+
+def stays_absent(op: Op, inputs: Sequence[Tensor]) -> bool:
+    """Return whether an op only views, copies, scales or adds up absent gradients."""
+    if op is ADD or op is MULTIPLY:
+        return (all if op is ADD else any)(map(is_absent, inputs))
+    return (op.view is not None or op is CAST or op is DIVIDE) and is_absent(inputs[0])
+
+
+def only_term(op: Op, inputs: Sequence[Tensor]) -> int | None:
+    """Return the position of the one gradient that a sum of two has, if it lacks the other."""
+    if op is not ADD or inputs[0]._shape != inputs[1]._shape:
+        return None
+    present = [at for at, term in enumerate(inputs) if not is_absent(term)]
+    return present[0] if len(present) == 1 and not isinstance(inputs[present[0]], Scalar) else None
+
+
+def write_of_present(step: Instruction) -> Instruction | None:
+    """Return a write without its part in absent gradients, or None if nothing is left."""
+    present = [not is_absent(tensor) for tensor in step.inputs]
+    if all(present):
+        return step
+    if step.op.partly is not None:
+        attrs = step.op.partly(present, **step.attrs)
+        inputs = tuple(compress(step.inputs, present))
+        return None if attrs is None else replace(step, inputs=inputs, attrs=attrs)
+    if not any(map(is_absent, step.targets)):
+        return step
+    if not any(present):
+        return None
+    raise RuntimeError(
+        "this writes into a gradient that the run does not have, since the branch or the loop "
+        "that gives it did not run. Such a gradient can only be scaled in place. To clip by "
+        "value, give the optimizer grad_clip=nn.ClipGradByValue(...)"
+    )

@@ -1,0 +1,189 @@
+"""Loops, on flat lists of tensors: run at once, or recorded as a condition and a body."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dualopt.eager.dispatch import Mode, mode
+from dualopt.eager.op import Op
+from dualopt.eager.ops.creation import clone
+from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.regions import Inside, Region, Shares, enclose, has_gradient
+from dualopt.eager.shapes import Spec
+from dualopt.eager.tensor import Tensor, tick
+from dualopt.graph.absent import no_gradient
+from dualopt.graph.control.recorded import Recorded, check_predicate, is_true, joined, spec_of
+from dualopt.graph.instruction import Block
+from dualopt.graph.recorder import Recorder
+from dualopt.graph.variable import Variable
+
+Condition = Callable[[Sequence[Tensor]], Tensor | bool]
+Body = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+WHILE_LOOP = Op("while_loop")
+"""Its inputs are the first values of the arguments that its condition and its body share."""
+WHILE_LOOP_GRAD = Op("while_loop_grad", trains=True)
+"""Its inputs are a loop's tape and the first arguments of a block that runs once for each turn."""
+
+
+def loop(condition: Condition, body: Body, initial: Sequence[Tensor]) -> list[Tensor]:
+    """Replace copies of `initial` by the body's results while the condition holds."""
+    values = list(map(clone, initial))
+    if isinstance(current := mode.get(), Recorder):
+        return _record(current, condition, body, values)
+    began = tick()
+    while is_true(condition(values)):
+        since = tick()
+        results = body(values)
+        carried_specs(values, results)
+        pairs = zip(values, results, strict=True)
+        copies = [new.detach() if new is old else clone(new) for old, new in pairs]
+        values = enclose(results, since, copies)
+    return enclose(values, began, [value.detach() for value in values])
+
+
+def carried_specs(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Spec]:
+    """Return the forms that loop variables have both before and after a turn."""
+    pairs = enumerate(zip(before, after, strict=True))
+    return [joined(pair, f"loop variable {at} and its next value") for at, pair in pairs]
+
+
+def result_specs(initial: Sequence[Tensor], blocks: Sequence[Block]) -> list[Spec]:
+    """Return the forms of the results of a `while_loop`, whose blocks must fit every turn."""
+    condition, body = blocks
+    specs = list(map(spec_of, body.arguments))
+    fitting = (carried_specs(body.arguments, values) == specs for values in (initial, body.results))
+    if len(condition.results) != 1 or not all(fitting):
+        raise ValueError("while_loop has one predicate, and arguments that fit all their values")
+    return specs
+
+
+@dataclass(frozen=True)
+class _Carried:
+    """What a recording of the body assumes of every turn."""
+
+    specs: list[Spec]
+    differentiable: set[int]
+    leaves: list[Tensor]
+    """The tensors whose `.grad` a turn changes. Their gradients follow the loop variables."""
+
+
+class _Turn(NamedTuple):
+    condition: Block
+    body: Block
+    inside: Inside
+    found: _Carried
+    """What the next turn begins with."""
+
+
+class _EarlierTurns(Region):
+    """Stands for what a loop variable came from, which a walk within the body cannot see."""
+
+    def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
+        raise RuntimeError(
+            "a gradient taken inside a recorded loop's body reached a loop variable, and cannot "
+            "go on to earlier turns. detach() the variable, or take the gradient after the loop."
+        )
+
+    def sources(self) -> list[Tensor]:
+        return []
+
+    def uses(self) -> Sequence[Tensor]:
+        return []
+
+
+def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: _Carried) -> _Turn:
+    arguments = recorder.arguments([*carried.specs, *map(spec_of, carried.leaves)])
+    values, gradients = arguments[: len(carried.specs)], arguments[len(carried.specs) :]
+    earlier, given = _EarlierTurns(), dict(zip(carried.leaves, gradients, strict=True))
+    for at in carried.differentiable:
+        earlier.adopt(at, values[at])
+    with recorder.block(arguments, gradients=given) as test:
+        test.results = [as_tensor(predicate := condition(values))]
+    check_predicate(predicate)
+    if test.gradients:
+        raise RuntimeError("a loop's condition must not change gradients. Do that in its body.")
+    with recorder.block(arguments, gradients=given) as turn:
+        since = tick()
+        results = body(values)
+        left = zip(carried.leaves, recorder.gradients(carried.leaves), strict=True)
+        turn.results = [*results, *(no_gradient(leaf) if g is None else g for leaf, g in left)]
+    inside = Inside.of(results, since)
+    found = _Carried(
+        carried_specs(values, results),
+        carried.differentiable | set(inside.results),
+        list(dict.fromkeys([*carried.leaves, *turn.gradients])),
+    )
+    if predicate is True and _holds(carried, found):
+        raise RuntimeError(
+            "this loop would never end: its condition is Python's True, and depends on no tensor. "
+            "Keep what it tests in loop_vars, or write a Python loop, which a program unrolls."
+        )
+    return _Turn(test.block, turn.block, inside, found)
+
+
+def _holds(assumed: _Carried, found: _Carried) -> bool:
+    same_leaves = len(found.leaves) == len(assumed.leaves)  # they only grow
+    return same_leaves and replace(found, leaves=assumed.leaves) == assumed
+
+
+def _record(
+    recorder: Recorder, condition: Condition, body: Body, initial: list[Tensor]
+) -> list[Tensor]:
+    """Record the body, and again with wider assumptions until a turn ends as it began."""
+    wanted = {at for at, value in enumerate(initial) if has_gradient(value)}
+    carried, began = _Carried(list(map(spec_of, initial)), wanted, []), tick()
+    while not _holds(carried, (turn := _record_turn(recorder, condition, body, carried)).found):
+        carried = turn.found
+    before = zip(carried.leaves, recorder.gradients(carried.leaves), strict=True)
+    inputs = [*initial, *(no_gradient(leaf) if g is None else g for leaf, g in before)]
+    specs, blocks = list(map(spec_of, turn.body.arguments)), [turn.condition, turn.body]
+    found = recorder.control(WHILE_LOOP, inputs, blocks, specs, taped=bool(carried.differentiable))
+    recorder.check_loop(began)
+    recorder.put_gradients(zip(carried.leaves, found[len(initial) :], strict=False))
+    if carried.differentiable:
+        ends = {at: _Ends(initial[at], found[at].detach()) for at in sorted(carried.differentiable)}
+        region = _Turns(found[-1], turn, ends)
+        for at in ends:
+            region.adopt(at, found[at])
+    return list(found[: len(initial)])
+
+
+class _Ends(NamedTuple):
+    """A loop variable's values before the first turn and after the last."""
+
+    first: Tensor
+    last: Tensor
+
+
+class _Turns(Recorded):
+    def __init__(self, tape: Variable, turn: _Turn, ends: dict[int, _Ends]) -> None:
+        super().__init__([turn.inside])
+        self._tape, self._body, self._ends = tape, turn.body, ends
+
+    def sources(self) -> list[Tensor]:
+        arguments = set(self._body.arguments)
+        outside = (tensor for tensor in super().sources() if tensor not in arguments)
+        return [*outside, *(x.first for x in self._ends.values() if not x.first.stop_gradient)]
+
+    def uses(self) -> Sequence[Tensor]:
+        return [*self.sources(), *super().uses()]
+
+    def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
+        """Carry the loop variables' gradients back, and a running sum for each outside tensor."""
+        recorder, ends = self.recorder(current), self._ends
+        variables = [self._body.arguments[at] for at in ends]
+        carried = recorder.arguments(list(map(spec_of, variables)))
+        with recorder.block(carried, forward=self._body) as draft:
+            given = dict(zip(ends, carried, strict=True))
+            found = self.gradients(self.insides[0], given, self._body)
+            earlier = [found.pop(x) if x in found else no_gradient(x) for x in variables]
+            sums = recorder.arguments(list(map(spec_of, found)))
+            draft.arguments += sums
+            draft.results = [*earlier, *map(Tensor.__add__, sums, found.values())]
+        last = [seeds[at] if at in seeds else no_gradient(x.last) for at, x in ends.items()]
+        inputs = [self._tape, *last, *map(no_gradient, found)]
+        specs = list(map(spec_of, draft.block.arguments))
+        results = recorder.control(WHILE_LOOP_GRAD, inputs, [draft.block], specs)
+        pairs = zip([*(x.first for x in ends.values()), *found], results, strict=True)
+        return [(tensor, gradient) for tensor, gradient in pairs if not tensor.stop_gradient]

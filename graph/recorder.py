@@ -1,0 +1,278 @@
+"""The recorder: the mode that appends ops to a program."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dualopt.eager.origins import Origin, changed_error
+from dualopt.graph.hooks import record_hook
+from dualopt.eager.op import Op
+from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.shapes import Spec, size_sources
+from dualopt.eager.sparse import rows_of
+from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.instruction import Block, Instruction, Line, all_steps
+from dualopt.graph.program import Initialization, Program
+from dualopt.graph.variable import Tape, Variable, foreign, source_of
+from dualopt.kernels.caller import users_frame
+from dualopt.kernels.device import Device
+from dualopt.kernels.dtypes import UINT8
+
+
+def _users_line() -> Line:
+    frame, _ = users_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _last_writes(control: Instruction) -> Iterator[tuple[Memory, int]]:
+    """Yield when blocks change memory. A loop changes what is outside it until its very end."""
+    for step in all_steps([control]):
+        if not step.blocks:
+            yield from ((tensor._memory, step.time) for tensor in step.targets)
+        elif step.blocks[0].arguments:
+            outside = {tensor._memory for tensor in step.reads}
+            yield from ((t._memory, step.time) for t in step.targets if t._memory in outside)
+
+
+@dataclass
+class Draft:
+    """A block that is being recorded. The body of `Recorder.block` sets its `results`."""
+
+    arguments: list[Variable]
+    results: Sequence[Tensor] = ()
+    block: Block = field(init=False)
+    gradients: dict[Tensor, Tensor | None] = field(init=False)
+    """What the block leaves in each `.grad` that it changes."""
+
+
+class Recorder:
+    """The mode that appends each op to `main`, and each new parameter to `startup`."""
+
+    def __init__(self, main: Program, startup: Program) -> None:
+        self.main, self.startup = main, startup
+        self._visits: list[tuple[int, Origin]] = []
+        """When each op was visited by a reverse walk, since the program's first block."""
+
+    def _check_readable(self, reader: str, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, Variable):
+                if tensor._source not in self.main._variables:
+                    raise ValueError(f"{reader}: {foreign(tensor)}")
+            elif not (tensor.is_leaf or tensor.stop_gradient) and is_grad_enabled():
+                raise ValueError(
+                    f"{reader}: an input was computed from parameters before recording began, so "
+                    "the program would keep its old values. Compute it in the recorded code, "
+                    "or detach() it to use it as a constant."
+                )
+
+    def _append(
+        self,
+        op: Op,
+        inputs: Sequence[Tensor],
+        attrs: dict[str, Any],
+        results: tuple[Variable, ...],
+        blocks: tuple[Block, ...] = (),
+    ) -> None:
+        self._check_readable(op.name, inputs)
+        if self.main._backward.has_blocks:
+            self._check_readable(op.name, size_sources(tuple(attrs.values())))
+        sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
+        line = _users_line()
+        self.main._append(Instruction(op, sources, attrs, results, line, tick(), dtypes, blocks))
+
+    def _next_name(self) -> str:
+        return f"%{len(self.main) + self.main._left_out}"
+
+    def run(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> Tensor:
+        return self.run_all(op, inputs, attrs, on)[0]
+
+    def run_all(
+        self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+    ) -> tuple[Tensor, ...]:
+        specs = op.specs((Spec(t._shape, t._dtype) for t in inputs), attrs)
+        memory = inputs[0]._memory if op.view else None
+        stem = self._next_name()
+        results = tuple(
+            Variable(f"{stem}.{at}" if op.several else stem, shape, dtype, memory)
+            for at, (shape, dtype) in enumerate(specs)
+        )
+        self._append(op, inputs, attrs, results)
+        return results
+
+    def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+        assert op.writes is not None
+        self._append(op, inputs, attrs, ())
+        now = tick()
+        self.main._backward.written.update({t._memory: now for t in op.writes(*inputs, **attrs)})
+
+    def arguments(self, specs: Sequence[Spec]) -> list[Variable]:
+        """Return new variables for a block to be given."""
+        stem = self._next_name()
+        found = [Variable(f"{stem}.{at}", *spec) for at, spec in enumerate(specs)]
+        self.main._left_out += 1
+        self.main._variables.update(found)
+        return found
+
+    @contextmanager
+    def block(
+        self,
+        arguments: Sequence[Variable] = (),
+        *,
+        forward: Block | None = None,
+        gradients: Mapping[Tensor, Tensor] | None = None,
+    ) -> Iterator[Draft]:
+        """Record the body's ops into a block, and leave the program and its gradients as they were.
+
+        Args:
+            forward: The block whose gradient this is, and whose variables it may read.
+            gradients: What some `.grad`s hold as the block begins.
+        """
+        main, start, draft = self.main, len(self.main), Draft(list(arguments))
+        lent = [] if forward is None else forward.variables
+        main._variables.update(arguments, lent)
+        main._backward.has_blocks, written = True, dict(main._backward.written)
+        try:
+            with self._gradients_apart(gradients or {}) as draft.gradients:
+                yield draft
+                self._check_readable("a result of a branch or a loop's body", draft.results)
+        finally:
+            steps = tuple(main._instructions[start:])
+            del main._instructions[start:]
+            main._left_out += len(steps)
+            main._backward.written.clear()  # another branch does not see this one's writes
+            main._backward.written.update(written)
+            draft.block = Block(tuple(draft.arguments), steps, tuple(map(source_of, draft.results)))
+            main._variables.difference_update(draft.block.variables, lent)
+        for leaf in [x for x in draft.gradients if isinstance(x, Variable)]:
+            if leaf._source not in main._variables:
+                del draft.gradients[leaf]
+
+    @contextmanager
+    def _gradients_apart(
+        self, given: Mapping[Tensor, Tensor]
+    ) -> Iterator[dict[Tensor, Tensor | None]]:
+        """Undo what the body does to gradients, and put its changes in the dict that this gives."""
+        changes: dict[Tensor, Tensor | None] = {}
+        put_back = self._save_gradients()
+        try:
+            self.put_gradients(given.items())
+            yield changes
+            leaves = list(dict.fromkeys(self._with_gradients()))
+            after = dict(zip(leaves, self.gradients(leaves), strict=True))
+        finally:
+            put_back()
+        leaves = list(dict.fromkeys([*self._with_gradients(), *leaves]))
+        pairs = zip(leaves, self.gradients(leaves), strict=True)
+        changes.update(
+            (x, after.get(x)) for x, old in pairs if after.get(x) is not given.get(x, old)
+        )
+
+    def _save_gradients(self) -> Callable[[], None]:
+        """Return the call that makes all that is known of gradients as it is now."""
+        state = self.main._backward
+        gradients, reached = dict(state.gradients), dict(state.reached)
+
+        def put_back() -> None:
+            state.gradients, state.reached = gradients, reached
+
+        return put_back
+
+    def _with_gradients(self) -> Iterable[Tensor]:
+        """Return the tensors whose `.grad` the recording may have changed."""
+        return self.main._backward.gradients
+
+    def control(
+        self,
+        op: Op,
+        inputs: Sequence[Tensor],
+        blocks: Sequence[Block],
+        specs: Sequence[Spec],
+        *,
+        taped: bool = False,
+    ) -> tuple[Variable, ...]:
+        """Append an op with blocks, and return its results. If it is `taped`, its tape is last."""
+        stem = self._next_name()
+        results = [Variable(f"{stem}.{at}", *spec) for at, spec in enumerate(specs)]
+        results += [Tape(f"{stem}.{len(specs)}", (), UINT8)] if taped else []
+        self._append(op, inputs, {}, tuple(results), tuple(blocks))
+        self.main._backward.written.update(_last_writes(self.main._instructions[-1]))
+        return tuple(results)
+
+    def check_loop(self, since: int) -> None:
+        """Raise if the loop just recorded changes what its next turn takes to be unchanged."""
+        for origin in (origin for time, origin in self._visits if origin.time < since < time):
+            for tensor in origin.uses() if origin.op.reads_values else ():
+                if self.last_write(tensor._memory) > since:
+                    raise changed_error(tensor, "an op before the loop")
+
+    def put_gradients(self, gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Give tensors the gradients that an op with blocks left."""
+        self.main._backward.gradients.update(gradients)
+
+    def last_write(self, memory: Memory) -> int:
+        return self.main._backward.written.get(memory, 0)
+
+    def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        return [self.main._backward.gradients.get(tensor) for tensor in tensors]
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        if self.main._backward.has_blocks and type(gradient) is Variable and not rows_of(gradient):
+            gradient = contiguous(gradient)  # a sum with an absent gradient is its other term
+        self.main._backward.gradients[tensor] = gradient
+
+    def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
+        for tensor in tensors:
+            self.main._backward.gradients.pop(tensor, None)
+
+    def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def check_loss(self, loss: Tensor) -> None:
+        if source_of(loss) not in self.main._variables and not loss.is_leaf:
+            raise ValueError(
+                "the loss was not recorded into this program, so its gradient cannot be. "
+                "Compute it under the same program_guard as its backward pass."
+            )
+
+    def shares(
+        self, origin: Origin, pending: dict[Origin, Tensor]
+    ) -> Iterable[tuple[Tensor, Tensor]]:
+        if not self.main._backward.has_blocks:
+            return origin.contributions(pending, self)
+        steps, start, before = self.main._instructions, len(self.main), dict(pending)
+        self._visits.append((tick(), origin))
+        shares = list(origin.contributions(pending, self))
+        causes = tuple(source_of(g) for taken, g in before.items() if taken not in pending)
+        for at in reversed(range(start, len(steps))):
+            if steps[at].blocks:  # it runs in any case, on what came before it
+                break
+            steps[at] = replace(steps[at], causes=steps[at].causes or causes)
+        return shares
+
+    def end_walk(
+        self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        self.main._backward.reached[loss] = reached
+        self.main._backward.spans.append(range(began, tick()))
+
+    def end_grad(
+        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        self.main._backward.spans.append(range(began, tick()))
+
+    def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        return record_hook(hook, gradient, self.main)
+
+    def reached_from(self, loss: Tensor) -> list[Tensor] | None:
+        return self.main._backward.reached.get(loss)
+
+    def note_parameter(self, parameter: Tensor, initialize: Callable[[Tensor], None]) -> None:
+        entries = self.startup._initializations
+        if len(entries) % 1024 == 0:
+            entries[:] = [entry for entry in entries if entry.parameter() is not None]
+        entries.append(Initialization(weakref.ref(parameter), initialize))
