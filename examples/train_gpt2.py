@@ -6,50 +6,13 @@ would shadow Hugging Face's package of that name.
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import transformers
-from gpt2 import GPT2, MODEL, pretrained
-from numpy.typing import NDArray
+from gpt2 import MODEL, pretrained
 from texts import InputError, parse_options, read_text, sample_text, split_blocks
-from tqdm import trange
+from tuning import compare, mean_loss, train
 
 import dualopt
-from dualopt import Tensor, jit, nn, optimizer
-
-TOLERANCE = 1e-3
-
-
-def distance_from_transformers(model: GPT2, tokens: NDArray[Any]) -> float:
-    """Return the largest difference between the two libraries' logits."""
-    import torch  # noqa: PLC0415 - training needs none
-
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    with torch.no_grad(), dualopt.no_grad():
-        expected = theirs(torch.tensor(tokens)).logits.numpy()
-        return float(abs(model.eval()(dualopt.to_tensor(tokens)).numpy() - expected).max())
-
-
-def train(model: GPT2, blocks: NDArray[Any], options: argparse.Namespace) -> None:
-    """Take the steps, each of which is one run of one captured program."""
-    schedule = optimizer.lr.CosineAnnealingDecay(options.lr, options.steps, options.lr / 10)
-    clip = nn.ClipGradByGlobalNorm(1.0)
-    opt = optimizer.AdamW(schedule, parameters=model.named_parameters(), grad_clip=clip)
-
-    @jit.to_static
-    def step(tokens: Tensor) -> Tensor:
-        loss = model.train().loss(tokens)
-        loss.backward()
-        opt.step()
-        opt.clear_grad()
-        schedule.step()
-        return loss
-
-    rng = np.random.default_rng(0)
-    for _ in (bar := trange(options.steps, desc="fine-tuning", unit="step")):
-        loss = step(blocks[rng.integers(len(blocks), size=options.batch_size)])
-        bar.set_postfix(loss=f"{loss:.3f}")
 
 
 def finetune(options: argparse.Namespace) -> None:
@@ -64,19 +27,10 @@ def finetune(options: argparse.Namespace) -> None:
     dualopt.seed(0)
     model = pretrained()
     if options.compare:
-        distance = distance_from_transformers(model, held_out[:2])
-        print(f"largest difference from the logits of transformers: {distance:.1e}")
-        if not distance < TOLERANCE:
-            raise SystemExit(f"error: that is above {TOLERANCE}")
-
-    @dualopt.no_grad()
-    def held_out_loss() -> float:
-        losses = [model.eval().loss(dualopt.to_tensor(block[None])).item() for block in held_out]
-        return float(np.mean(losses))
-
-    before = held_out_loss()
+        compare(model, MODEL, held_out[:2])
+    before = mean_loss(model, held_out)
     train(model, blocks, options)
-    print(f"held-out loss: pretrained {before:.4f}, fine-tuned {held_out_loss():.4f}")
+    print(f"held-out loss: pretrained {before:.4f}, fine-tuned {mean_loss(model, held_out):.4f}")
     dualopt.save(model.state_dict(), path := options.out / "model.safetensors")
     print(f"weights: {path}")
 
