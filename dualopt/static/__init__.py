@@ -13,9 +13,11 @@ from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable
 from dualopt.nn.parameters import create_parameter
 from dualopt.static import nn
+from dualopt.static.compiled import CompiledProgram
 from dualopt.static.inference import load_inference_model, save_inference_model
 
 __all__ = [
+    "CompiledProgram",
     "Executor",
     "InputSpec",
     "Program",
