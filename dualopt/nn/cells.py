@@ -7,10 +7,9 @@ from typing import Any
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.creation import FULL, float_dtype
+from dualopt.eager.ops.gates import next_states
 from dualopt.eager.ops.layout import swap_last_axes
 from dualopt.eager.ops.matmul import matmul
-from dualopt.eager.ops.pointwise import relu, sigmoid, tanh
-from dualopt.eager.ops.slicing import split
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import as_shape, differ, is_wildcard
 from dualopt.eager.tensor import Tensor
@@ -82,7 +81,7 @@ class GatedCell(RNNCellBase):
     """A cell with `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, of a block for each gate."""
 
     kind: str
-    """The op that runs the cell over a whole sequence."""
+    """The name of its formulas, and of the op that runs them over a whole sequence."""
 
     def __init__(
         self, gates: int, inputs: int, hidden: int, attrs: Sequence[AttrLike], projected: int = 0
@@ -107,13 +106,18 @@ class GatedCell(RNNCellBase):
         # Paddle's state dicts hold zeros for a bias that was left out.
         return self.create_parameter([size], ParamAttr(trainable=False), is_bias=True)  # type: ignore[no-any-return]
 
-    def _terms(self, inputs: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    def _next(self, inputs: Tensor, h: Tensor, *c: Tensor) -> Sequence[Tensor]:
         check_shape("inputs", inputs, (None, self.input_size), "[batch, input_size]")
         check_shape("the state", h, (inputs._shape[0], self.weight_hh._shape[1]), "[batch, size]")
-        return (
-            linear(inputs, swap_last_axes(self.weight_ih), self.bias_ih),
-            linear(h, swap_last_axes(self.weight_hh), self.bias_hh),
-        )
+        for state in c:
+            check_shape("c", state, (inputs._shape[0], self.hidden_size), "[batch, hidden_size]")
+        x = linear(inputs, swap_last_axes(self.weight_ih), self.bias_ih)
+        z = linear(h, swap_last_axes(self.weight_hh), self.bias_hh)
+        return next_states(self.kind, x, z, h, *c)
+
+    def forward(self, inputs: Tensor, states: Any = None) -> tuple[Tensor, Any]:
+        (h,) = self._next(inputs, self.get_initial_states(inputs) if states is None else states)
+        return h, h
 
     @property
     def state_shape(self) -> Any:
@@ -149,11 +153,6 @@ class SimpleRNNCell(GatedCell):
         self.activation = one_of("activation", activation, "tanh", "relu")
         self.kind = f"rnn_{activation}"
         super().__init__(1, input_size, hidden_size, attrs)
-
-    def forward(self, inputs: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        x, z = self._terms(inputs, self.get_initial_states(inputs) if states is None else states)
-        h = (tanh if self.activation == "tanh" else relu)(x + z)
-        return h, h
 
 
 class LSTMCell(GatedCell):
@@ -199,11 +198,7 @@ class LSTMCell(GatedCell):
 
     def forward(self, inputs: Tensor, states: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         h, c = self.get_initial_states(inputs) if states is None else as_pair("states", states)
-        x, z = self._terms(inputs, h)
-        check_shape("c", c, (inputs._shape[0], self.hidden_size), "[batch, hidden_size]")
-        enter, keep, new, show = split(x + z, 4, -1)
-        c = sigmoid(keep) * c + sigmoid(enter) * tanh(new)
-        h = sigmoid(show) * tanh(c)
+        h, c = self._next(inputs, h, c)
         h = matmul(h, self.weight_ho) if self.proj_size else h
         return h, (h, c)
 
@@ -235,10 +230,3 @@ class GRUCell(GatedCell):
     ) -> None:
         attrs = (weight_ih_attr, weight_hh_attr, bias_ih_attr, bias_hh_attr)
         super().__init__(3, input_size, hidden_size, attrs)
-
-    def forward(self, inputs: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        h = self.get_initial_states(inputs) if states is None else states
-        x, z = (split(terms, 3, -1) for terms in self._terms(inputs, h))
-        new = tanh(x[2] + sigmoid(x[0] + z[0]) * z[2])
-        h = (h - new) * sigmoid(x[1] + z[1]) + new
-        return h, h

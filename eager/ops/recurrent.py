@@ -5,92 +5,32 @@ with the hidden state, and one generated kernel. That product is bound once, on 
 step reuses, since each binding takes a library's workspace of its own. All arrays are time-major.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
+from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import Inferred, Op
+from dualopt.eager.ops import arithmetic
 from dualopt.eager.ops.creation import FULL
-from dualopt.eager.ops.layout import EXPAND, flatten, sum_to
+from dualopt.eager.ops.gates import CELLS, TRACED, Cell, next_states
+from dualopt.eager.ops.layout import EXPAND, flatten, sum_to, unsqueeze
 from dualopt.eager.ops.matmul import matmul
-from dualopt.eager.shapes import Spec, differ
+from dualopt.eager.ops.sections import unbind
+from dualopt.eager.ops.slicing import concat, stack
+from dualopt.eager.shapes import Spec, differ, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.copies import bind_copy, bind_fill
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64
-from dualopt.kernels.ir.elementary import sigmoid, tanh
 from dualopt.kernels.ir.trace import Value, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
-
-_Values = Sequence[Value]
-_Two = tuple[Sequence[Any], Sequence[Any]]
-
-
-class _Cell(NamedTuple):
-    """A cell's formulas of `x` and `z`, the input's and the hidden state's term for each gate."""
-
-    gates: int
-    states: int
-    saves: int
-    step: Callable[[_Values, _Values, _Values], _Two]
-    """`(x, z, states)` gives the next states, and the values to save for `back`."""
-    back: Callable[[_Values, _Values, _Values], _Two]
-    """`(saved, states, next states' gradients)` gives those of `x`, and the states' own share."""
-    resets: bool = False
-    """Whether the gradient of `z` is not that of `x`. It then follows that in `back`'s result."""
-
-
-def _lstm(x: _Values, z: _Values, states: _Values) -> _Two:
-    enter, keep, show = (sigmoid(x[gate] + z[gate]) for gate in (0, 1, 3))
-    new = tanh(x[2] + z[2])
-    c = keep * states[1] + enter * new
-    return (show * tanh(c), c), (enter, keep, new, show)
-
-
-def _lstm_back(saved: _Values, states: _Values, g: _Values) -> _Two:
-    enter, keep, new, show = saved
-    shown = tanh(keep * states[1] + enter * new)
-    by_c = g[1] + g[0] * show * (1 - shown * shown)
-    by_gates = (
-        by_c * new * enter * (1 - enter),
-        by_c * states[1] * keep * (1 - keep),
-        by_c * enter * (1 - new * new),
-        g[0] * shown * show * (1 - show),
-    )
-    return by_gates, (0, by_c * keep)
-
-
-def _gru(x: _Values, z: _Values, states: _Values) -> _Two:
-    reset, keep = sigmoid(x[0] + z[0]), sigmoid(x[1] + z[1])
-    new = tanh(x[2] + reset * z[2])
-    return ((states[0] - new) * keep + new,), (reset, keep, new, z[2])
-
-
-def _gru_back(saved: _Values, states: _Values, g: _Values) -> _Two:
-    reset, keep, new, recalled = saved
-    by_new = g[0] * (1 - keep) * (1 - new * new)
-    shared = by_new * recalled * reset * (1 - reset), g[0] * (states[0] - new) * keep * (1 - keep)
-    return (*shared, by_new, *shared, by_new * reset), (g[0] * keep,)
-
-
-def _simple(activation: Callable[[Value], Value], slope: Callable[[Value, Value], Value]) -> _Cell:
-    def step(x: _Values, z: _Values, states: _Values) -> _Two:
-        return (h := activation(x[0] + z[0]),), (h,)
-
-    return _Cell(1, 1, 1, step, lambda saved, states, g: ((slope(g[0], saved[0]),), (0,)))
-
-
-_CELLS = {
-    "lstm": _Cell(4, 2, 4, _lstm, _lstm_back),
-    "gru": _Cell(3, 1, 4, _gru, _gru_back, resets=True),
-    "rnn_tanh": _simple(tanh, lambda g, h: g * (1 - h * h)),
-    "rnn_relu": _simple(lambda u: where(u <= 0, 0, u), lambda g, h: where(h <= 0, 0, g)),
-}
 
 
 def _cut(items: Sequence[Any], *counts: int) -> list[Any]:
@@ -108,9 +48,9 @@ class _Step:
     kind: str
 
     def __call__(self, time: Value, length: Value, *values: Value) -> tuple[Value, ...]:
-        cell, live = _CELLS[self.kind], time < length
+        cell, live = CELLS[self.kind], time < length
         z, x, states = _cut(values, cell.gates, cell.gates)
-        new, saved = cell.step(x, z, states)
+        new, saved = cell.step(TRACED, x, z, states)
         kept = list(map(partial(where, live), new, states))
         return where(live, new[0], 0), kept[0], *kept, *saved
 
@@ -127,7 +67,7 @@ class _StepBack:
     def __call__(
         self, time: Value, length: Value, by_product: Value, by_output: Value, *values: Value
     ) -> tuple[Value, ...]:
-        cell, live = _CELLS[self.kind], time < length
+        cell, live = CELLS[self.kind], time < length
         saved, states, (direct, *rest) = _cut(values, cell.saves, cell.states)
         carried = direct + by_product
         by_terms, by_states = cell.back(saved, states, (carried + by_output, *rest))
@@ -139,7 +79,7 @@ class _StepBack:
 def _infer(
     kind: str, x: Spec, weight: Spec, bias: Spec, lengths: Spec, *states: Spec, reverse: bool
 ) -> list[Inferred]:
-    cell, (steps, batch, width), size = _CELLS[kind], x.shape, weight.shape[-1]
+    cell, (steps, batch, width), size = CELLS[kind], x.shape, weight.shape[-1]
     wanted = [(cell.gates * size, size), (width,), (batch,), *[(batch, size)] * cell.states]
     given = [spec.shape for spec in (weight, bias, lengths, *states)]
     if list(map(len, given)) != list(map(len, wanted)) or any(
@@ -154,7 +94,7 @@ def _infer(
     return [(shape, x.dtype) for shape in shapes]
 
 
-def _by_gate(cell: _Cell, *arrays: Array) -> list[Array]:
+def _by_gate(cell: Cell, *arrays: Array) -> list[Array]:
     size = arrays[0].shape[-1] // cell.gates
     return [a[..., gate * size : (gate + 1) * size] for a in arrays for gate in range(cell.gates)]
 
@@ -180,7 +120,7 @@ def _bind(
     *first: Array,
     reverse: bool,
 ) -> Call:
-    cell, steps, formula = _CELLS[kind], len(x), _Step(kind)
+    cell, steps, formula = CELLS[kind], len(x), _Step(kind)
     (output,), last, saved, entering = _cut(outs, 1, cell.states, cell.saves)
     times = range(steps)[:: -1 if reverse else 1]
     states = [*(_at(time, entering) for time in times), last]
@@ -203,7 +143,7 @@ def _bind(
 def _infer_back(
     kind: str, weight: Spec, lengths: Spec, by_output: Spec, *others: Spec, reverse: bool
 ) -> list[Inferred]:
-    cell, (steps, batch, size) = _CELLS[kind], by_output.shape
+    cell, (steps, batch, size) = CELLS[kind], by_output.shape
     shapes = [(steps, batch, weight.shape[0])] * (1 + cell.resets) + [(batch, size)] * cell.states
     return [(shape, weight.dtype) for shape in shapes]
 
@@ -218,7 +158,7 @@ def _bind_back(
     *rest: Array,
     reverse: bool,
 ) -> Call:
-    cell, formula = _CELLS[kind], _StepBack(kind)
+    cell, formula = CELLS[kind], _StepBack(kind)
     (by_terms, by_first), (by_last, saved) = _cut(outs, 1 + cell.resets), _cut(rest, cell.states)
     room = partial(device.scratch, by_first[0].shape, weight.dtype)
     by_z, by_product = device.scratch(by_terms[0].shape[1:], weight.dtype), room()
@@ -235,7 +175,26 @@ def _bind_back(
     return in_turn(*calls, *map(partial(bind_copy, device), by_first[1:], later[1:]))
 
 
+def _in_ops(
+    kind: str, reverse: bool, x: Tensor, weight: Tensor, bias: Tensor, ends: Tensor, *first: Tensor
+) -> Tensor:
+    """Return the outputs, followed on the first axis by the last states."""
+    if not is_known(x._shape[0]):
+        raise ValueError(
+            "create_graph=True through a recurrent layer needs a fixed number of time steps, but "
+            "this program declares it None"
+        )
+    outputs, states, order = [], list(first), -1 if reverse else 1
+    for time, terms in list(enumerate(unbind(x)))[::order]:
+        live, z = unsqueeze(ends > time, 1), matmul(states[0], weight, transpose_y=True) + bias
+        new = next_states(kind, terms, z, *states)
+        outputs.append(arithmetic.where(live, new[0], 0))
+        states = list(map(partial(arithmetic.where, live), new, states))
+    return stack([*outputs[::order], *states])
+
+
 def _gradients(
+    kind: str,
     back: Op,
     wanted: Sequence[bool],
     grads: Sequence[Tensor | None],
@@ -254,7 +213,10 @@ def _gradients(
         return apply(EXPAND, zero, to=out._shape)
 
     states = len(first)
-    given, saved = map(or_zeros, grads, outs[: 1 + states]), outs[1 + states :]
+    given, saved = list(map(or_zeros, grads, outs[: 1 + states])), outs[1 + states :]
+    if creating_graph():
+        formula, g = partial(_in_ops, kind, reverse), concat([given[0], stack(given[1:])])
+        return composed_gradients(formula, wanted, g, x, weight, bias, lengths, *first)
     found = apply_all(back, weight, lengths, *given, *saved, reverse=reverse)
     by_z, by_weight = found[-states - 1], None
     if wanted[1]:
@@ -271,12 +233,12 @@ def _op(kind: str) -> Op:
         partial(_infer, kind),
         bind=partial(_bind, kind),
         several=True,
-        saves=_CELLS[kind].saves + _CELLS[kind].states,
-        gradients=partial(_gradients, back),
+        saves=CELLS[kind].saves + CELLS[kind].states,
+        gradients=partial(_gradients, kind, back),
     )
 
 
-_OPS = {kind: _op(kind) for kind in _CELLS}
+_OPS = {kind: _op(kind) for kind in CELLS}
 """Each gives the outputs and the last states. It saves its gates, and each step's first states."""
 
 

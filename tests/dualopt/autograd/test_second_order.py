@@ -9,6 +9,7 @@ import dualopt as do
 from dualopt import static
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import OPS, Op, like_input
+from dualopt.eager.ops.recurrent import recur
 from dualopt.nn import functional as F
 from tests.bits import assert_same_bits
 from tests.eager.cases import CASES, Case
@@ -34,6 +35,10 @@ def _vectors(x):
     return do.linalg.eigh(x + x.mT)[1].square()
 
 
+def _gru(x, weight, bias, lengths, h):
+    return recur("gru", x, weight, bias, lengths, [h], reverse=True)[0]
+
+
 _NHWC = {"data_format": "NHWC"}
 LAYERS = [
     _more("cross_entropy", F.cross_entropy, (3, 4), _IGNORING),
@@ -41,6 +46,8 @@ LAYERS = [
     _more("cross_entropy:soft", partial(F.cross_entropy, soft_label=True), (3, 4), (3, 4)),
     _more("cross_entropy:smooth", partial(F.cross_entropy, label_smoothing=0.1), (3, 4), _LABELS),
     _more("mse_loss", F.mse_loss, (3,), (3,)),
+    _more("bce", lambda x: F.binary_cross_entropy(F.sigmoid(x), [0, 0.5, 1]), (3,), free=False),
+    _more("gru", _gru, (2, 3, 6), (6, 2), (6,), _LABELS, (3, 2), free=False),
     _more("embedding", lambda w, ids: F.embedding(ids, w, 1), (3, 2), _LABELS, free=False),
     _more("dropout", F.dropout, (3, 4)),
     _more("rms_norm", lambda x, w: F.rms_norm(x, [4], w)[0], (3, 4), (4,), free=False),

@@ -8,7 +8,7 @@ import pytest
 import dualopt
 from dualopt import amp, jit, nn, optimizer, static
 from tests.bits import assert_same_bits
-from tests.dualopt.nn.checks import assert_gradient_matches_differences
+from tests.dualopt.nn.checks import assert_gradient_matches_differences, recorded
 
 RNG = np.random.default_rng(0)
 X, LENGTHS = RNG.normal(size=(3, 4, 2)), np.array([2, 4, 0])
@@ -158,3 +158,21 @@ def test_a_saved_stack_takes_any_length_and_trains_on(tmp_path):
         (outputs := model(x)[0]).sum().backward()
         found.append([outputs, {key: p.grad for key, p in model.state_dict().items()}])
     assert_same_bits(*found)
+
+
+def penalty(layer, x):
+    outputs, (_, c) = layer(x, None, LENGTHS[:2])
+    (slope,) = dualopt.grad(outputs.sum() + c.sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+def test_a_gradient_penalty_has_its_gradient_with_a_fixed_number_of_steps():
+    layer, x = nn.LSTM(2, 3, direction="bidirect").to(dtype="float64"), X[:2]
+
+    def of_array(x):
+        x.stop_gradient = False
+        return penalty(layer, x)
+
+    assert_gradient_matches_differences(of_array, x)
+    with pytest.raises(ValueError, match="needs a fixed number of time steps"):
+        recorded(of_array, x)
