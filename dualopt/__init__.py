@@ -63,7 +63,7 @@ from dualopt.eager.ops.indexing import (
     take_along_axis,
 )
 from dualopt.eager.ops.layout import expand, flatten, reshape, squeeze, t, transpose, unsqueeze
-from dualopt.eager.ops.masks import masked_select, nonzero
+from dualopt.eager.ops.masks import masked_select, nonzero, unique
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.norms import dist, norm
 from dualopt.eager.ops.pointwise import (
@@ -82,6 +82,7 @@ from dualopt.eager.ops.pointwise import (
     log2,
     log10,
     logical_not,
+    nan_to_num,
     neg,
     reciprocal,
     round,
@@ -108,6 +109,8 @@ from dualopt.eager.ops.random import (
 )
 from dualopt.eager.ops.reductions import (
     all,
+    amax,
+    amin,
     any,
     argmax,
     argmin,
@@ -124,7 +127,7 @@ from dualopt.eager.ops.repeats import broadcast_to, expand_as, meshgrid, repeat_
 from dualopt.eager.ops.sampling import multinomial
 from dualopt.eager.ops.scans import cumprod, cumsum, prod
 from dualopt.eager.ops.scatters import index_add, put_along_axis, scatter, scatter_nd_add
-from dualopt.eager.ops.sections import chunk, unbind, unstack
+from dualopt.eager.ops.sections import chunk, slice, unbind, unstack
 from dualopt.eager.ops.slicing import concat, split, stack
 from dualopt.eager.ops.sorting import argsort, searchsorted, sort, topk
 from dualopt.eager.ops.triangles import diag, diagonal, trace, tril, triu
@@ -140,6 +143,7 @@ from dualopt.nn.parameters import ParamAttr, create_parameter
 
 if TYPE_CHECKING:
     from dualopt import amp, distributed, io, jit, kvstore, metric, module, static, testing
+    from dualopt.amp import get_autocast_dtype, is_autocast_enabled
     from dualopt.checkpoint import load, save
 else:
 
@@ -147,7 +151,9 @@ else:
         """Import a package on first use, so that a script starts without those it does not need."""
         if name in ("load", "save"):
             return getattr(_import_module("dualopt.checkpoint"), name)
-        if name not in (*__all__, "checkpoint"):
+        if name in ("get_autocast_dtype", "is_autocast_enabled"):
+            return getattr(_import_module("dualopt.amp"), name)
+        if name not in (*__all__, "checkpoint", "tensor"):
             missing = f"module 'dualopt' has no attribute {name!r}"
             raise AttributeError(_scope.explanation(name) or missing)
         return _import_module(f"dualopt.{name}")
@@ -186,6 +192,8 @@ __all__ = [
     "add_n",
     "all",
     "allclose",
+    "amax",
+    "amin",
     "amp",
     "any",
     "arange",
@@ -245,6 +253,7 @@ __all__ = [
     "full_like",
     "gather",
     "gather_nd",
+    "get_autocast_dtype",
     "get_default_dtype",
     "get_device",
     "get_num_threads",
@@ -263,6 +272,7 @@ __all__ = [
     "int32",
     "int64",
     "io",
+    "is_autocast_enabled",
     "is_compiled_with_cuda",
     "is_floating_point",
     "is_grad_enabled",
@@ -304,6 +314,7 @@ __all__ = [
     "multinomial",
     "multiply",
     "nan",
+    "nan_to_num",
     "neg",
     "nn",
     "no_grad",
@@ -350,6 +361,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "slice",
     "sort",
     "split",
     "sqrt",
@@ -375,6 +387,7 @@ __all__ = [
     "uint8",
     "unbind",
     "uniform",
+    "unique",
     "unsqueeze",
     "unstack",
     "var",

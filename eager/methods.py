@@ -42,8 +42,8 @@ _METHODS = {
         not_equal less_than less_equal greater_than greater_equal logical_and logical_or logical_xor
         clip scale masked_fill""",
     pointwise: """neg abs sign floor ceil round sqrt rsqrt square reciprocal exp expm1 log log1p
-        log2 log10 sin cos tanh sigmoid erf isnan isinf isfinite logical_not""",
-    reductions: "sum mean max min all any argmax argmin var std logsumexp",
+        log2 log10 nan_to_num sin cos tanh sigmoid erf isnan isinf isfinite logical_not""",
+    reductions: "sum mean max min amax amin all any argmax argmin var std logsumexp",
     layout: "reshape view flatten squeeze unsqueeze transpose t expand contiguous",
     creation: "cast clone",
     indexing: "gather gather_nd index_sample index_select take_along_axis",
@@ -60,9 +60,9 @@ _METHODS = {
     products: "bmm dot mm outer",
     norms: "dist norm",
     closeness: "allclose equal_all isclose",
-    masks: "masked_select nonzero",
+    masks: "masked_select nonzero unique",
     queries: "numel",
-    sections: "chunk unbind unstack",
+    sections: "chunk unbind unstack slice",
     writes: "set_value",
     autodiff: "backward",
     hooks: "register_hook retain_grads",

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from dualopt.eager.autodiff import propagate
 from dualopt.eager.dispatch import Mode
-from dualopt.eager.origins import Origin
-from dualopt.eager.sparse import rows_of
 from dualopt.eager.leaves import add_share
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.ops.training import ALIAS
+from dualopt.eager.origins import Origin
+from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.kernels.dtypes import FLOATS
@@ -128,7 +128,9 @@ class Inside(NamedTuple):
         found: dict[Tensor, Tensor] = {}
         given = ((x, contiguous(seeds[at])) for at, x in self.results.items() if at in seeds)
         visited = propagate(given, partial(add_share, found), self.since)
-        return {x: g if rows_of(g) else contiguous(g) for x, g in found.items() if not x.stop_gradient}, visited
+        return {
+            x: g if rows_of(g) else contiguous(g) for x, g in found.items() if not x.stop_gradient
+        }, visited
 
 
 class _Enclosed(Region):

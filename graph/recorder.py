@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dualopt.eager.origins import Origin, changed_error
-from dualopt.graph.hooks import record_hook
 from dualopt.eager.op import Op
 from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.origins import Origin, changed_error
 from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Block, Instruction, Line, all_steps
 from dualopt.graph.program import Initialization, Program
 from dualopt.graph.variable import Tape, Variable, foreign, source_of

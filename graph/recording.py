@@ -11,6 +11,7 @@ from dualopt.graph.program import Program
 from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
 from dualopt.kernels.dtypes import DTypeLike, as_dtype
+from dualopt.kernels.places import PlaceLike, set_device
 from dualopt.kernels.settings import Change, Scope
 
 _default = Recorder(Program(), Program())
@@ -36,8 +37,10 @@ def enable_static() -> None:
     dispatch.mode.set(_recorder())
 
 
-def disable_static() -> None:
-    """From now on, run this thread's ops at once."""
+def disable_static(place: PlaceLike | None = None) -> None:
+    """From now on, run this thread's ops at once. A `place` goes to `set_device` first."""
+    if place is not None:
+        set_device(place)
     dispatch.mode.set(EAGER)
 
 

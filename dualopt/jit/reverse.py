@@ -118,7 +118,9 @@ class Call(Region):
             feed: seed._data for feed, seed in zip(backward.seeds, seeds.values(), strict=True)
         }
         with device.active():
-            plan = self._forward.follower(backward.program, self._frames.backward, feeds, backward.fetches)
+            plan = self._forward.follower(
+                backward.program, self._frames.backward, feeds, backward.fetches
+            )
             results = plan.run(feeds.values(), partial(copy_alike, device))
         values = (Tensor(array, device) for array in results)
         shares = backward.contributions.present(values, plan.absent)

@@ -321,7 +321,11 @@ class Trace:
         return rebuild(self._outline, iter(results))
 
     def _leave(
-        self, values: list[Tensor], fed: list[Tensor], actual: dict[Tensor, Tensor], absent: Container[int] = ()
+        self,
+        values: list[Tensor],
+        fed: list[Tensor],
+        actual: dict[Tensor, Tensor],
+        absent: Container[int] = (),
     ) -> None:
         """Leave gradients and arguments as an eager call does."""
         for leaf, zeros in self._cleared.items():

@@ -1,16 +1,18 @@
 """Ops whose result's size depends on values. Only eager mode can run them."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
+from dualopt.eager.ops.creation import constant
 from dualopt.eager.ops.layout import EXPAND, flatten
 from dualopt.eager.ops.operands import as_tensor
-from dualopt.eager.shapes import broadcast
+from dualopt.eager.shapes import as_axis, broadcast
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import BOOL
+from dualopt.kernels.dtypes import BOOL, DTypeLike, compute_dtype
 
 
 @checked
@@ -39,3 +41,35 @@ def masked_select(x: Tensor, mask: Tensor, name: str | None = None) -> Tensor:
         raise TypeError(f"masked_select: the mask must be bool, got {mask.dtype.name}")
     shape = broadcast(x._shape, mask._shape)
     return flatten(apply(EXPAND, x, to=shape))[np.broadcast_to(mask.numpy(), shape).ravel()]
+
+
+@checked
+def unique(
+    x: Tensor,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    dtype: DTypeLike = "int64",
+    sorted: bool = True,
+    name: str | None = None,
+) -> Any:
+    """Return the distinct elements of `x`, or its distinct slices along an axis, in eager mode.
+
+    They always come in order, so `sorted` is met either way. No gradient flows through them.
+
+    Args:
+        return_index, return_inverse, return_counts: Whether to return in a tuple, after the values,
+            where each first occurs, which of them each element is, and how often each occurs.
+        dtype: The integer type of those.
+
+    >>> [part.tolist() for part in dualopt.to_tensor([5, 2, 5]).unique(return_counts=True)]
+    [[2, 5], [1, 2]]
+    """
+    wide = x.numpy().astype(compute_dtype(x._dtype))
+    along = None if axis is None else as_axis(axis, x.ndim)
+    found, *rest = np.unique(wide, True, True, True, along, equal_nan=False)
+    values = constant(found, x._dtype, x.place)
+    wanted = compress(rest, (return_index, return_inverse, return_counts))
+    extras = [constant(part.ravel(), dtype, x.place) for part in wanted]
+    return (values, *extras) if extras else values

@@ -15,6 +15,7 @@ from dualopt.eager.ops.arithmetic import LOG, where
 from dualopt.eager.ops.creation import cast, clone, zeros_like
 from dualopt.eager.ops.elementwise import elementwise, on_numbers
 from dualopt.eager.ops.operands import Operand, as_float, as_tensor
+from dualopt.eager.ops.queries import finfo
 from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import as_int
 from dualopt.eager.tensor import Tensor
@@ -132,6 +133,28 @@ def round(x: Operand, decimals: int | str | None = 0, name: str | None = None) -
         # From here on floats have no fraction, and scaling could only add error or overflow.
         has_fraction = abs(scaled) < 2.0 ** np.finfo(wide._dtype).nmant
         return cast(where(has_fraction, rounded, wide.detach()), tensor._dtype)
+
+
+@checked
+def nan_to_num(
+    x: Tensor,
+    nan: float = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Return `x` with numbers for NaN and the infinities: by default 0 and the dtype's limits.
+
+    >>> dualopt.nan_to_num(dualopt.to_tensor([dualopt.nan, dualopt.inf, 1.0]), posinf=9).tolist()
+    [0.0, 9.0, 1.0]
+    """
+    if x._dtype not in FLOATS:
+        return clone(x)
+    limits = finfo(x._dtype)
+    with casting(None):
+        high = where(x > limits.max, limits.max if posinf is None else posinf, x)
+        low = where(x < limits.min, limits.min if neginf is None else neginf, high)
+        return where(isnan(x), nan, low)
 
 
 @checked

@@ -183,6 +183,7 @@ min = _reduction(
     Op("min", _infer_extreme, gradient=each(_share_among_ties), bind=_bind_extreme("min")),
     "Return the smallest element over the given axes. Ties share the gradient.",
 )
+amax, amin = max, min
 all = _reduction(
     Op("all", _infer, bind=_bind_extreme("min")), "Return whether all are non-zero.", BOOL
 )

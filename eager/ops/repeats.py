@@ -54,10 +54,8 @@ def tile(x: Tensor, repeat_times: Any, name: str | None = None) -> Tensor:
 
 @checked
 def repeat(input: Tensor, repeats: Sizes) -> Tensor:
-    """Return `tile(input, repeats)`, with a number for every axis, as a list or one by one."""
-    if len(times := as_shape(repeats)) < input.ndim:
-        raise ValueError(f"repeat needs a number for each axis of {input.shape}, got {list(times)}")
-    return tile(input, times)
+    """Return `tile(input, repeats)`, with the numbers as a list or one by one."""
+    return tile(input, repeats)
 
 
 def _negative(found: int) -> Exception:

@@ -1,9 +1,13 @@
-"""Cutting a tensor into equal views along an axis."""
+"""Cutting a tensor into views: equal ones along an axis, or one between bounds."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from dualopt.eager.arguments import checked
+from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.layout import reshape_to
-from dualopt.eager.ops.slicing import split
-from dualopt.eager.shapes import as_axis, as_int, differ, is_known
+from dualopt.eager.ops.slicing import SLICE, WHOLE, split
+from dualopt.eager.shapes import as_axis, as_int, differ, is_known, listed
 from dualopt.eager.tensor import Tensor
 
 
@@ -39,3 +43,20 @@ def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
         raise ValueError(f"num is {count}, but axis {axis} has size {x._shape[axis]}")
     rest = x._shape[:axis] + x._shape[axis + 1 :]
     return [reshape_to(part, rest) for part in split(x, [1] * count, axis)] if count else []
+
+
+def slice(input: Tensor, axes: Sequence[int], starts: Any, ends: Any) -> Tensor:
+    """Return the view that runs from `starts[i]` up to `ends[i]` along each of `axes[i]`.
+
+    >>> dualopt.slice(dualopt.arange(6).reshape(2, 3), [1], [-2], [9]).tolist()
+    [[1, 2], [4, 5]]
+    """
+    chosen = [as_axis(axis, input.ndim) for axis in listed(axes)]
+    firsts, lasts = ([as_int(x, "a slice's bound") for x in listed(b)] for b in (starts, ends))
+    if not len(chosen) == len(set(chosen)) == len(firsts) == len(lasts):
+        raise ValueError(
+            f"slice needs distinct axes with a start and an end for each, got axes {chosen}, "
+            f"starts {firsts} and ends {lasts}"
+        )
+    cuts = {axis: (a, b, None) for axis, a, b in zip(chosen, firsts, lasts, strict=True)}
+    return apply(SLICE, input, key=tuple(cuts.get(axis, WHOLE) for axis in range(input.ndim)))

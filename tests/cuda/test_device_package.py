@@ -28,6 +28,11 @@ def test_a_wait_raises_what_the_queued_work_of_that_gpu_met(wait):
         wait(1)
 
 
+def test_leaving_static_mode_may_choose_the_device():
+    dualopt.disable_static(dualopt.CUDAPlace(1))
+    assert device.get_device() == "gpu:1"
+
+
 def test_memory_is_that_of_the_pool_on_the_chosen_gpu(emulated_cupy, monkeypatch):
     pool = mock.Mock(spec=cupy.cuda.MemoryPool)
     pool.used_bytes.side_effect = lambda: 100 + emulated_cupy.cuda.Device().id

@@ -325,6 +325,10 @@ for name in ["log2", "log10"]:
 for name in ["mod", "floor_mod"]:
     case(name, getattr(do, name), np.remainder, np.int64([-7, 7]), np.int64([3, -3]))
 case("add_n", lambda *x: do.add_n(x), lambda *x: sum(x), (2, 3), (2, 3), (2, 3))
+case("slice", lambda x: x.slice([1, 0], [-2, 1], [9, 2]), lambda x: x[1:2, -2:], (3, 4))
+case("amax", do.amax, np.max, (2, 3))
+case("amin", do.amin, np.min, (2, 3))
+case("nan_to_num", do.nan_to_num, np.nan_to_num, (2, 3))
 case("mm", do.mm, np.matmul, (2, 3), (3, 2))
 case("bmm", do.bmm, np.matmul, (2, 2, 3), (2, 3, 1))
 case("dot", do.dot, np.vecdot, (2, 3), (2, 3))

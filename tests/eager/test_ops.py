@@ -161,7 +161,7 @@ def test_the_cases_name_every_public_op_and_method():
         and not name.startswith("__")
     }
     not_ops = {"from_dlpack", "get_default_dtype", "set_default_dtype", "set_value", "to"}
-    not_ops |= {"finfo", "iinfo", "is_tensor", "masked_select", "nonzero"}
+    not_ops |= {"finfo", "iinfo", "is_tensor", "masked_select", "nonzero", "unique"}
     assert public - {case.op_name for case in CASES} - set(DRAWS) == not_ops
 
 

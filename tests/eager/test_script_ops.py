@@ -151,6 +151,19 @@ def test_a_new_tensor_takes_a_device_and_may_require_a_gradient():
         do.ones([1], device="cpu")
 
 
+def test_unique_gives_each_value_once_with_its_positions():
+    x = do.to_tensor([[3, 1], [3, 2]], "bfloat16")
+    values, *rest = x.unique(True, True, True, dtype="int32")
+    assert (values.dtype, values.tolist()) == ("bfloat16", [1, 2, 3])
+    assert [part.tolist() for part in rest] == [[1, 3, 0], [2, 0, 2, 1], [1, 1, 2]]
+
+
+def test_the_ops_are_also_in_the_tensor_package():
+    from dualopt.tensor import triu
+
+    assert triu is do.triu is do.tensor.triu and not hasattr(do.tensor, "nn")
+
+
 def test_masks_give_positions_and_elements():
     x = do.to_tensor([[0.0, np.nan], [-2.0, -0.0]], stop_gradient=False)
     assert x.nonzero().tolist() == [[0, 1], [1, 0]]
@@ -180,7 +193,7 @@ def test_masks_give_positions_and_elements():
         (lambda x: x.topk(4), ValueError, "k must be from 0 to the size of the axis, 3"),
         (lambda x: x.chunk(2, 1), ValueError, "size 3 cannot be cut"),
         (lambda x: x.tile(2, 3), TypeError, "got 3 as its `name`"),
-        (lambda x: x.repeat(2), ValueError, "a number for each axis"),
+        (lambda x: x.slice([0, 1], [0], [1]), ValueError, "a start and an end for each"),
         (lambda x: x.view("int32"), TypeError, "astype"),
         (lambda x: x.roll([1, 2], 0), ValueError, "one shift for each axis"),
         (lambda x: x.moveaxis([0, 0], [0, 1]), ValueError, "distinct axes"),
