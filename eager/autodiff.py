@@ -35,7 +35,8 @@ class _Pending(dict[Origin, Tensor]):
         if origin.retains is not None:
             retain(origin.retains(), gradient)
         if origin in (asked := running_walk().asked):
-            asked[origin] = gradient
+            # A tensor that has escaped from a region gets a sum inside it, and one outside.
+            asked[origin] = gradient if (earlier := asked[origin]) is None else earlier + gradient
         return gradient
 
 

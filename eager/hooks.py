@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from dualopt.eager.arguments import checked
 from dualopt.eager.capturing import depend_on, refuse_in_capture, watcher
 from dualopt.eager.dispatch import mode
-from dualopt.eager.leaves import fitting
+from dualopt.eager.leaves import add_share, fitting
 from dualopt.eager.ops.creation import clone
 from dualopt.eager.origins import undifferentiable
 from dualopt.eager.sparse import rows_of
@@ -127,7 +127,7 @@ def retain(tensor: Tensor | None, gradient: Tensor) -> None:
             "Call both inside, or use register_hook()."
         )
     with tracked(False):
-        retained[tensor] = clone(gradient)
+        add_share(retained, tensor, clone(gradient))
 
 
 def _replaced(hook: Hook, gradient: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from dualopt.eager.dispatch import Mode
 
 
+class FreedGraphError(RuntimeError):
+    """A reverse walk has come to an origin that an earlier one has used up."""
+
+
 class Dropped(Protocol):
     """The way back to values that an origin has let go of, to save memory."""
 
@@ -76,7 +80,7 @@ class Origin:
     def _check(self, current: Mode, *results: Any) -> None:
         """Raise unless the op's inputs and these results are still there, as they were."""
         if self.result is None:
-            raise RuntimeError(
+            raise FreedGraphError(
                 "backward() has already run through this graph, and freed it. "
                 "Pass retain_graph=True to the earlier call to keep it."
             )

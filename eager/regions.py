@@ -53,6 +53,9 @@ class Region(ABC):
     def uses(self) -> Sequence[Tensor]:
         """Return those, and the other tensors that `shares` may read."""
 
+    def check_whole(self, position: int, asker: str) -> None:  # noqa: B027 - most results are copies
+        """Raise if a result has a share of its gradient inside the region, hidden from `asker`."""
+
     def free(self) -> None:  # noqa: B027 - most hold nothing but what their results keep alive
         """Let go of what the last `shares` needed."""
 
@@ -78,6 +81,12 @@ class _Result(Origin):
 
     def uses(self) -> Sequence[Tensor]:
         return [] if self._region is None else self._region.uses()
+
+    def check_whole(self, asker: str) -> None:
+        if self._region is not None:
+            for at, reference in self._region._origins.items():
+                if reference() is self:
+                    self._region.check_whole(at, asker)
 
     def free(self) -> None:
         if self._region is not None:

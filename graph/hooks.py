@@ -49,7 +49,6 @@ HOOK = Op(
     "hook",
     forward=lambda device, out, gradient, call: call(device, gradient),
     writes=lambda gradient, call: [gradient],
-    trains=True,
 )
 
 

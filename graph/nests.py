@@ -69,3 +69,9 @@ def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
         else:
             object.__setattr__(nest, str(key), item)  # a dataclass may be frozen
     return nest
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    """Return the tensors among a nest's leaves."""
+    flatten(nest, leaves := list[Any]())
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dualopt.eager.dispatch import taping
 from dualopt.eager.op import Op
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.origins import Origin, changed_error
 from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
-from dualopt.eager.tracking import is_grad_enabled
+from dualopt.eager.tracking import is_grad_enabled, running_walk
 from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Block, Instruction, Line, all_steps
 from dualopt.graph.program import Initialization, Program
@@ -20,6 +21,7 @@ from dualopt.graph.variable import Tape, Variable, foreign, source_of
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import UINT8
+from dualopt.kernels.settings import Scope
 
 
 def _users_line() -> Line:
@@ -137,7 +139,8 @@ class Recorder:
         main._variables.update(arguments, lent)
         main._backward.has_blocks, written = True, dict(main._backward.written)
         try:
-            with self._gradients_apart(gradients or {}) as draft.gradients:
+            # Outside the block, `recompute` could not repeat its ops.
+            with self._gradients_apart(gradients or {}) as draft.gradients, Scope((taping, None)):
                 yield draft
                 self._check_readable("a result of a branch or a loop's body", draft.results)
         finally:
@@ -244,15 +247,21 @@ class Recorder:
     ) -> Iterable[tuple[Tensor, Tensor]]:
         if not self.main._backward.has_blocks:
             return origin.contributions(pending, self)
-        steps, start, before = self.main._instructions, len(self.main), dict(pending)
+        start, before = len(self.main), dict(pending)
         self._visits.append((tick(), origin))
         shares = list(origin.contributions(pending, self))
-        causes = tuple(source_of(g) for taken, g in before.items() if taken not in pending)
+        self._give_causes(start, [g for taken, g in before.items() if taken not in pending])
+        return shares
+
+    def _give_causes(self, start: int, gradients: Sequence[Tensor]) -> None:
+        """Have the latest ops skipped in a run that has none of these gradients."""
+        steps, causes = self.main._instructions, tuple(map(source_of, gradients))
+        shared = running_walk().recomputations
         for at in reversed(range(start, len(steps))):
             if steps[at].blocks:  # it runs in any case, on what came before it
                 break
-            steps[at] = replace(steps[at], causes=steps[at].causes or causes)
-        return shares
+            if not any(steps[at].time in times for times in shared):
+                steps[at] = replace(steps[at], causes=steps[at].causes or causes)
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
@@ -266,7 +275,10 @@ class Recorder:
         self.main._backward.spans.append(range(began, tick()))
 
     def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
-        return record_hook(hook, gradient, self.main)
+        start, result = len(self.main), record_hook(hook, gradient, self.main)
+        if self.main._backward.has_blocks:
+            self._give_causes(start, [gradient])
+        return result
 
     def reached_from(self, loss: Tensor) -> list[Tensor] | None:
         return self.main._backward.reached.get(loss)

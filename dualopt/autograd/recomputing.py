@@ -16,7 +16,7 @@ from dualopt.eager.ops.creation import CAST
 from dualopt.eager.origins import OneOfSeveral, Origin, changed_error
 from dualopt.eager.tensor import Scalar, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled, running_walk, tracked
-from dualopt.graph.nests import flatten
+from dualopt.graph.nests import tensors_in
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
 from dualopt.kernels.settings import Scope
@@ -256,6 +256,5 @@ def recompute(
         return function(*args, **kwargs)
     with Scope((taping, tape := _Tape())):
         result = function(*args, **kwargs)
-    flatten(result, leaves := list[Any]())
-    _drop_values(tape, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    _drop_values(tape, tensors_in(result))
     return result

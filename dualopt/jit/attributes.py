@@ -217,6 +217,11 @@ class AttributeLog:
 
         return changed
 
+    def touched(self) -> list[Attribute]:
+        """Return the attributes that were read or written."""
+        owners = self._owners.values()
+        return [Attribute(o.itself, name) for o in owners for name in {*o.read, *o.written}]
+
     def undo(self) -> tuple[list[Change], list[Change]]:
         """Put all back. Return the changes to older objects, and what new objects were given."""
         changes, given = list[Change](), list[Change]()

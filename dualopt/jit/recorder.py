@@ -83,6 +83,8 @@ class Capturer(Recorder):
         self.read_as_zeros: dict[Tensor, bool] = {}
         """The leaves whose `.grad` was read as eager code had cleared it, and whether as zeros."""
         self.frozen_when_written: dict[Tensor, bool] = {}
+        self.walked: set[Tensor] = set()
+        """The arguments whose hooks, if they had any, a reverse walk would have called."""
         self._zeros: dict[Tensor, Tensor] = {}
         self._open_blocks = 0
 
@@ -188,13 +190,31 @@ class Capturer(Recorder):
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]
     ) -> None:
+        self._refuse_computed("backward()", reached)
+        self.walked.update(t for t in reached if t in self._arguments)
+        super().end_walk(loss, reached, began, used_up)
+        self._free(used_up)
+
+    def end_grad(
+        self, inputs: Sequence[Tensor], leaves: list[Tensor], began: int, used_up: Sequence[Origin]
+    ) -> None:
+        for tensor in inputs:
+            if self._outside(tensor) is not None:  # an argument may have been computed from it
+                self._refuse_computed("grad()", [leaf for leaf in leaves if leaf is not tensor])
+            if tensor in self._arguments and not self._arguments[tensor].is_leaf:
+                self.walked.add(tensor)
+        super().end_grad(inputs, leaves, began, used_up)
+        self._free(used_up)
+
+    def _refuse_computed(self, call: str, reached: list[Tensor]) -> None:
         if not all(self._arguments[t].is_leaf for t in reached if t in self._arguments):
             raise RuntimeError(
-                "backward() inside a to_static function reached an argument that was computed "
+                f"{call} inside a to_static function reached an argument that was computed "
                 "from parameters outside it. Compute that inside, or detach() it, or call "
-                "backward() outside."
+                f"{call} outside."
             )
-        super().end_walk(loss, reached, began, used_up)
+
+    def _free(self, used_up: Sequence[Origin]) -> None:
         for origin in () if self._open_blocks else used_up:  # another branch may walk there too
             origin.free()
 

@@ -13,7 +13,7 @@ from dualopt.eager.shapes import as_int, on_comparison
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.eager.tracking import is_grad_enabled, tracked
 from dualopt.graph.instruction import all_steps
-from dualopt.graph.nests import flatten
+from dualopt.graph.nests import tensors_in
 from dualopt.graph.stored import as_data
 from dualopt.graph.variable import Variable
 from dualopt.jit.calls import Call, call_to_save, unused
@@ -68,13 +68,8 @@ def _record_call(function: Callable[..., Any], call: Call) -> _Recording:
     return _record(function, call.arguments, call.positional)
 
 
-def _tensors_in(nest: Any) -> list[Tensor]:
-    flatten(nest, leaves := list[Any]())
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
 def _chosen_outputs(result: Any, output_spec: Sequence[int]) -> Any:
-    outputs = _tensors_in(result)
+    outputs = tensors_in(result)
     listed = isinstance(output_spec, list | tuple) and len(output_spec) > 0
     if not listed or any(isinstance(item, Tensor) for item in output_spec):
         raise TypeError("output_spec lists positions among the result's tensors, as in [0]")
@@ -129,8 +124,8 @@ def _as_data(recording: _Recording, owner: Layer | None) -> dict[str, Any]:
             "jit.save takes a forward pass, but this one trains: it calls backward(), steps an "
             "optimizer or a schedule, or has dropout or batch statistics even after eval()."
         )
-    feeds = [feed for feed in _tensors_in(recording.arguments) if isinstance(feed, Variable)]
-    outputs = list(dict.fromkeys(_tensors_in(recording.result)))
+    feeds = [feed for feed in tensors_in(recording.arguments) if isinstance(feed, Variable)]
+    outputs = list(dict.fromkeys(tensors_in(recording.result)))
     state = {} if owner is None else owner.state_dict()
     steps = needed_steps(program._instructions, [*outputs, *feeds, *state.values()])
     check_storable(steps)

@@ -25,8 +25,9 @@ from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
 from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
+from dualopt.jit.hooks import HookDuties
 from dualopt.jit.recorder import Capturer, has_had_gradient
-from dualopt.jit.reverse import Call, Reverse
+from dualopt.jit.reverse import Call, Failed, Reverse
 from dualopt.kernels.launch import Array
 from dualopt.nn.layer import watching_layers
 
@@ -112,7 +113,7 @@ class Trace:
         self.program, self.call = recorder.main, arguments._replace(tensors=[])
         self._arguments = list(stand_ins)
         recorder.values.check_shared(self.program._backward.written)
-        self._guards = Guards([*forms, *recorder.guards()])
+        guards = [*forms, *recorder.guards()]
         self._unsure = recorder.values.unsure(self.program._backward.written)
         read = {tensor._memory for tensor in recorder.values.guards}
         rebound = (a for a, held in recorder.attributes.rebound if held._memory not in read)
@@ -122,6 +123,9 @@ class Trace:
         self._note_tensors(recorder, captured, stand_ins)
         self._note_gradients(recorder)
         self._note_traffic(recorder)
+        self._guards = Guards([*guards, *self._reverse.guards])
+        usable = bool(self._reverse.usable)
+        self._hook_duties = HookDuties(recorder, self._arguments, is_differentiable=usable) or None
         self._read_after_write = read | self._used_after_write(captured) if self._changed else set()
         self.device = common_device("a to_static function", [*stand_ins.values(), *captured])
         self.needs_only_values = self._needs_only_values()
@@ -131,7 +135,7 @@ class Trace:
         touched = {*self._variables_left(), *self._cleared}
         return (
             not (self._carried or self._flipped or self._arguments_have_gradients)
-            and not self._reverse.usable
+            and not (self._reverse.usable or self._reverse.failures or self._hook_duties)
             and touched.isdisjoint(self._arguments)
             and (len(self._feeds), len(self._fetches)) == (len(self._arguments), len(self._outputs))
         )
@@ -261,6 +265,7 @@ class Trace:
         tensors = self._with_carried(tensors)
         device, fed = self.device, self._fed(tensors)
         actual = dict(zip(self._arguments, tensors, strict=True))
+        end = None if self._hook_duties is None else self._hook_duties.begin(actual)
         for tensor, frozen in self._flipped.items():  # before the run, whose updates look at them
             actual.get(tensor, tensor).stop_gradient = frozen
         arrays, frame = [tensor._data for tensor in fed], frames.take()
@@ -278,8 +283,12 @@ class Trace:
             actual[variable] = tensor
             if at in self._reverse.usable:
                 call.adopt(at, tensor)
+            elif at in self._reverse.failures:
+                Failed(self._reverse.failures[at]).adopt(at, tensor)
             elif not variable.stop_gradient:
                 tensor._origin, tensor.stop_gradient = used_up(), False
+        if end is not None:
+            end()
         return self._finish(actual)
 
     def run_on_values(self, frames: Frames, args: Sequence[Any]) -> Any:

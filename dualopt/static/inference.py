@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dualopt.checkpoint.files import as_file_path, load_onto, save
+from dualopt.eager.hooks import hooks_of
+from dualopt.eager.ops.training import PY_LAYER
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.executor import Executor
 from dualopt.graph.instruction import Instruction, all_steps
@@ -57,8 +59,20 @@ def needed_steps(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> lis
             return kept[::-1]
 
 
+def _refuse_python(step: Instruction) -> None:
+    variables = (x for x in (*step.inputs, *step.results) if isinstance(x, Variable))
+    if step.op is PY_LAYER or any(map(hooks_of, variables)):
+        what = f"the PyLayer {step.attrs['name']}" if step.op is PY_LAYER else "a gradient hook"
+        raise ValueError(
+            f"the program holds {what} (at {step.line}), and cannot be saved, since our files run "
+            "no code. Use plain ops in evaluation, or save the state dict."
+        )
+
+
 def check_storable(steps: Sequence[Instruction]) -> None:
     """Raise unless a file can hold these ops."""
+    for step in all_steps(steps):
+        _refuse_python(step)
     if refused := sorted({step.op.name for step in all_steps(steps)} - set(FORMS)):
         raise ValueError(f"the program has ops that cannot be saved: {refused}")
     written = {tensor._memory for step in steps for tensor in step.targets}

@@ -237,7 +237,8 @@ def _normal_pdf(x: Value) -> Value:
 def _through_logistic(x: Tensor, u: Tensor, du: Any = 1.0, ddu: Any = 0.0) -> Tensor:
     """Return the second derivative of `x * sigmoid(u)`, given `u` and its two derivatives."""
     up, down = sigmoid(u), sigmoid(-u)
-    return up * down * (x * ((down - up) * du * du + ddu) + 2 * du)
+    factor: Tensor = x * ((down - up) * du * du + ddu) + 2 * du
+    return up * down * factor
 
 
 def _gelu_tanh_second(x: Tensor) -> Tensor:

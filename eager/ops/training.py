@@ -15,6 +15,8 @@ WHEN_TRAINING = Op(
     view=lambda device, shape, x, otherwise: x,
     reads_values=False,
 )
+PY_LAYER = Op("py_layer", like_input, view=lambda device, shape, x, name: x)
+"""Marks a result whose gradient is a user's Python, which no file can hold."""
 _KEEP = Op("keep_statistic", bind=GUARDED_WRITE.bind, writes=GUARDED_WRITE.writes, trains=True)
 
 
