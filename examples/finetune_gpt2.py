@@ -150,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file (default: Python's help topics)")
-    add("--encoding", default="utf-8", help="of a file without a byte-order mark (default: utf-8)")
+    add("--encoding", default="utf-8", help="of the text file (default: utf-8)")
     add("--optimizer", choices=["dualopt", "torch", "bitsandbytes"], default="dualopt")
     add("--steps", type=int, default=24, help="in all, resumed ones included (default: 24)")
     add("--batch-size", type=int, default=2, help="blocks in a step (default: 2)")

@@ -1,9 +1,7 @@
 """Reading a text file to train on, and cutting its tokens into blocks."""
 
 import argparse
-import codecs
 import math
-import re
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -13,14 +11,6 @@ from numpy.typing import NDArray
 
 MOST_HELD_OUT = 8  # blocks
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 CONTEXT = 1024
 
 
@@ -29,27 +19,21 @@ class InputError(Exception):
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """Return a file's text with Unix line ends. A byte-order mark overrides `encoding`."""
+    """Return a file's text, with Unix line ends."""
+    advice = "Name its encoding, as in --encoding cp1252 or --encoding utf-16"
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding=encoding).removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    marks = MARKS | {codecs.BOM_UTF8: "utf-8"}
-    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), encoding)
-    advice = "save it as UTF-8, or name its encoding, as in --encoding"
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
     except LookupError:
         raise InputError(f"{encoding!r} is not a text encoding that Python knows") from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} at byte {error.start}: {advice} cp1252"
-        ) from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not {encoding} ({error}). {advice}") from None
     if "\0" in text:
-        raise InputError(f"{path} has NUL bytes. If it is text, {advice} utf-16-le")
+        raise InputError(f"{path} has NUL characters, so it is not {encoding} text. {advice}-le")
     if not text.strip():
         raise InputError(f"{path} is empty")
-    return re.sub(r"\r\n?", "\n", text)
+    return text
 
 
 def sample_text() -> str:

@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a text file (default: Python's help topics)")
-    add("--encoding", default="utf-8", help="of a file without a byte-order mark (default: utf-8)")
+    add("--encoding", default="utf-8", help="of the text file (default: utf-8)")
     add("--steps", type=int, default=24, help="default: 24")
     add("--batch-size", type=int, default=2, help="blocks in a step (default: 2)")
     add("--block-size", type=int, default=64, help="tokens in a block (default: 64)")

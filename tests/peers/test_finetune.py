@@ -60,11 +60,13 @@ def test_a_resumed_run_ends_on_the_unbroken_runs_weights():
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_mark_or_the_option_gives_the_encoding(tmp_path, encoding, line_end):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_the_option_gives_the_encoding_and_a_byte_order_mark_is_no_text(
+    tmp_path, encoding, line_end
+):
     path, text = tmp_path / "text", TEXT.replace("\n", line_end)
     path.write_bytes(f"\ufeff{text}".encode(encoding))
-    assert example.read_text(path) == TEXT
+    assert example.read_text(path, encoding) == TEXT
     path.write_bytes(text.encode(encoding))
     assert example.read_text(path, encoding) == TEXT
 
@@ -75,8 +77,9 @@ def test_a_mark_or_the_option_gives_the_encoding(tmp_path, encoding, line_end):
         (None, "cannot read"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (TEXT.encode("cp1252"), "not utf-8 at byte 1.*--encoding"),
-        ("no mark".encode("utf-16-le"), "NUL bytes.*--encoding"),
+        (TEXT.encode("cp1252"), "not utf-8 .*position 1.*--encoding"),
+        (TEXT.encode("utf-16"), "not utf-8 .*--encoding utf-16"),
+        ("no mark".encode("utf-16-le"), "NUL characters.*--encoding"),
     ],
 )
 def test_an_unusable_file_is_named_with_the_cause(tmp_path, data, message):
