@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
+from dualopt.eager import leaves
+from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred
 from dualopt.eager.ops.elementwise import elementwise
@@ -63,7 +65,8 @@ class GradientClip(ABC):
 
         The values are those that `grad_clip=` gives the update rule, rounded to each gradient's
         dtype. A parameter with `need_clip=False` keeps its gradient and does not count in a norm.
-        Pairs without a gradient are left out. A sparse gradient stays sparse.
+        Pairs without a gradient are left out. A sparse gradient stays sparse. As in Paddle, a
+        global clip also leaves its result in `p.grad`, if that is the gradient that it was given.
 
         >>> w = dualopt.Parameter([0.0, 0.0])
         >>> clip = nn.ClipGradByGlobalNorm(2.5)
@@ -87,6 +90,8 @@ class GradientClip(ABC):
             if at in sparse:
                 new = from_rows(sparse[at]._replace(values=new), whole._shape)
             pairs[at] = parameter, new
+            if self.norm_over == "all" and leaves.gradients([parameter])[0] is whole:
+                leaves.set_grad(parameter, new)
         return list(pairs)
 
 
@@ -136,6 +141,7 @@ class ClipGradByNorm(_NormClip):
     norm_over = "tensor"
 
 
+@checked
 @dataclass(frozen=True)
 class ClipGradByGlobalNorm(_NormClip):
     """Scales gradients by `clip_norm / max(norm, clip_norm)`, with the norm of them all.

@@ -74,6 +74,16 @@ def test_a_called_clip_has_the_bits_of_the_fused_one(mode, kind, dtype):
 
 
 @every_mode
+def test_a_called_global_clip_reaches_the_next_step(mode):
+    def update(opt, loss):
+        CLIPS["global"](opt.backward(loss))
+        opt.step()
+
+    fused = trained("eager", optimizer.AdamW.minimize, grad_clip=CLIPS["global"])
+    assert_same_bits(trained(mode, update), fused)
+
+
+@every_mode
 def test_a_called_clip_takes_mixed_dtypes_and_strides_and_leaves_its_input(mode):
     params = [dualopt.Parameter(dualopt.zeros([3, 2], dtype)) for dtype in ("float16", "float32")]
     given = [np.full((2, 3), 60000, "float16"), np.arange(6, dtype="float32").reshape(2, 3)]
