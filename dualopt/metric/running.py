@@ -1,12 +1,14 @@
 """Metrics that add up over batches, on the host and in float64."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dualopt.eager.arguments import checked
+from dualopt.eager.ops.creation import constant
+from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.dtypes import HALVES
 from dualopt.options import positive
@@ -76,6 +78,13 @@ def _own_scores(classes: HostArray, scores: HostArray) -> HostArray:
     return np.take_along_axis(scores, classes.astype(np.int64), 1)
 
 
+def _ranks(classes: HostArray, scores: HostArray) -> HostArray:
+    """Return how many classes rank above each sample's own, or infinity if it has a NaN."""
+    own = _own_scores(classes, scores)
+    ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < classes))
+    return np.where(np.isnan(scores).any(1), np.inf, ahead.sum(1))
+
+
 class TopKAccuracy(EvalMetric):
     """The share of samples whose label is among their `top_k` highest scores.
 
@@ -102,20 +111,92 @@ class TopKAccuracy(EvalMetric):
         classes, scores = _by_sample(label, pred, self.axis)
         counted = classes[:, 0] != self.ignore_label
         classes, scores = classes[counted], scores[counted]
-        own = _own_scores(classes, scores)
-        ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < classes))
-        return np.sum((ahead.sum(1) < self.top_k) & ~np.isnan(scores).any(1)), len(classes)
+        return int(np.sum(_ranks(classes, scores) < self.top_k)), len(classes)
+
+
+def _shares(hits: Sequence[Any], count: int) -> float | list[float]:
+    shares = [float(own) / max(count, 1) for own in hits]
+    return shares if len(shares) > 1 else shares[0]
 
 
 class Accuracy(TopKAccuracy):
-    """The share of samples whose label has the highest score, or equals a predicted class."""
+    """The share of samples whose label has the highest score, or equals a predicted class.
+
+    It takes both MXNet's calls, `update(labels, preds)` and `get()`, and Paddle's.
+
+    Args:
+        topk: For each k in it, `accumulate` gives the share whose label is among the k highest
+            scores. As in Paddle, it may also come first, in the place of `axis`.
+
+    >>> accuracy = dualopt.metric.Accuracy(topk=(1, 2))
+    >>> scores = dualopt.to_tensor([[0.1, 0.7, 0.2], [0.5, 0.4, 0.1]])
+    >>> _ = accuracy.update(accuracy.compute(scores, dualopt.to_tensor([1, 1])))
+    >>> accuracy.accumulate()
+    [0.5, 1.0]
+    """
 
     @checked
     def __init__(
-        self, axis: int = -1, name: str = "accuracy", *, ignore_label: int | None = None
+        self,
+        axis: int | Sequence[int] = -1,
+        name: str | None = "accuracy",
+        *,
+        ignore_label: int | None = None,
+        topk: Sequence[int] = (1,),
     ) -> None:
-        super().__init__(axis=axis, ignore_label=ignore_label)
-        self.name = str(name)
+        if isinstance(axis, Sequence):
+            topk = axis
+            axis = -1
+        if not isinstance(topk, list | tuple) or not topk:
+            raise TypeError(f"topk must be a list of counts, as (1, 5), got {topk!r}")
+        self.topk = tuple(positive("topk", k) for k in topk)
+        super().__init__(self.topk[0], axis=axis, ignore_label=ignore_label)
+        self.name = "accuracy" if name is None else name
+
+    def reset(self) -> None:
+        super().reset()
+        self._further = np.zeros(len(self.topk) - 1)
+
+    def compute(self, pred: Any, label: Any) -> Tensor:
+        """Return for `update` a float32 tensor that has 1 at the rank of each sample's label.
+
+        Its last axis has `max(topk)` ranks. Labels are class numbers, or one-hot like `pred`. With
+        `ignore_label`, there is one row for each sample that counts.
+        """
+        (scores,), (labels,) = _arrays([pred]), _arrays([label])
+        if labels.shape == scores.shape and scores.shape[self.axis] > 1:
+            labels = labels.argmax(self.axis)
+        classes, rows = _by_sample(labels, scores, self.axis)
+        counted = classes[:, 0] != self.ignore_label
+        correct = _ranks(classes[counted], rows[counted])[:, None] == np.arange(max(self.topk))
+        if self.ignore_label is None:
+            correct = correct.reshape(*np.delete(scores.shape, self.axis), max(self.topk))
+        return constant(correct, "float32")
+
+    def update(self, labels: Any, preds: Any = None) -> Any:
+        """Count a batch: labels and predictions, or else only what `compute` returned.
+
+        In the second form it returns this batch's accuracy, as `accumulate` would.
+        """
+        if preds is not None:
+            if len(self.topk) > 1:
+                raise ValueError("with several topk, call update(compute(pred, label))")
+            return super().update(labels, preds)
+        correct = np.asarray(labels)
+        if correct.shape[-1:] != (max(self.topk),) or not np.isin(correct, (0, 1)).all():
+            raise ValueError(
+                "update takes labels and predictions, or else the result of compute(pred, label), "
+                f"which has 0 or 1 for {max(self.topk)} ranks. Got shape {list(correct.shape)}."
+            )
+        hits = [np.count_nonzero(correct[..., :k]) for k in self.topk]
+        count = math.prod(correct.shape[:-1])
+        self.sum_metric, self.num_inst = self.sum_metric + hits[0], self.num_inst + count
+        self._further += hits[1:]
+        return _shares(hits, count)
+
+    def accumulate(self) -> float | list[float]:
+        """Return the accuracy so far, or a list for several `topk`. Before any batch it is 0."""
+        return _shares([self.sum_metric, *self._further], self.num_inst)
 
     def measure(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
         if pred.shape != label.shape:
