@@ -29,10 +29,12 @@ from dualopt.optimizer.algorithms.sgd import SGD, Momentum, MomentumSGD
 from dualopt.optimizer.algorithms.soap import SOAP
 from dualopt.optimizer.base import Optimizer
 from dualopt.optimizer.declarations import Accumulator
+from dualopt.optimizer.lbfgs import LBFGS
 from dualopt.options import Choice, Number
 
 __all__ = [
     "ASGD",
+    "LBFGS",
     "SGD",
     "SOAP",
     "Accumulator",

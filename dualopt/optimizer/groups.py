@@ -214,6 +214,13 @@ def _listed(given: Any, what: str) -> list[Any]:
     return list(given)
 
 
+def listed_groups(parameters: Any) -> list[Any]:
+    """Return what the user passed as `parameters`, as a list of groups."""
+    if not (items := _listed(parameters, "parameters")):
+        raise ValueError("parameters is empty. If it is a generator, it may be exhausted.")
+    return items if isinstance(items[0], Mapping) else [{"params": items}]
+
+
 def _named(item: Any) -> tuple[str | None, Tensor]:
     is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
     name, tensor = item if is_pair else (getattr(item, "_given_name", None), item)
@@ -297,10 +304,7 @@ class Groups:
 
     def add_all(self, parameters: Any) -> None:
         """Add what the user passed as `parameters`: one list of parameters, or a list of groups."""
-        items = _listed(parameters, "parameters")
-        if not items:
-            raise ValueError("parameters is empty. If it is a generator, it may be exhausted.")
-        for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
+        for group in listed_groups(parameters):
             self.add(group)
 
     def add(self, group: Mapping[str, Any]) -> None:
