@@ -109,6 +109,7 @@ class GroupNorm(Layer):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        input = as_float(input)
         axis, wanted = 1 if self._data_format[1] == "C" else -1, self._num_channels
         if input.ndim > 1 and shapes.differ(input._shape[axis], wanted):
             raise ValueError(

@@ -123,6 +123,8 @@ def pad(
     if mode != "constant" and value != 0:
         unused = f"pad does not use value={value!r} in mode {mode!r}, only in mode 'constant'"
         warnings.warn(unused, stacklevel=users_frame()[1])
+    if x._dtype not in FLOATS and not float(value).is_integer():
+        raise ValueError(f"pad: value must be a whole number for {x.dtype.name}, got {value!r}")
     value = float(value) if x._dtype in FLOATS else int(value)
     check_number(value, x._dtype, "value")
     for at, axis in enumerate(_axes(x, len(widths) // 2, mode, data_format, pad_from_left_axis)):

@@ -113,7 +113,7 @@ class _Stack(LayerList):
             if sequence_length is None:
                 lengths = apply(FULL, on=x._device, shape=(batch,), dtype=INT64, value=steps)
             else:
-                lengths = as_lengths(sequence_length, batch, x)
+                lengths = as_lengths(sequence_length, steps, batch, x)
             first, last = iter(self._first_states(initial_states, x, layers[0][0])), []
             for k, cells in enumerate(layers):
                 x = dropout(x, self.dropout, training=self.training) if k else x

@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
+from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import reshape_to, squeeze
 from dualopt.eager.ops.operands import as_tensor
+from dualopt.eager.ops.recurrent import CHECKED_LENGTHS
 from dualopt.eager.ops.slicing import concat, split, stack
 from dualopt.eager.shapes import Dim, is_known
 from dualopt.eager.tensor import Tensor
@@ -25,13 +27,13 @@ def _mapped(function: Callable[..., Any], *nests: Any) -> Any:
     return getattr(type(first), "_make", type(first))(items)
 
 
-def as_lengths(sequence_length: Any, batch: Dim, beside: Tensor) -> Tensor:
+def as_lengths(sequence_length: Any, steps: Dim, batch: Dim, beside: Tensor) -> Tensor:
     """Return `sequence_length` as int64, with one item for each sequence."""
     lengths = as_tensor(sequence_length, beside)
     if lengths._dtype not in INTEGERS:
         raise TypeError(f"sequence_length must hold integers, got {lengths.dtype.name}")
     check_shape("sequence_length", lengths, (batch,), "[batch]")
-    return reshape_to(cast(lengths, INT64), (batch,))
+    return apply(CHECKED_LENGTHS, reshape_to(cast(lengths, INT64), (batch,)), steps=steps)
 
 
 def _chosen(live: Tensor, new: Tensor, old: Any) -> Tensor:
@@ -57,6 +59,9 @@ def unrolled(
     """Call a cell for each time step. Return its stacked outputs and its last states."""
     leaves: list[Tensor] = []
     _mapped(leaves.append, inputs)
+    if not leaves or not all(isinstance(x, Tensor) and x.ndim >= 2 for x in leaves):
+        found = [x.shape if isinstance(x, Tensor) else type(x).__name__ for x in leaves]
+        raise ValueError(f"RNN takes tensors with axes for the batch and the steps, got {found}")
     axis, first = 0 if time_major else 1, leaves[0]
     steps, batch = first._shape[axis], first._shape[1 - axis]
     if not is_known(steps) or not steps:
@@ -66,7 +71,7 @@ def unrolled(
         )
     if states is None:
         states = cell.get_initial_states(inputs, batch_dim_idx=1 - axis)
-    lengths = None if sequence_length is None else as_lengths(sequence_length, batch, first)
+    lengths = None if sequence_length is None else as_lengths(sequence_length, steps, batch, first)
     # One split has one gradient, where a slice for each step would have one of the whole size.
     parts = {id(x): split(x, [1] * steps, axis) for x in leaves}
     outputs = []

@@ -61,6 +61,7 @@ FORMS = {
     **_rows("rms_norm", 2, "epsilon"),
     **_rows("binary_cross_entropy", 2),
     **_rows("gru rnn_tanh rnn_relu", 5, "reverse"),
+    **_rows("checked_lengths", 1, "steps"),
     **_rows("lstm", 6, "reverse"),
     **_rows("sparse_embedding", 2, "padding"),
     **_rows("cumsum cumprod", 1, "axis"),

@@ -13,7 +13,7 @@ from typing import Any
 
 from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
-from dualopt.eager.op import Inferred, Op
+from dualopt.eager.op import Inferred, Op, like_input
 from dualopt.eager.ops import arithmetic
 from dualopt.eager.ops.creation import FULL
 from dualopt.eager.ops.gates import CELLS, TRACED, Cell, next_states
@@ -109,6 +109,15 @@ def _bad_length(steps: int, length: int) -> Exception:
     )
 
 
+def _bind_lengths(device: Device, out: Array, lengths: Array, *, steps: int) -> Call:
+    check = device.range_check(lengths, 0, steps + 1, partial(_bad_length, steps))
+    return in_turn(check, bind_copy(device, out, lengths))
+
+
+CHECKED_LENGTHS = Op("checked_lengths", like_input, bind=_bind_lengths)
+"""A copy of int64 lengths, which must lie in `[0, steps]`."""
+
+
 def _bind(
     kind: str,
     device: Device,
@@ -120,16 +129,15 @@ def _bind(
     *first: Array,
     reverse: bool,
 ) -> Call:
-    cell, steps, formula = CELLS[kind], len(x), _Step(kind)
+    cell, formula = CELLS[kind], _Step(kind)
     (output,), last, saved, entering = _cut(outs, 1, cell.states, cell.saves)
-    times = range(steps)[:: -1 if reverse else 1]
+    times = range(len(x))[:: -1 if reverse else 1]
     states = [*(_at(time, entering) for time in times), last]
     shapes = (first[0].shape, x.shape[1:], weight.shape[::-1])
     h, z, transposed = (device.scratch(shape, x.dtype) for shape in shapes)
     product, terms = device.product(z, h, transposed, bias), _by_gate(cell, x)
     shared = (lengths[:, None], *_by_gate(cell, z))
     calls = [
-        device.range_check(lengths, 0, steps + 1, partial(_bad_length, steps)),
         bind_copy(device, transposed, weight.T),
         *map(partial(bind_copy, device), (h, *states[0]), (first[0], *first)),
     ]

@@ -88,11 +88,18 @@ def assert_program_is_eager(name, prefix, *, casting):
     return eager[0].dtype
 
 
-@pytest.mark.parametrize("name", CASES)
+# The emulator takes seconds for each case, so it gets two with kernels of their own.
+EMULATED, large = ("gru", "bce"), pytest.mark.not_emulated
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in EMULATED else pytest.param(name, marks=large) for name in CASES]
+)
 def test_a_program_leaves_eagers_bits(name, tmp_path):
     assert assert_program_is_eager(name, tmp_path / "model", casting=False) == "float32"
 
 
+@large
 @pytest.mark.parametrize("name", ["lstm", "cell", "conv1d", "group_norm", "bce", "kl", "nll"])
 def test_under_auto_cast_too_and_only_products_are_half(name, tmp_path):
     dtype = assert_program_is_eager(name, tmp_path / "model", casting=True)

@@ -59,6 +59,7 @@ def test_a_value_that_the_mode_does_not_use_is_warned_of():
         (lambda x: F.pad(x, [1, 1], data_format="HWC"), "data_format must be one of"),
         (lambda x: F.pad(x, [1, 1], "edge"), "mode must be one of"),
         (lambda x: F.pad(x.astype("uint8"), [1, 1], value=-1), "value"),
+        (lambda x: F.pad(x.astype("int64"), [1, 1], value=0.5), "must be a whole number"),
         (lambda x: nn.Pad1D(1)(x), "NCL has 3 axes"),
     ],
 )

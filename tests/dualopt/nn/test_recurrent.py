@@ -10,6 +10,8 @@ from dualopt import amp, jit, nn, optimizer, static
 from tests.bits import assert_same_bits
 from tests.dualopt.nn.checks import assert_gradient_matches_differences, recorded
 
+pytestmark = pytest.mark.not_emulated
+
 RNG = np.random.default_rng(0)
 X, LENGTHS = RNG.normal(size=(3, 4, 2)), np.array([2, 4, 0])
 STATES = RNG.normal(size=(2, 2, 3, 3))
@@ -137,6 +139,8 @@ def test_rnn_runs_a_users_cell_on_nests():
         (lambda x: nn.GRU(2, 3)(x, None, [2]), r"sequence_length must be \[batch\] = \[3\]"),
         (lambda x: nn.GRU(2, 3, direction="backward"), "direction must be one of"),
         (lambda x: nn.LSTM(2, 3, proj_size=3), "must be below hidden_size"),
+        (lambda x: nn.RNN(nn.GRUCell(2, 3))(x, None, [1, -1, 2])[0].numpy(), "4], got -1"),
+        (lambda x: nn.RNN(nn.GRUCell(2, 3))(x[0, 0]), r"the batch and the steps, got \[\[2\]\]"),
         (lambda x: nn.RNN(nn.GRUCell), "a cell must be a layer"),
     ],
 )
