@@ -12,7 +12,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Memory, Scalar, Tensor
 from dualopt.graph.evaluation import evaluation
-from dualopt.graph.instruction import Instruction
+from dualopt.graph.instruction import Instruction, all_steps
 from dualopt.graph.text import as_dot, as_text
 from dualopt.graph.variable import Variable
 
@@ -73,6 +73,11 @@ class Program:
         """Return the tensors with values of their own that the ops read."""
         inputs = (tensor for instruction in self._instructions for tensor in instruction.reads)
         return [t for t in dict.fromkeys(inputs) if not isinstance(t, Variable | Scalar)]
+
+    @property
+    def num_blocks(self) -> int:
+        """1 for the program itself, and 1 more for each branch, loop condition and loop body."""
+        return 1 + sum(len(step.blocks) for step in all_steps(self._instructions))
 
     def all_parameters(self) -> list[Parameter]:
         """Return the parameters that the program reads, in the order of their creation."""

@@ -216,3 +216,11 @@ def test_a_missing_feed_is_found_before_anything_runs():
     assert count.item() == 0
     static.Executor().run(main, {"n": 1})
     assert count.item() == 1
+
+
+def test_a_program_counts_its_blocks():
+    with static.program_guard(main := static.Program()):
+        x = static.data("x", [])
+        assert main.num_blocks == 1
+        static.nn.cond(x > 0, lambda: static.nn.cond(x > 1, lambda: x, lambda: -x), lambda: x * 2)
+    assert main.num_blocks == 5
