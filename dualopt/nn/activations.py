@@ -4,15 +4,43 @@ from collections.abc import Callable
 from typing import Any
 
 from dualopt.eager.arguments import checked
+from dualopt.eager.ops import pointwise
 from dualopt.eager.ops.arithmetic import where
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.normalizing import log_softmax, softmax
 from dualopt.eager.ops.operands import as_float
-from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, silu, tanh
+from dualopt.eager.ops.pointwise import exp, expm1, gelu, log1p, relu, sigmoid, tanh
+from dualopt.eager.ops.writes import in_place
 from dualopt.eager.tensor import Tensor
+from dualopt.eager.tracking import is_grad_enabled
 from dualopt.kernels.dtypes import compute_dtype
 from dualopt.nn.layer import Layer
-from dualopt.options import one_of, refuse
+from dualopt.options import one_of
+
+
+@checked
+def silu(x: Tensor, inplace: bool | str | None = False, name: str | None = None) -> Tensor:
+    """Return `x * sigmoid(x)`.
+
+    Args:
+        inplace: Whether to write the result into `x`, which must then need no gradient. A string
+            in its place is the `name`.
+
+    >>> nn.functional.silu(dualopt.to_tensor([0.0, 100.0]), inplace=True).tolist()
+    [0.0, 100.0]
+    """
+    if name is None and isinstance(inplace, str):
+        return pointwise.silu(x)
+    if inplace not in (False, True, None):
+        raise TypeError(f"silu(): inplace must be True or False, got {inplace!r}")
+    if not inplace:
+        return pointwise.silu(x)
+    if is_grad_enabled() and not x.stop_gradient:
+        raise ValueError(
+            "inplace=True is not supported for a tensor that needs a gradient: gradients do not "
+            "flow through a write in place. Leave it out."
+        )
+    return in_place(pointwise.silu)(x)
 
 
 @checked
@@ -122,12 +150,11 @@ class GELU(Bound):
 
 
 class Silu(Bound):
-    """Return `x * sigmoid(x)`."""
+    """Return `x * sigmoid(x)`. `inplace` writes it into an `x` that needs no gradient."""
 
     @checked
     def __init__(self, inplace: bool = False, name: str | None = None) -> None:
-        refuse("inplace", inplace, "gradients do not flow through a write in place")
-        super().__init__(silu)
+        super().__init__(silu, **({"inplace": True} if inplace else {}))
 
 
 class Sigmoid(Bound):

@@ -1,8 +1,8 @@
 """Layers' computations as functions, with no parameters of their own."""
 
 from dualopt.eager.ops.normalizing import log_softmax, softmax
-from dualopt.eager.ops.pointwise import gelu, relu, sigmoid, silu, tanh
-from dualopt.nn.activations import elu, leaky_relu, relu6, softplus
+from dualopt.eager.ops.pointwise import gelu, relu, sigmoid, tanh
+from dualopt.nn.activations import elu, leaky_relu, relu6, silu, softplus
 from dualopt.nn.attention import scaled_dot_product_attention
 from dualopt.nn.batch_norm import batch_norm
 from dualopt.nn.class_losses import cross_entropy, nll_loss

@@ -1,8 +1,12 @@
 """Asking for a part of Paddle that is left out says so, and names something that exists."""
 
+import pydoc
+import re
+
 import pytest
 
 import dualopt
+from dualopt import scope
 
 pytestmark = pytest.mark.host_only
 
@@ -31,3 +35,9 @@ def test_other_missing_names_fail_as_usual():
     for name in ("dualopt.visoin", "dualopt.nn.vision", "json.vision"):
         with pytest.raises(ModuleNotFoundError, match=f"No module named '{name}'"):
             __import__(name)
+
+
+def test_what_is_left_out_is_absent_and_what_is_advised_exists():
+    assert not set(scope._INSTEAD) & set(dir(dualopt))
+    advised = re.findall(r"dualopt(?:\.\w+)+", " ".join(scope._INSTEAD.values()))
+    assert {name for name in set(advised) - {"dualopt.torch"} if not pydoc.locate(name)} == set()

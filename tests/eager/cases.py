@@ -176,6 +176,12 @@ case(
     (5,),
     free=False,
 )
+case(
+    "binary_cross_entropy",
+    lambda x: F.binary_cross_entropy(x.sigmoid(), do.ones_like(x), reduction="none"),
+    lambda x: -np.log(_sigmoid(x)),
+    (2, 3),
+)
 case("when_training", lambda x: training.when_training(x * 2, x), lambda x: x * 2, (2, 3))
 
 

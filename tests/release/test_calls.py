@@ -9,7 +9,8 @@ from tests.release import SAMPLES, calls, surface
 from tests.release.values import expected, joined
 
 # A string in the place of `decimals` is still the name: `calls.names_given_by_position` shows it.
-TOLD_BY_TYPE = ".round: name has left its position"
+# So it is in the place of `inplace`, as the tests of activations show.
+TOLD_BY_TYPE = (".round: name has left its position", ".silu: name has left its position")
 
 
 def recorded(name):

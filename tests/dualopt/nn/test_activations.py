@@ -53,8 +53,15 @@ def test_large_inputs_give_finite_gradients(function, slopes):
     assert x.grad.tolist() == slopes
 
 
+def test_silu_in_place_overwrites_its_input():
+    x = dualopt.to_tensor(X)
+    expected = F.silu(x, "named")
+    assert nn.Silu(inplace=True)(x) is x
+    assert_same_bits(x, expected)
+
+
 def test_options_that_cannot_be_honoured_are_refused():
     with pytest.raises(ValueError, match="inplace=True is not supported"):
-        nn.Silu(inplace=True)
+        nn.Silu(inplace=True)(dualopt.Parameter([1.0]))
     with pytest.raises(ValueError, match="beta must not be 0"):
         F.softplus(dualopt.ones([1]), beta=0)
