@@ -49,9 +49,9 @@ class Region(ABC):
     def sources(self) -> list[Tensor]:
         """Return the tensors to which `shares` may give a share."""
 
-    @abstractmethod
     def uses(self) -> Sequence[Tensor]:
         """Return those, and the other tensors that `shares` may read."""
+        return self.sources()
 
     def check_whole(self, position: int, asker: str) -> None:  # noqa: B027 - most results are copies
         """Raise if a result has a share of its gradient inside the region, hidden from `asker`."""
@@ -116,19 +116,6 @@ class Inside(NamedTuple):
         """Return the inside of a region that began at `since`, and has just ended."""
         return cls({at: x for at, x in enumerate(results) if has_gradient(x)}, since)
 
-    def survey(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the outside tensors that gradients can reach, and all that the way there reads."""
-        seen: set[Origin] = set()
-        sources, uses, waiting = dict[Tensor, None](), list[Tensor](), [*self.results.values()]
-        while waiting:
-            if (origin := (tensor := waiting.pop())._origin) is None or origin.time <= self.since:
-                sources[tensor] = None
-            elif origin not in seen:
-                seen.add(origin)
-                waiting += origin.sources()
-                uses += origin.uses()
-        return list(sources), [*sources, *uses]
-
     def gradients(self, seeds: Mapping[int, Tensor]) -> tuple[dict[Tensor, Tensor], list[Origin]]:
         """Return each outside tensor's gradient, and the ops visited.
 
@@ -154,10 +141,7 @@ class _Enclosed(Region):
         return found.items()
 
     def sources(self) -> list[Tensor]:
-        return self._inside.survey()[0]
-
-    def uses(self) -> Sequence[Tensor]:
-        return self._inside.survey()[1]
+        return list(self._inside.results.values())  # so that `grad` can aim at a tensor inside
 
     def free(self) -> None:
         while self._visited:

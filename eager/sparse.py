@@ -8,7 +8,7 @@ and a program prunes the op. Once it has been written to, it is a dense gradient
 import weakref
 from collections.abc import Container, Iterable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from dualopt.eager.dispatch import EAGER, apply, apply_all, mode
 from dualopt.eager.op import Inferred, Op
@@ -33,7 +33,7 @@ def _infer_sums(g: Spec, ids: Spec, **attrs: int) -> list[Inferred]:
     return [((places,), INT64), ((places, g.shape[-1]), g.dtype)]
 
 
-_SUMS = Op("sparse_sums", _infer_sums, bind=bind_sparse_sums, several=True)
+SPARSE_SUMS = Op("sparse_sums", _infer_sums, bind=bind_sparse_sums, several=True)
 
 _living: dict[int, tuple[Rows, object]] = {}
 """The rows of each sparse gradient, by its `id`, and the weak reference that removes them."""
@@ -92,7 +92,7 @@ def from_rows(rows: Rows, shape: Shape) -> Tensor:
 
 def of_lookup(g: Tensor, ids: Tensor, shape: Shape, padding: int = -1) -> Tensor:
     """Return a table's sparse gradient, given that of the rows which `ids` looked up."""
-    return from_rows(Rows(*apply_all(_SUMS, g, ids, size=shape[0], padding=padding)), shape)
+    return from_rows(Rows(*apply_all(SPARSE_SUMS, g, ids, size=shape[0], padding=padding)), shape)
 
 
 def rows_of(gradient: Tensor | None) -> Rows | None:
@@ -120,6 +120,15 @@ def added(a: Tensor, b: Tensor) -> Tensor:
 def parts_of(gradient: Tensor) -> Sequence[Tensor]:
     """Return the tensors that hold a gradient: its ids and values, or else itself."""
     return rows_of(gradient) or [gradient]
+
+
+Held: TypeAlias = tuple[Tensor, ...]
+"""The tensors that hold a gradient, or none if there is no gradient."""
+
+
+def held(gradient: Tensor | None) -> Held:
+    """Return what holds a gradient as it is now."""
+    return () if gradient is None else tuple(parts_of(gradient))
 
 
 class Parts:

@@ -10,10 +10,13 @@ from functools import lru_cache
 from itertools import compress
 
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Op, as_given
+from dualopt.eager.op import Inferred, Op, as_given
 from dualopt.eager.ops.arithmetic import ADD, DIVIDE, MULTIPLY
 from dualopt.eager.ops.creation import CAST
-from dualopt.eager.shapes import Shape
+from dualopt.eager.ops.indexing import UNTAKE
+from dualopt.eager.ops.slicing import CONCAT
+from dualopt.eager.shapes import Shape, Spec
+from dualopt.eager.sparse import SPARSE_SUMS
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.instruction import Instruction
 from dualopt.kernels.device import Device
@@ -29,14 +32,14 @@ class Absent(Tensor):
 
 
 @lru_cache(maxsize=4096)
-def absent(shape: Shape, dtype: DType, device: Device) -> Absent:
+def _absent(shape: Shape, dtype: DType, device: Device) -> Absent:
     """Return the absent gradient of a form. Plans are found by their inputs' ids, so it is kept."""
     return Absent(device.xp.broadcast_to(device.zeros((), dtype), shape), device)
 
 
-def no_gradient(tensor: Tensor) -> Tensor:
-    """Record that a tensor has no gradient, and return the variable that says so."""
-    return apply(NO_GRADIENT, shape=tensor._shape, dtype=tensor._dtype)
+def no_gradient(like: Tensor | Spec) -> Tensor:
+    """Record that there is no gradient of some form, and return the variable that says so."""
+    return apply(NO_GRADIENT, shape=tuple(like.shape), dtype=like.dtype)
 
 
 def is_absent(tensor: object) -> bool:
@@ -46,9 +49,16 @@ def is_absent(tensor: object) -> bool:
 
 def stays_absent(op: Op, inputs: Sequence[Tensor]) -> bool:
     """Return whether an op only views, copies, scales or adds up absent gradients."""
-    if op is ADD or op is MULTIPLY:
-        return (all if op is ADD else any)(map(is_absent, inputs))
-    return (op.view is not None or op is CAST or op is DIVIDE) and is_absent(inputs[0])
+    if op in (ADD, CONCAT, MULTIPLY):
+        return (any if op is MULTIPLY else all)(map(is_absent, inputs))
+    is_linear = op.view is not None or op in (CAST, DIVIDE, SPARSE_SUMS, UNTAKE)
+    return is_linear and is_absent(inputs[0])
+
+
+def absent_results(op: Op, specs: Sequence[Inferred], device: Device) -> list[Absent]:
+    """Return the results of an op that is skipped. A sparse gradient then has no rows at all."""
+    rowless = op is SPARSE_SUMS
+    return [_absent((0, *shape[1:]) if rowless else shape, dtype, device) for shape, dtype in specs]
 
 
 def only_term(op: Op, inputs: Sequence[Tensor]) -> int | None:

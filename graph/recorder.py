@@ -11,7 +11,7 @@ from dualopt.eager.op import Op
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.origins import Origin, changed_error
 from dualopt.eager.shapes import Spec, size_sources
-from dualopt.eager.sparse import rows_of
+from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled, running_walk
 from dualopt.graph.hooks import record_hook
@@ -46,7 +46,7 @@ class Draft:
     arguments: list[Variable]
     results: Sequence[Tensor] = ()
     block: Block = field(init=False)
-    gradients: dict[Tensor, Tensor | None] = field(init=False)
+    gradients: dict[Tensor, Held] = field(init=False)
     """What the block leaves in each `.grad` that it changes."""
 
 
@@ -126,13 +126,13 @@ class Recorder:
         arguments: Sequence[Variable] = (),
         *,
         forward: Block | None = None,
-        gradients: Mapping[Tensor, Tensor] | None = None,
+        gradients: Callable[[], Mapping[Tensor, Tensor]] = dict,
     ) -> Iterator[Draft]:
         """Record the body's ops into a block, and leave the program and its gradients as they were.
 
         Args:
             forward: The block whose gradient this is, and whose variables it may read.
-            gradients: What some `.grad`s hold as the block begins.
+            gradients: Gives what some `.grad`s hold as the block begins.
         """
         main, start, draft = self.main, len(self.main), Draft(list(arguments))
         lent = [] if forward is None else forward.variables
@@ -140,7 +140,7 @@ class Recorder:
         main._backward.has_blocks, written = True, dict(main._backward.written)
         try:
             # Outside the block, `recompute` could not repeat its ops.
-            with self._gradients_apart(gradients or {}) as draft.gradients, Scope((taping, None)):
+            with self._gradients_apart(gradients()) as draft.gradients, Scope((taping, None)):
                 yield draft
                 self._check_readable("a result of a branch or a loop's body", draft.results)
         finally:
@@ -156,23 +156,22 @@ class Recorder:
                 del draft.gradients[leaf]
 
     @contextmanager
-    def _gradients_apart(
-        self, given: Mapping[Tensor, Tensor]
-    ) -> Iterator[dict[Tensor, Tensor | None]]:
+    def _gradients_apart(self, given: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, Held]]:
         """Undo what the body does to gradients, and put its changes in the dict that this gives."""
-        changes: dict[Tensor, Tensor | None] = {}
+        changes: dict[Tensor, Held] = {}
         put_back = self._save_gradients()
         try:
-            self.put_gradients(given.items())
+            self.put_gradients(given)
             yield changes
             leaves = list(dict.fromkeys(self._with_gradients()))
             after = dict(zip(leaves, self.gradients(leaves), strict=True))
+            parts = {leaf: held(gradient) for leaf, gradient in after.items()}
         finally:
             put_back()
         leaves = list(dict.fromkeys([*self._with_gradients(), *leaves]))
         pairs = zip(leaves, self.gradients(leaves), strict=True)
         changes.update(
-            (x, after.get(x)) for x, old in pairs if after.get(x) is not given.get(x, old)
+            (x, parts.get(x, ())) for x, old in pairs if after.get(x) is not given.get(x, old)
         )
 
     def _save_gradients(self) -> Callable[[], None]:
@@ -213,7 +212,12 @@ class Recorder:
                 if self.last_write(tensor._memory) > since:
                     raise changed_error(tensor, "an op before the loop")
 
-    def put_gradients(self, gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+    def held_gradients(self, tensors: Iterable[Tensor]) -> dict[Tensor, Held]:
+        """Return what holds each tensor's gradient."""
+        listed = list(tensors)
+        return dict(zip(listed, map(held, self.gradients(listed)), strict=True))
+
+    def put_gradients(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """Give tensors the gradients that an op with blocks left."""
         self.main._backward.gradients.update(gradients)
 

@@ -13,8 +13,8 @@ from dualopt.eager.shapes import COMPARISONS, FreeDim, Shape, Spec
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.control import branches, loops
 from dualopt.graph.control.branches import COND
+from dualopt.graph.control.forms import spec_of
 from dualopt.graph.control.loops import WHILE_LOOP
-from dualopt.graph.control.recorded import spec_of
 from dualopt.graph.instruction import Block, Instruction, Line
 from dualopt.graph.program import Program
 from dualopt.graph.recorder import Recorder
@@ -100,7 +100,7 @@ def _checked_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
         return d is None or isinstance(d, FreeDim) or (type(d) is int and 0 <= d < 2**63)
 
     if len(shape) > _MOST_AXES or not all(map(is_size, shape)):
-        raise ValueError(f"{shape!r:.80} is no shape of up to {_MOST_AXES} axes")
+        raise ValueError(f"expected a shape of at most {_MOST_AXES} axes, got {shape!r:.80}")
     return tuple(shape)
 
 
@@ -118,7 +118,7 @@ class _Reader:
 
     def feed(self, name: Any, dtype: Any, shape: Any) -> None:
         if not isinstance(name, str) or not name or name in self.program._feeds:
-            raise ValueError(f"{name!r:.80} is no name for another feed")
+            raise ValueError(f"feed names must be distinct strings, got {name!r:.80}")
         feed = self.program._feeds[name] = Variable(name, _checked_shape(shape), _dtype(dtype))
         self.program._variables.add(feed)
         self.values.append(feed)
@@ -151,7 +151,7 @@ class _Reader:
                 1 if op == "neg" else 2 if op in _ON_SIZES else -1
             ):
                 return FreeDim(op, *self._attribute(args))
-        raise ValueError(f"{given!r:.80} is no attribute")
+        raise ValueError(f"unsupported attribute value {given!r:.80}")
 
     def step(self, name: Any, operands: Any, attributes: Any, line: Any) -> None:
         form, op = self._forms[name], OPS[name]
@@ -199,7 +199,7 @@ def _op_names(ops: Any) -> Iterator[str]:
 
 def _dtype(name: Any) -> Any:
     if not isinstance(name, str) or not name.isalnum():
-        raise ValueError(f"{name!r:.80} is no dtype's name")
+        raise ValueError(f"unknown dtype {name!r:.80}")
     return as_dtype(name)
 
 
@@ -235,6 +235,6 @@ def from_data(data: Any, forms: Mapping[str, Form]) -> tuple[Program, list[Tenso
         raise ValueError(f"it is damaged, in {where}: {error}") from None
     if unknown:
         raise ValueError(
-            f"it has ops that this dualopt does not know, {unknown!r:.200}. A newer one may."
+            f"it has ops that this dualopt does not know, {unknown!r:.200}. Upgrade dualopt."
         )
     return reader.program, fetches

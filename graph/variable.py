@@ -41,7 +41,7 @@ class Variable(Tensor):
     @property
     def place(self) -> NoReturn:
         """A variable lies wherever the executor that runs it does."""
-        raise RuntimeError(f"{self!r} has no place of its own: the Executor's place decides")
+        raise RuntimeError(f"{self!r} belongs to a program, so it has no device yet: the Executor's place decides")
 
     def detach(self) -> Variable:
         """Return the same values, with no gradient flowing through."""

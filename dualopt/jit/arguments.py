@@ -61,7 +61,7 @@ def _spec_of_each(outline: Outline, spec: Any, depth: int = 0) -> Iterator[Input
     """Yield each leaf's description, or None where the nest of descriptions has none."""
     if outline is None:
         if not isinstance(spec, InputSpec | None):
-            raise TypeError(f"input_spec describes a container, {spec!r}, but the call has none")
+            raise TypeError(f"input_spec describes a container, {spec!r}, but the argument is not one")
         yield spec
         return
     kind, keys, parts = outline
@@ -72,7 +72,7 @@ def _spec_of_each(outline: Outline, spec: Any, depth: int = 0) -> Iterator[Input
     absent = [key for key, item in described.items() if key not in names and item is not None]
     if absent and depth > 1:  # above that, an argument may be given by name or left to its default
         raise ValueError(
-            f"input_spec describes {absent} in a {kind.__name__}, but the call's has {list(names)}"
+            f"input_spec describes {absent} in a {kind.__name__}, but the argument has {list(names)}"
         )
     for key, part in zip(names, parts, strict=True):
         yield from _spec_of_each(part, described.get(key), depth + 1)

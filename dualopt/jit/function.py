@@ -189,11 +189,11 @@ def to_static(
     [1.0, 0.25, 0.0625]
     """
     if build_strategy is not None or backend is not None:
-        raise ValueError("build_strategy and backend must be None: every pass is always on")
+        raise ValueError("build_strategy and backend must be None: all optimizations always apply")
     if not full_graph:
         raise ValueError(
             "full_graph must be True: a function is traced whole, with no fall back to eager mode. "
-            "Capture the parts around its Python control flow as functions of their own."
+            "Branch and loop on tensors with static.nn.cond and static.nn.while_loop."
         )
     if not isinstance(input_spec, list | tuple | None):
         raise TypeError(f"input_spec must be a list with an item per argument, got {input_spec!r}")

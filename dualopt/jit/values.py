@@ -66,6 +66,6 @@ class ValueLog:
             if tensor._memory in written or _bytes(tensor) != self.guards[tensor].value:
                 raise RuntimeError(
                     f"this to_static function exports {described(tensor)} through DLPack, at "
-                    f"{line}, and also changes it, which its program could not put in order. "
+                    f"{line}, and also changes it, so the exported values would be out of date. "
                     "Export it outside the function."
                 )

@@ -7,11 +7,13 @@ from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import clone
 from dualopt.eager.regions import Inside, Shares, enclose
 from dualopt.eager.shapes import Spec
+from dualopt.eager.sparse import Held, held
 from dualopt.eager.tensor import Tensor, tick
-from dualopt.graph.absent import no_gradient
-from dualopt.graph.control.recorded import Recorded, check_predicate, is_true, joined, spec_of
+from dualopt.graph.control.forms import check_predicate, is_true, joined
+from dualopt.graph.control.gradients import Passage
+from dualopt.graph.control.recorded import Recorded
 from dualopt.graph.instruction import Block
-from dualopt.graph.recorder import Recorder
+from dualopt.graph.recorder import Draft, Recorder
 from dualopt.graph.variable import Variable
 
 Branch = Callable[[], Sequence[Tensor]]
@@ -51,38 +53,27 @@ def result_specs(predicates: Sequence[Tensor], blocks: Sequence[Block]) -> list[
 
 
 def _record(recorder: Recorder, predicates: list[Tensor], branches: list[Branch]) -> list[Tensor]:
-    blocks, insides, changes = list[Block](), list[Inside](), list[dict[Tensor, Tensor | None]]()
+    drafts, insides = list[Draft](), list[Inside]()
     for function in branches:
         with recorder.block() as draft:
             since = tick()
-            results = draft.results = function()
-        blocks.append(draft.block)
-        insides.append(Inside.of(results, since))
-        changes.append(draft.gradients)
-    leaves = list(dict.fromkeys(leaf for change in changes for leaf in change))
-    before = dict(zip(leaves, recorder.gradients(leaves), strict=True))
-    specs = [*result_specs(predicates, blocks), *map(spec_of, leaves)]
-    blocks = _yielding(blocks, [before | change for change in changes], leaves)
-    has_gradients = sorted({at for inside in insides for at in inside.results})
-    found = recorder.control(COND, predicates, blocks, specs, taped=bool(has_gradients))
-    count = len(specs) - len(leaves)
-    recorder.put_gradients(zip(leaves, found[count:], strict=False))
-    if has_gradients:
-        region = _Branches(found[-1], blocks, insides)
-        for at in has_gradients:
-            region.adopt(at, found[at])
-    return list(found[:count])
-
-
-def _yielding(
-    blocks: Sequence[Block], gradients: Sequence[Mapping[Tensor, Tensor | None]], of: list[Tensor]
-) -> list[Block]:
-    """Return the blocks with more results: each one's gradient of these tensors, if it has one."""
-    none = {x: no_gradient(x) for x in of if any(found.get(x) is None for found in gradients)}
-    return [
-        block.yielding(none[x] if (g := found.get(x)) is None else g for x in of)
-        for block, found in zip(blocks, gradients, strict=True)
-    ]
+            draft.results = function()
+        drafts.append(draft)
+        insides.append(Inside.of(draft.results, since))
+    specs = result_specs(predicates, [draft.block for draft in drafts])
+    before = recorder.held_gradients({leaf: None for draft in drafts for leaf in draft.gradients})
+    left = [before | draft.gradients for draft in drafts]
+    passage = Passage.of(left)
+    blocks = [d.block.yielding(passage.packed(own)) for d, own in zip(drafts, left, strict=True)]
+    differentiable = sorted({at for inside in insides for at in inside.results})
+    all_specs = [*specs, *passage.specs]
+    results = recorder.control(COND, predicates, blocks, all_specs, taped=bool(differentiable))
+    recorder.put_gradients(passage.unpacked(results[len(specs) :]))
+    if differentiable:
+        region = _Branches(results[-1], blocks, insides)
+        for at in differentiable:
+            region.adopt(at, results[at])
+    return list(results[: len(specs)])
 
 
 class _Branches(Recorded):
@@ -92,11 +83,13 @@ class _Branches(Recorded):
 
     def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         recorder = self.recorder(current)
-        blocks, found = list[Block](), list[dict[Tensor, Tensor]]()
+        blocks, found = list[Block](), list[dict[Tensor, Held]]()
         for forward, inside in zip(self._blocks, self.insides, strict=True):
             with recorder.block(forward=forward) as draft:
-                found.append(self.gradients(inside, seeds, forward))
+                gradients = self.gradients(inside, seeds, forward)
+                found.append({tensor: held(g) for tensor, g in gradients.items()})
             blocks.append(draft.block)
-        sources = list(dict.fromkeys(x for gradients in found for x in gradients))
-        blocks, specs = _yielding(blocks, found, sources), list(map(spec_of, sources))
-        return zip(sources, recorder.control(COND_GRAD, [self._tape], blocks, specs), strict=True)
+        passage = Passage.of(found)
+        blocks = [b.yielding(passage.packed(own)) for b, own in zip(blocks, found, strict=True)]
+        results = recorder.control(COND_GRAD, [self._tape], blocks, passage.specs)
+        return passage.unpacked(results).items()

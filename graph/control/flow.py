@@ -12,8 +12,8 @@ from dualopt.eager.op import Op
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.absent import is_absent
 from dualopt.graph.control.branches import COND, COND_GRAD
+from dualopt.graph.control.forms import check_predicate
 from dualopt.graph.control.loops import WHILE_LOOP, WHILE_LOOP_GRAD
-from dualopt.graph.control.recorded import check_predicate
 from dualopt.graph.control.stretches import Slot, Stretch, Transient
 from dualopt.graph.instruction import Block, Instruction
 from dualopt.graph.layouts import copy_alike

@@ -1,7 +1,8 @@
 """Loops, on flat lists of tensors: run at once, or recorded as a condition and a body."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from dualopt.eager.dispatch import Mode, mode
@@ -10,9 +11,12 @@ from dualopt.eager.ops.creation import clone
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.regions import Inside, Region, Shares, enclose, has_gradient
 from dualopt.eager.shapes import Spec
+from dualopt.eager.sparse import added, held
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.graph.absent import no_gradient
-from dualopt.graph.control.recorded import Recorded, check_predicate, is_true, joined, spec_of
+from dualopt.graph.control.forms import check_predicate, is_true, joined, spec_of
+from dualopt.graph.control.gradients import Passage
+from dualopt.graph.control.recorded import Recorded
 from dualopt.graph.instruction import Block
 from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
@@ -64,8 +68,14 @@ class _Carried:
 
     specs: list[Spec]
     differentiable: set[int]
-    leaves: list[Tensor]
-    """The tensors whose `.grad` a turn changes. Their gradients follow the loop variables."""
+    gradients: Passage
+    """For the tensors whose `.grad` a turn changes. Those follow the loop variables."""
+
+    def covers(self, other: "_Carried") -> bool:
+        """Return whether another, which has all of this one's gradients, assumes no less."""
+        same_values = (self.specs, self.differentiable) == (other.specs, other.differentiable)
+        own, others = self.gradients.is_sparse, other.gradients.is_sparse
+        return same_values and list(own.values()) == list(others.values())
 
 
 class _Turn(NamedTuple):
@@ -77,7 +87,15 @@ class _Turn(NamedTuple):
 
 
 class _EarlierTurns(Region):
-    """Stands for what a loop variable came from, which a walk within the body cannot see."""
+    """Stands for what a loop variable came from, which a walk within the body cannot see.
+
+    Args:
+        past: Stands for all that is older than the turn, on which the variable may depend.
+    """
+
+    def __init__(self, past: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self._past = list(past)
 
     def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         raise RuntimeError(
@@ -86,18 +104,18 @@ class _EarlierTurns(Region):
         )
 
     def sources(self) -> list[Tensor]:
-        return []
-
-    def uses(self) -> Sequence[Tensor]:
-        return []
+        return self._past
 
 
 def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: _Carried) -> _Turn:
-    arguments = recorder.arguments([*carried.specs, *map(spec_of, carried.leaves)])
-    values, gradients = arguments[: len(carried.specs)], arguments[len(carried.specs) :]
-    earlier, given = _EarlierTurns(), dict(zip(carried.leaves, gradients, strict=True))
+    count, passage = len(carried.specs), carried.gradients
+    arguments = recorder.arguments([*carried.specs, *passage.specs])
+    values = arguments[:count]
+    _EarlierTurns().adopt(0, past := values[0].detach())
+    earlier = _EarlierTurns([past])
     for at in carried.differentiable:
         earlier.adopt(at, values[at])
+    given = partial(passage.unpacked, arguments[count:])
     with recorder.block(arguments, gradients=given) as test:
         test.results = [as_tensor(predicate := condition(values))]
     check_predicate(predicate)
@@ -106,15 +124,15 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
     with recorder.block(arguments, gradients=given) as turn:
         since = tick()
         results = body(values)
-        left = zip(carried.leaves, recorder.gradients(carried.leaves), strict=True)
-        turn.results = [*results, *(no_gradient(leaf) if g is None else g for leaf, g in left)]
-    inside = Inside.of(results, since)
+        left = recorder.held_gradients(passage.is_sparse)
+        turn.results = [*results, *passage.packed(left)]
+    inside, left = Inside.of(results, since), left | turn.gradients
     found = _Carried(
         carried_specs(values, results),
         carried.differentiable | set(inside.results),
-        list(dict.fromkeys([*carried.leaves, *turn.gradients])),
+        Passage.of([recorder.held_gradients(left), left]),
     )
-    if predicate is True and _holds(carried, found):
+    if predicate is True and carried.covers(found):
         raise RuntimeError(
             "this loop would never end: its condition is Python's True, and depends on no tensor. "
             "Keep what it tests in loop_vars, or write a Python loop, which a program unrolls."
@@ -122,31 +140,26 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
     return _Turn(test.block, turn.block, inside, found)
 
 
-def _holds(assumed: _Carried, found: _Carried) -> bool:
-    same_leaves = len(found.leaves) == len(assumed.leaves)  # they only grow
-    return same_leaves and replace(found, leaves=assumed.leaves) == assumed
-
-
 def _record(
     recorder: Recorder, condition: Condition, body: Body, initial: list[Tensor]
 ) -> list[Tensor]:
     """Record the body, and again with wider assumptions until a turn ends as it began."""
     wanted = {at for at, value in enumerate(initial) if has_gradient(value)}
-    carried, began = _Carried(list(map(spec_of, initial)), wanted, []), tick()
-    while not _holds(carried, (turn := _record_turn(recorder, condition, body, carried)).found):
+    carried, began = _Carried(list(map(spec_of, initial)), wanted, Passage({})), tick()
+    while not carried.covers((turn := _record_turn(recorder, condition, body, carried)).found):
         carried = turn.found
-    before = zip(carried.leaves, recorder.gradients(carried.leaves), strict=True)
-    inputs = [*initial, *(no_gradient(leaf) if g is None else g for leaf, g in before)]
-    specs, blocks = list(map(spec_of, turn.body.arguments)), [turn.condition, turn.body]
-    found = recorder.control(WHILE_LOOP, inputs, blocks, specs, taped=bool(carried.differentiable))
+    passage, blocks = carried.gradients, [turn.condition, turn.body]
+    inputs = [*initial, *passage.packed(recorder.held_gradients(passage.is_sparse))]
+    specs, taped = [*carried.specs, *passage.specs], bool(carried.differentiable)
+    results = recorder.control(WHILE_LOOP, inputs, blocks, specs, taped=taped)
     recorder.check_loop(began)
-    recorder.put_gradients(zip(carried.leaves, found[len(initial) :], strict=False))
-    if carried.differentiable:
-        ends = {at: _Ends(initial[at], found[at].detach()) for at in sorted(carried.differentiable)}
-        region = _Turns(found[-1], turn, ends)
+    recorder.put_gradients(passage.unpacked(results[len(initial) :]))
+    if taped:
+        ends = {at: _Ends(initial[at], results[at].detach()) for at in carried.differentiable}
+        region = _Turns(results[-1], turn, ends)
         for at in ends:
-            region.adopt(at, found[at])
-    return list(found[: len(initial)])
+            region.adopt(at, results[at])
+    return list(results[: len(initial)])
 
 
 class _Ends(NamedTuple):
@@ -166,9 +179,6 @@ class _Turns(Recorded):
         outside = (tensor for tensor in super().sources() if tensor not in arguments)
         return [*outside, *(x.first for x in self._ends.values() if not x.first.stop_gradient)]
 
-    def uses(self) -> Sequence[Tensor]:
-        return [*self.sources(), *super().uses()]
-
     def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         """Carry the loop variables' gradients back, and a running sum for each outside tensor."""
         recorder, ends = self.recorder(current), self._ends
@@ -178,12 +188,16 @@ class _Turns(Recorded):
             given = dict(zip(ends, carried, strict=True))
             found = self.gradients(self.insides[0], given, self._body)
             earlier = [found.pop(x) if x in found else no_gradient(x) for x in variables]
-            sums = recorder.arguments(list(map(spec_of, found)))
-            draft.arguments += sums
-            draft.results = [*earlier, *map(Tensor.__add__, sums, found.values())]
+            passage = Passage.of([{tensor: held(share) for tensor, share in found.items()}])
+            draft.arguments += (running := recorder.arguments(passage.specs))
+            sums = {
+                x: held(added(total, found[x])) for x, total in passage.unpacked(running).items()
+            }
+            draft.results = [*earlier, *passage.packed(sums)]
         last = [seeds[at] if at in seeds else no_gradient(x.last) for at, x in ends.items()]
-        inputs = [self._tape, *last, *map(no_gradient, found)]
+        inputs = [self._tape, *last, *passage.packed({})]
         specs = list(map(spec_of, draft.block.arguments))
         results = recorder.control(WHILE_LOOP_GRAD, inputs, [draft.block], specs)
-        pairs = zip([*(x.first for x in ends.values()), *found], results, strict=True)
-        return [(tensor, gradient) for tensor, gradient in pairs if not tensor.stop_gradient]
+        first = zip((x.first for x in ends.values()), results, strict=False)
+        shares = [*first, *passage.unpacked(results[len(ends) :]).items()]
+        return [(tensor, share) for tensor, share in shares if not tensor.stop_gradient]

@@ -1,10 +1,10 @@
-"""What recorded branches and loops share: predicates, the forms of results, and gradients."""
+"""What the gradients of recorded branches and loops share."""
 
 from collections.abc import Mapping, Sequence
 
 from dualopt.eager.dispatch import Mode
+from dualopt.eager.origins import Origin
 from dualopt.eager.regions import Inside, Region
-from dualopt.eager.shapes import Spec, differ, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import creating_graph
 from dualopt.graph.instruction import Block
@@ -12,41 +12,18 @@ from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import source_of
 
 
-def check_predicate(predicate: Tensor | bool) -> None:
-    """Raise if a tensor is known not to have exactly one element."""
-    if isinstance(predicate, Tensor) and any(differ(size, 1) for size in predicate._shape):
-        raise ValueError(
-            f"a condition must have one element, got shape {predicate.shape}. "
-            "Reduce it with any() or all(), or choose between elements with where()."
-        )
-
-
-def is_true(predicate: Tensor | bool) -> bool:
-    """Return the value of a predicate that has one."""
-    check_predicate(predicate)
-    return bool(predicate)
-
-
-def spec_of(tensor: Tensor) -> Spec:
-    """Return a tensor's form, with None for each free size."""
-    return Spec(tuple(size if is_known(size) else None for size in tensor._shape), tensor._dtype)
-
-
-def joined(tensors: Sequence[Tensor], what: str) -> Spec:
-    """Return the form that all of these have. A size on which they differ is free."""
-    first = tensors[0]
-    for other in tensors:
-        if other._dtype != first._dtype:
-            raise TypeError(
-                f"{what} must have one dtype, got {first.dtype.name} and {other.dtype.name}. "
-                "Convert one with astype()."
-            )
-        if other.ndim != first.ndim:
-            raise ValueError(
-                f"{what} must have one number of axes, got shapes {first.shape} and {other.shape}"
-            )
-    axes = zip(*(spec_of(tensor).shape for tensor in tensors), strict=True)
-    return Spec(tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes), first._dtype)
+def _survey(inside: Inside) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the outside tensors that a block's gradients can reach, and what they read."""
+    seen: set[Origin] = set()
+    sources, uses, waiting = dict[Tensor, None](), list[Tensor](), [*inside.results.values()]
+    while waiting:
+        if (origin := (tensor := waiting.pop())._origin) is None or origin.time <= inside.since:
+            sources[tensor] = None
+        elif origin not in seen:
+            seen.add(origin)
+            waiting += origin.sources()
+            uses += origin.uses()
+    return list(sources), uses
 
 
 class Recorded(Region):
@@ -57,10 +34,10 @@ class Recorded(Region):
         self.insides = insides
 
     def sources(self) -> list[Tensor]:
-        return [tensor for inside in self.insides for tensor in inside.survey()[0]]
+        return [tensor for inside in self.insides for tensor in _survey(inside)[0]]
 
     def uses(self) -> Sequence[Tensor]:
-        return [tensor for inside in self.insides for tensor in inside.survey()[1]]
+        return [*self.sources(), *(t for inside in self.insides for t in _survey(inside)[1])]
 
     @staticmethod
     def recorder(current: Mode) -> Recorder:

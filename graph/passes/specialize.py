@@ -9,7 +9,7 @@ from dualopt.eager.shapes import Shape, resolved
 from dualopt.eager.tensor import Memory, Scalar, Tensor
 from dualopt.graph.absent import (
     NO_GRADIENT,
-    absent,
+    absent_results,
     is_absent,
     only_term,
     stays_absent,
@@ -84,13 +84,14 @@ class _Specializer:
                     f"{tensor._dtype} now. Record the program again"
                 )
         arrays = [self._arrays[t] if isinstance(t, Variable) else t._data for t in inputs]
-        shapes = [shape for shape, _ in op.specs(arrays, attrs)]
+        specs = op.specs(arrays, attrs)
         if is_skipped or op is NO_GRADIENT or stays_absent(op, inputs):
-            for result, shape in zip(given.results, shapes, strict=True):
-                self.twins[result] = absent(shape, result._dtype, self._device)
+            nothing = absent_results(op, specs, self._device)
+            self.twins.update(zip(given.results, nothing, strict=True))
             return None
         if (term := only_term(op, inputs)) is not None:
             return self._sum_of_one(given, step, term)
+        shapes = [shape for shape, _ in specs]
         views = op.views(self._device, shapes, arrays, attrs) or [None] * len(shapes)
         if len(views) == 1 and views[0] is not None and views[0] is arrays[0]:
             self.twins[given.results[0]] = inputs[0]
