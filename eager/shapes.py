@@ -30,7 +30,7 @@ class Spec(NamedTuple):
     dtype: DType
 
 
-COMPARISONS = ("lt", "le", "gt", "ge")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _lifted(op: str, *, reflected: bool = False) -> Callable[[FreeDim, Any], Any]:
@@ -45,7 +45,7 @@ def _lifted(op: str, *, reflected: bool = False) -> Callable[[FreeDim, Any], Any
 class FreeDim:
     """A size that is known only when a program runs: an axis of a variable, or arithmetic on such.
 
-    It can stand in shapes, in arithmetic with tensors, and in `<` and `>`. It equals None and -1,
+    It can stand in shapes, in arithmetic with tensors, and in comparisons. It equals None and -1,
     as which it is declared.
     """
 
@@ -61,15 +61,21 @@ class FreeDim:
     __floordiv__, __rfloordiv__ = _lifted("floordiv"), _lifted("floordiv", reflected=True)
     __mod__, __rmod__ = _lifted("mod"), _lifted("mod", reflected=True)
     __pow__ = _lifted("pow")
-    __lt__, __le__, __gt__, __ge__ = map(_lifted, COMPARISONS)
+    __lt__, __le__, __gt__, __ge__ = map(_lifted, COMPARISONS[:4])
 
     def __neg__(self) -> FreeDim:
         return FreeDim("neg", self)
 
-    def __eq__(self, other: object) -> bool:
-        if other is not self and (notify := on_comparison.get()) is not None:
-            notify()
-        return other is self or other is None or (isinstance(other, int) and other == -1)
+    def __eq__(self, other: object) -> Any:
+        if other is self or other is None or (isinstance(other, int) and other == -1):
+            return True
+        is_size = isinstance(other, FreeDim | numbers.Real)
+        return Guess(FreeDim("eq", self, other)) if is_size else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(equal := self.__eq__(other), Guess):
+            return Guess(FreeDim("ne", self, other))
+        return False if equal is True else equal
 
     __hash__ = object.__hash__
 
@@ -79,11 +85,23 @@ class FreeDim:
     def __index__(self, *other: object) -> NoReturn:
         raise TypeError(
             "this size is declared None, and is known only when the program runs. It can stand in "
-            "a shape, in arithmetic with tensors, and with < or > in the condition of "
+            "a shape, in arithmetic with tensors, and in the condition of "
             "static.nn.cond or while_loop. For Python's own if and for, declare a fixed size."
         )
 
     __bool__ = __float__ = __index__
+
+
+class Guess(int):
+    """What `==` and `!=` give for a free size. To Python it says that the two differ, as code that
+    compares shapes expects. Ops and predicates use its `comparison`, which each run works out."""
+
+    comparison: FreeDim
+
+    def __new__(cls, comparison: FreeDim) -> Guess:
+        guess = super().__new__(cls, comparison.op == "ne")
+        guess.comparison = comparison
+        return guess
 
 
 def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:

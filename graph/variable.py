@@ -41,7 +41,9 @@ class Variable(Tensor):
     @property
     def place(self) -> NoReturn:
         """A variable lies wherever the executor that runs it does."""
-        raise RuntimeError(f"{self!r} belongs to a program, so it has no device yet: the Executor's place decides")
+        raise RuntimeError(
+            f"{self!r} belongs to a program, so it has no device yet: the Executor's place decides"
+        )
 
     def detach(self) -> Variable:
         """Return the same values, with no gradient flowing through."""

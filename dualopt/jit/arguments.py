@@ -61,7 +61,7 @@ def _spec_of_each(outline: Outline, spec: Any, depth: int = 0) -> Iterator[Input
     """Yield each leaf's description, or None where the nest of descriptions has none."""
     if outline is None:
         if not isinstance(spec, InputSpec | None):
-            raise TypeError(f"input_spec describes a container, {spec!r}, but the argument is not one")
+            raise TypeError(f"input_spec has the container {spec!r} for a plain argument")
         yield spec
         return
     kind, keys, parts = outline

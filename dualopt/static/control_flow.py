@@ -9,7 +9,7 @@ import numpy as np
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.ops.operands import as_tensor
-from dualopt.eager.shapes import FreeDim
+from dualopt.eager.shapes import FreeDim, Guess
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.control.branches import branch
 from dualopt.graph.control.loops import loop
@@ -76,7 +76,7 @@ def _check_callable(name: str, function: Any) -> None:
 
 
 def _predicate(name: str, given: Any) -> Tensor | bool:
-    if isinstance(given, FreeDim):
+    if isinstance(given, FreeDim | Guess):
         return as_tensor(given)
     if not isinstance(given, Tensor | bool | np.bool_):
         raise TypeError(f"{name} must be a tensor of one element or a bool, got {given!r}")
@@ -177,6 +177,8 @@ def switch_case(
     >>> static.nn.switch_case(dualopt.to_tensor(1), [lambda: x + 1, lambda: x * 2]).item()
     6.0
     """
+    if isinstance(branch_index, FreeDim):
+        branch_index = as_tensor(branch_index)
     is_tensor = isinstance(branch_index, Tensor)
     if not (branch_index.dtype in INTEGERS if is_tensor else _is_int(branch_index)):
         got = f"a {branch_index.dtype.name} tensor" if is_tensor else repr(branch_index)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dualopt.eager.ops.creation import cast, constant, float_dtype, full, place_of
 from dualopt.eager.ops.ranges import check_number
-from dualopt.eager.shapes import COMPARISONS, FreeDim
+from dualopt.eager.shapes import COMPARISONS, FreeDim, Guess
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, DType, compute_dtype
 
@@ -22,7 +22,7 @@ def as_tensor(x: Operand, beside: Tensor | None = None) -> Tensor:
     """Return a tensor as it is, and other data as a tensor on the device of `beside`."""
     if isinstance(x, Tensor):
         return x
-    if isinstance(x, FreeDim):
+    if isinstance(x := x.comparison if type(x) is Guess else x, FreeDim):
         whole = BOOL if x.op in COMPARISONS else INT64
         return full((), x, float_dtype(None) if _is_fraction(x) else whole)
     return constant(x, place=None if beside is None else place_of(beside))
@@ -77,7 +77,10 @@ def promoted(*operands: Operand, floats: bool = False, precise: bool = True) -> 
     given = [x for x in operands if isinstance(x, Tensor)]
     if len(given) < len(operands):
         beside = given[0] if given else None
-        operands = tuple(x if isinstance(x, _NUMBERS) else as_tensor(x, beside) for x in operands)
+        operands = tuple(
+            x if isinstance(x, _NUMBERS) and type(x) is not Guess else as_tensor(x, beside)
+            for x in operands
+        )
         given = [x for x in operands if isinstance(x, Tensor)]
     dtype = reduce(_promote, [x._dtype for x in given] or [BOOL])
     if dtype not in FLOATS:

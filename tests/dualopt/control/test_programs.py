@@ -67,6 +67,24 @@ def test_a_loop_grows_a_tensor_up_to_a_size(wrap):
     assert wrap(doubled)(do.zeros([2])).tolist() == [0, 0, 1, 1, 1, 1, 2, 2]
 
 
+@pytest.mark.parametrize(
+    "is_done",
+    [
+        lambda x: x.shape[0] == 4,
+        lambda x: ~(x.shape[0] != do.to_tensor(4)),
+        lambda x: (x.sum() > 0) & (x.shape[0] == 4),
+        lambda x: (x.sum() > 0) & (x.shape[0] / 2 <= 2),
+        lambda x: switch_case(x.shape[0], {4: lambda: True}, lambda: False),
+    ],
+)
+def test_a_size_that_grows_is_compared_in_each_turn(is_done, wrap):
+    def body(x, found):
+        return do.concat([x, x[:1]]), cond(is_done(x), lambda: x.sum(), lambda: found)
+
+    function = wrap(lambda x: while_loop(lambda x, _: x.shape[0] != 7, body, [x, 0.0])[1])
+    assert function(do.ones([1])).item() == 4
+
+
 def test_a_branch_that_does_not_run_checks_no_index(wrap):
     safe = wrap(lambda x, at: cond(at < 2, lambda: x[at], lambda: -1.0))
     assert [safe(do.ones([2]), do.to_tensor(at)).item() for at in (5, 1)] == [-1.0, 1.0]

@@ -302,7 +302,7 @@ def test_recording_again_and_again_warns_once_and_names_the_cause():
     [({"typo": static.InputSpec([9])}, {"a": 1}), ([None, static.InputSpec([9])], [1])],
 )
 def test_an_input_spec_for_an_item_that_the_call_lacks_is_refused(spec, given):
-    with pytest.raises(ValueError, match="input_spec describes .* but the call's has"):
+    with pytest.raises(ValueError, match="input_spec describes .* but the argument has"):
         jit.to_static(lambda q: q, [spec])(given)
 
 
