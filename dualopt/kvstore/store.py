@@ -114,7 +114,7 @@ class KVStore:
         return self._server
 
     def init(self, key: Keys, value: Any) -> None:
-        """Store a copy of an initial value under each new key. With several ranks, rank 0's is used."""
+        """Store a copy of an initial value under each new key. All ranks get rank 0's."""
         new: dict[str, Tensor] = {}
         for name, given in _grouped(key, value).items():
             if name in self._values or len(given) > 1:

@@ -150,7 +150,7 @@ class World:
                 device.write(raw, host)
 
     def trade(self, device: Device, sent: Array, received: Array, counts: Sequence[int]) -> None:
-        """All-to-all: send rank `r` the `counts[r]` bytes of slot `r`, and receive into slot `r`."""
+        """All-to-all: send rank `r` the `counts[r]` bytes of slot `r`, and receive there."""
         starts = range(0, sent.size, sent.size // self.size)
         others = np.arange(self.size) != self.rank
         with (
