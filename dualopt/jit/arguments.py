@@ -72,7 +72,8 @@ def _spec_of_each(outline: Outline, spec: Any, depth: int = 0) -> Iterator[Input
     absent = [key for key, item in described.items() if key not in names and item is not None]
     if absent and depth > 1:  # above that, an argument may be given by name or left to its default
         raise ValueError(
-            f"input_spec describes {absent} in a {kind.__name__}, but the argument has {list(names)}"
+            f"input_spec describes {absent} in a {kind.__name__}, "
+            f"but the argument has {list(names)}"
         )
     for key, part in zip(names, parts, strict=True):
         yield from _spec_of_each(part, described.get(key), depth + 1)

@@ -105,6 +105,7 @@ def hooks_around_a_branch(m, opt, x, n):
     return loss
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("step", [descent_in_a_loop, gradient_of_a_branch, hooks_around_a_branch])
 def test_autograds_tools_give_the_same_bits_in_every_mode(step):
     assert_modes_agree(step)

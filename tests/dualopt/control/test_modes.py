@@ -141,6 +141,7 @@ def test_a_training_step_has_the_same_bits_in_every_mode(forward):
     assert_modes_agree(step)
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("forward", MODELS)
 def test_eager_code_gets_the_same_gradients_through_a_captured_forward_pass(forward):
     def loss(model, opt, x, n):

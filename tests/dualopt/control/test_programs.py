@@ -165,6 +165,7 @@ def test_a_picture_has_a_cluster_for_each_block_and_only_edges_between_its_nodes
     assert sum("subgraph cluster" in line for line in lines) == lines.count("  }") == 8 + 6
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("forward", models.MODELS)
 def test_a_saved_program_evaluates_as_the_model_does(forward, tmp_path):
     (model, opt), executor = begin(), static.Executor()
