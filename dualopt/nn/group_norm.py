@@ -59,7 +59,10 @@ def group_norm(
 
     def per_channel(what: str, given: Tensor) -> Tensor:
         if given.ndim != 1 or shapes.differ(given._shape[0], channels):
-            raise ValueError(f"group_norm: {what} of shape {given._shape} for {channels} channels")
+            raise ValueError(
+                f"group_norm: {what} must have one value for each of the {channels} channels, got "
+                f"shape {given._shape}"
+            )
         return reshape_to(cast(given, wide), (channels, *[1] * len(spatial)))
 
     grouped = (batch, int(num_groups), shapes.count([channels // int(num_groups), *spatial]))

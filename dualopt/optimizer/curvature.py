@@ -105,7 +105,7 @@ class Curvature:
             )
         if not isinstance(state["sizes"], Mapping) or (*state["sizes"].items(),) != form.sizes:
             raise ValueError(
-                f"the state is of parameters with the sizes {state['sizes']!r:.200}, but the "
+                f"the state was saved for parameters of sizes {state['sizes']!r:.200}, but the "
                 f"trainable ones have {dict(form.sizes)!r:.200}"
             )
         total = sum(size for _, size in form.sizes)

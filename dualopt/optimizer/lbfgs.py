@@ -247,15 +247,17 @@ class LBFGS(Optimizer):
         if not isinstance(state, Mapping):
             raise ValueError("this is not an optimizer's state dict: it has no 'state'")
         if (kind := state_dict.get("optimizer")) != "LBFGS":
-            raise ValueError(f"the state dict is of {kind!r}, but this is 'LBFGS'")
+            raise ValueError(
+                f"this state dict was saved by {kind!r}, but this optimizer is 'LBFGS'"
+            )
         scheduler = self._rate.scheduler
         used = ["optimizer", "state", *([] if scheduler is None else [_SCHEDULER])]
         missing = [key for key in used if key not in state_dict]
         unused = [key for key in state_dict if key not in used]
         if strict and (missing or unused):
             raise ValueError(
-                f"the state dict lacks {missing}, and has {unused} that this optimizer does not. "
-                "Pass strict=False to load what matches."
+                f"the state dict does not fit the optimizer: missing keys {missing}, unexpected "
+                f"keys {unused}. Pass strict=False to load the keys that match."
             )
         counts = {name: count(name, state.get(name), 0) for name in _COUNTS}
         history = {name: value for name, value in state.items() if name not in _COUNTS}

@@ -37,7 +37,10 @@ def form_of(members: Sequence[Member]) -> Form:
                 f"LBFGS needs its parameters on one device, got {place.name} and {p.place.name}"
             )
         if getattr(p, "optimize_attr", {}).get("learning_rate", 1.0) != 1:
-            raise ValueError(f"LBFGS has one step for all, but {key!r} has its own learning_rate")
+            raise ValueError(
+                f"LBFGS uses one step size for all parameters, but {key!r} has its own "
+                "learning_rate"
+            )
     dtype = FLOAT64 if any(m.parameter.dtype == FLOAT64 for m in members) else FLOAT32
     return Form(tuple((m.key, int(m.parameter.size)) for m in members), dtype, place)
 
@@ -55,7 +58,9 @@ class Objective:
             for m in members
         ]
         if others := [x for x in self._decays if x and type(x) not in (L1Decay, L2Decay)]:
-            raise TypeError(f"LBFGS knows the penalty of only L1Decay and L2Decay: {others[0]!r}")
+            raise TypeError(
+                f"LBFGS supports only L1Decay and L2Decay as regularizers, got {others[0]!r}"
+            )
 
     def _joined(self, tensors: Sequence[Tensor]) -> Tensor:
         flat = [cast(x.detach().reshape([x.size]), self.form.dtype) for x in tensors]

@@ -12,5 +12,5 @@ def CompiledProgram(program_or_graph: Program, build_strategy: None = None) -> P
     if not isinstance(program_or_graph, Program):
         raise TypeError(f"CompiledProgram takes a Program, got {type(program_or_graph).__name__}")
     if build_strategy is not None:
-        raise ValueError("build_strategy must be None: every pass is always on")
+        raise ValueError("build_strategy must be None: all optimizations always apply")
     return program_or_graph

@@ -54,7 +54,10 @@ def test_group_norm_follows_its_formula():
         (lambda x: nn.GroupNorm(3, 4), "num_groups, 3, must divide the number of channels, 4"),
         (lambda x: nn.GroupNorm(2, 6)(x), "6 channels"),
         (lambda x: nn.GroupNorm(2, 6, affine=False)(x), "6 channels"),
-        (lambda x: F.group_norm(x, 2, bias=dualopt.ones([1])), r"bias of shape \(1,\)"),
+        (
+            lambda x: F.group_norm(x, 2, bias=dualopt.ones([1])),
+            r"bias must have .* got shape \(1,\)",
+        ),
     ],
 )
 def test_group_norm_refuses_other_channels(call, message):
