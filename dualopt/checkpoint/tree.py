@@ -9,6 +9,7 @@ import numpy as np
 
 from dualopt.checkpoint.container import CODES, KEY, METADATA, Reader, Source
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.program import Program
 from dualopt.kernels.cpu.device import CPU
 
 VERSION, MAX_DEPTH, MAX_INT = 1, 64, 2**64
@@ -79,6 +80,8 @@ class _Encoder:
             if hasattr(value, "state_dict")
             else "Use dicts, lists, tuples, tensors, arrays, numbers, strings and None."
         )
+        if isinstance(value, Program):
+            advice = "Save a program with static.save_inference_model."
         _refuse(TypeError, keys, f"a checkpoint cannot hold a {type(value).__name__}. {advice}")
 
 

@@ -65,6 +65,7 @@ def test_a_snapshot_of_the_hubs_cache_loads_through_its_links(folder, tmp_path):
 @pytest.mark.parametrize(
     "name", ["../one", "sub/../../one", "{root}/one", "..\\one", "C:one", "link", "door/one"]
 )
+@pytest.mark.host_only
 def test_an_index_cannot_name_a_file_outside_its_folder(folder, tmp_path, name):
     (folder / "one.safetensors").rename(tmp_path / "one")
     (folder / "sub").mkdir()

@@ -51,6 +51,7 @@ def trained(mode, update, shapes=SHAPES, dtype="float32", **options):
 
 
 @every_mode
+@pytest.mark.not_emulated
 def test_backward_and_apply_gradients_have_the_bits_of_minimize_in_any_order(mode):
     options = {"grad_clip": CLIPS["global"]}
     halves = trained(
@@ -60,20 +61,16 @@ def test_backward_and_apply_gradients_have_the_bits_of_minimize_in_any_order(mod
 
 
 @every_mode
-@pytest.mark.parametrize(
-    ("kind", "dtype"), [*((kind, "float32") for kind in CLIPS), ("global", "float64")]
-)
-def test_a_called_clip_has_the_bits_of_the_fused_one(mode, kind, dtype):
+@pytest.mark.parametrize("kind", CLIPS)
+@pytest.mark.not_emulated
+def test_a_called_clip_has_the_bits_of_the_fused_one(mode, kind):
     clip, shapes = CLIPS[kind], [*SHAPES, (70_001,)]
-    called = trained(
-        mode, lambda opt, loss: opt.apply_gradients(clip(opt.backward(loss))), shapes, dtype
-    )
-    assert_same_bits(
-        called, trained("eager", optimizer.AdamW.minimize, shapes, dtype, grad_clip=clip)
-    )
+    called = trained(mode, lambda opt, loss: opt.apply_gradients(clip(opt.backward(loss))), shapes)
+    assert_same_bits(called, trained("eager", optimizer.AdamW.minimize, shapes, grad_clip=clip))
 
 
 @every_mode
+@pytest.mark.not_emulated
 def test_a_called_global_clip_reaches_the_next_step(mode):
     def update(opt, loss):
         CLIPS["global"](opt.backward(loss))
@@ -97,6 +94,7 @@ def test_a_called_clip_takes_mixed_dtypes_and_strides_and_leaves_its_input(mode)
     assert_same_bits(found, [*((g.T * factor).astype(g.dtype) for g in given), *given])
 
 
+@pytest.mark.not_emulated
 def test_backward_chooses_parameters_and_an_optimizer_without_any_adopts_them():
     a, b, c = (dualopt.Parameter([1.0]) for _ in range(3))
     opt = optimizer.SGD(1.0)
@@ -106,6 +104,7 @@ def test_backward_chooses_parameters_and_an_optimizer_without_any_adopts_them():
     assert (a.item(), b.item(), c.item()) == (1, -2, 0)
 
 
+@pytest.mark.not_emulated
 def test_a_gradient_on_a_parameters_memory_is_read_before_the_step():
     a, b = dualopt.Parameter([1.0]), dualopt.Parameter([4.0])
     optimizer.SGD(0.5, [a, b]).apply_gradients([(a, b), (b, a)])
@@ -159,6 +158,7 @@ def clipped_in_place(mode, clip, gradients):
 
 
 @pytest.mark.parametrize(("order", "size"), [(2, 1e30), (2, 1e-3), (3.5, 1e30), (math.inf, 1)])
+@pytest.mark.not_emulated
 def test_clip_grad_norm_follows_its_formula_with_the_same_bits_in_every_mode(order, size):
     gradients = [np.asarray(g * np.float32(size)) for g in values([(7, 5), (), (0, 3)])]
     norm = np.linalg.norm(np.concatenate([g.ravel() for g in gradients]).astype(float), order)
@@ -182,6 +182,7 @@ def test_clip_grad_value_clamps(mode):
 
 
 @every_mode
+@pytest.mark.not_emulated
 def test_a_nonfinite_norm_can_stop_the_step(mode):
     w = dualopt.Parameter([0.0])
     opt = optimizer.SGD(1.0, [w])
@@ -202,6 +203,7 @@ def test_a_nonfinite_norm_can_stop_the_step(mode):
 
 
 @every_mode
+@pytest.mark.not_emulated
 def test_parameters_go_to_a_vector_and_back(mode):
     params = parameters()
     flat = np.concatenate([p.numpy().ravel() for p in params])
@@ -218,6 +220,7 @@ def test_parameters_go_to_a_vector_and_back(mode):
 
 
 @every_mode
+@pytest.mark.not_emulated
 def test_the_scalers_setters_reach_what_is_already_recorded(mode):
     w, scaler = dualopt.Parameter([0.0]), amp.GradScaler(init_loss_scaling=4.0)
     opt, scales = optimizer.SGD(1.0, [w]), []

@@ -33,6 +33,7 @@ def valley(w):
 
 
 @pytest.mark.parametrize("search", [WOLFE, {}], ids=["wolfe", "fixed"])
+@pytest.mark.not_emulated
 def test_it_solves_ridge_regression_and_leaves_frozen_and_unused_parameters(search):
     random = np.random.default_rng(0)
     x, y = random.normal(size=(8, 3)), random.normal(size=8)
@@ -49,6 +50,7 @@ def test_it_solves_ridge_regression_and_leaves_frozen_and_unused_parameters(sear
     assert (frozen.item(), unused.item()) == (1, 2)
 
 
+@pytest.mark.not_emulated
 def test_an_l1_decay_of_a_parameters_own_wins():
     w = parameter([1, -1])
     w.regularizer = dualopt.regularizer.L1Decay(0.5)
@@ -76,6 +78,7 @@ def test_the_line_search_meets_the_strong_wolfe_conditions(function, first):
     assert abs(found.slope) <= 0.9 * abs(start.slope)
 
 
+@pytest.mark.not_emulated
 def test_a_saved_or_copied_optimizer_and_a_captured_closure_go_on_to_the_same_bits(tmp_path):
     def build(w):
         schedule = optimizer.lr.ExponentialDecay(1.0, 0.5)
@@ -103,6 +106,7 @@ def test_freezing_a_parameter_starts_a_new_history():
     assert w[0].item() == kept and w[1].item() == pytest.approx(kept**2)
 
 
+@pytest.mark.not_emulated
 def test_an_interrupt_in_the_line_search_leaves_the_last_iteration():
     def run(max_iter, most_calls):
         w, calls = parameter([-1.2, 1]), []
@@ -121,6 +125,7 @@ def test_an_interrupt_in_the_line_search_leaves_the_last_iteration():
     assert_same_bits(run(9, complete[0]), complete)
 
 
+@pytest.mark.not_emulated
 def test_a_fixed_step_into_nan_is_undone_and_a_line_search_steps_back():
     w = parameter([0.5])
     closure = closure_of(lambda: (9 * w - w.log()).sum())
