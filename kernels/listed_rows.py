@@ -41,6 +41,8 @@ IDS, COUNT = Slot("listed ids", INT64), Slot("listed count", INT64)
 VALUES, TABLE = "listed values", "listed table"
 """The slots of `spreading`."""
 
+_AHEAD = 8
+"""How many places ahead a row is asked for, to hide the wait for memory."""
 _WIDTH = word(ROW_SIZE)
 _BLOCKS_PER_ROW = (_WIDTH + (BLOCK - 1)) // BLOCK
 
@@ -85,7 +87,11 @@ def _in_table(kernel: Kernel, values: str) -> Kernel:
             made = _shifted(old, made.args[0], _ID - row())
         new[old] = made
     stores = tuple(Store(new[s.target], new[s.value]) for s in kernel.stores)
-    return Kernel(kernel.name, stores, kernel.when and new[kernel.when], True, _IS_LISTED.node)
+    ahead = _id_at(row() + _AHEAD) - row()
+    reads = (read for read in kernel.reads if read.attr.name != values)
+    upcoming = tuple(_shifted(read, new[read.args[0]], ahead) for read in reads)
+    when = kernel.when and new[kernel.when]
+    return Kernel(kernel.name, stores, when, True, _IS_LISTED.node, upcoming)
 
 
 def _in_list(kernel: Kernel) -> Kernel:

@@ -47,9 +47,10 @@ def bind_rows(device: Device, out: Array, x: Array, *indices: Array) -> Call:
     """Return the call that fills `out` with `x[indices]`. A bad index reads the nearest row."""
     if not x.size or not out.size:
         return bind_fill(device, out, 0)
-    if runs_on_host_now(device):
-        return partial(_take_now, out, x, indices)
     leading, copy = len(indices), in_turn()
+    many_rows = x.ndim == leading + 1 and out.size >= device.library_limit
+    if runs_on_host_now(device) and not many_rows:  # NumPy would copy those twice
+        return partial(_take_now, out, x, indices)
     if x.ndim == leading:
         return bind_pointwise(device, _looked_up, as_bits(out), Whole(as_bits(x)), *indices)
     along = out.ndim - (x.ndim - leading)

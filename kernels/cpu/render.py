@@ -27,6 +27,7 @@ from dualopt.kernels.ir.nodes import (
 )
 from dualopt.kernels.ir.trace import Value
 
+_CACHE_LINE = 64
 _BY_BITS = {"from_half": halves.from_half_by_bits, "to_half": halves.to_half_by_bits}
 
 
@@ -161,6 +162,9 @@ class Function:
         left = self.locate(block)
         self.count = b.select(b.icmp_signed("<", left, I64(BLOCK)), left, I64(BLOCK), "count")
         self.emit_scalars(kernel.sweeps[0].blocks, block)  # the offsets are among them
+        for n in kernel.upcoming:
+            with b.loop(I64(0), self.count, _CACHE_LINE // n.dtype.itemsize, name="ahead") as at:
+                self.prefetch(self.address(n, b.add(self.start, at)))
         with nullcontext() if kernel.only is None else b.if_then(self.scalars[kernel.only]):
             self.emit_elements(block)
 
@@ -272,12 +276,15 @@ class Function:
                 self.vectors[n] = self.b.splat(self.scalars[n], self.lanes)
         return self.vectors[n]
 
+    def prefetch(self, address: Any) -> None:
+        """Ask for the cache line at an address, which cannot fault."""
+        self.b.call_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
     def element(self, n: Node) -> Any:
         b = self.b
         if n.op == "load":
-            # The processor's own prefetcher falls behind with many streams. No address can fault.
-            ahead = b.advance(self.streams[n], b.add(self.at, I64(BLOCK)), n.dtype)
-            b.call_named("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+            if not self.kernel.upcoming:  # the processor's own prefetcher lags with many streams
+                self.prefetch(b.advance(self.streams[n], b.add(self.at, I64(BLOCK)), n.dtype))
             if isinstance(n.attr, Nibbles):
                 place = self.item(n, self.streams[n], self.at)
                 return b.unpack_nibbles(b.read(place, n.dtype, self.lanes // 2))

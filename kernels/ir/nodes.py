@@ -158,6 +158,8 @@ class Kernel:
     """Whether blocks start anew with each row, so that none crosses the edge of a shard."""
     only: Node | None = None
     """A block kernel leaves out the blocks for which this is false. It waits for no fold."""
+    upcoming: tuple[Node, ...] = ()
+    """Where blocks lie apart: loads that a later block will make, which a CPU asks for early."""
 
     @property
     def over_blocks(self) -> bool:
@@ -169,6 +171,7 @@ class Kernel:
         """Every node that the kernel evaluates, each after its arguments."""
         guard = [n for n in (self.when, self.only) if n is not None]
         offsets = [store.target.args[0] for store in self.stores]
+        offsets += [load.args[0] for load in self.upcoming]
         return ordered([*guard, *offsets, *(store.value for store in self.stores)])
 
     @cached_property
@@ -249,7 +252,8 @@ class Kernel:
         new = rewritten(self.nodes, mapping)
         stores = tuple(Store(_rebuilt(s.target, new), new[s.value]) for s in self.stores)
         when, only = (guard and new[guard] for guard in (self.when, self.only))
-        return replace(self, stores=stores, when=when, only=only)
+        upcoming = tuple(_rebuilt(load, new) for load in self.upcoming)
+        return replace(self, stores=stores, when=when, only=only, upcoming=upcoming)
 
 
 def _rebuilt(old: Node, new: Mapping[Node, Node]) -> Node:
