@@ -46,6 +46,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "eight-bit": lambda options, rounds: _late("drop_in").table("eight-bit", options.sizes, rounds),
     "low-bit": lambda options, rounds: _late("low_bit").table(options.sizes[-1:], rounds),
     "adapter": lambda options, rounds: _late("drop_in").table("adapter", options.sizes, rounds),
+    "sparse": lambda options, rounds: _late("sparse").table(2 * rounds),
     "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
     "memory": lambda options, rounds: memory.table([*_workloads(options), _factored(options)]),
     "models": lambda options, rounds: models.table(options.models, rounds),

@@ -40,6 +40,7 @@ from dualopt.torch.standard import (
     RAdam,
     RMSprop,
     Rprop,
+    SparseAdam,
 )
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ __all__ = [
     "RMSprop",
     "Rprop",
     "ScheduleFreeAdamW",
+    "SparseAdam",
     "from_rule",
 ]
 

@@ -49,10 +49,10 @@ class Optimizer(torch.optim.Optimizer):
 
     Beside torch's arguments, each class and each group takes `multi_precision`, `master_bits`,
     `stochastic_rounding`, `optim_bits`, `min_8bit_size`, `offload`, `percentile_clipping`,
-    `ema_decay`, `cautious` and `cautious_decay`, as `dualopt.optimizer.Optimizer` does, and
-    `max_grad_norm`, a fused clip by the global norm that leaves `p.grad` as it was. `foreach` and
-    `fused` choose among torch's implementations; whatever their values, the step here is fused.
-    With `fused=False`, `GradScaler` unscales the gradients itself.
+    `ema_decay`, `cautious`, `cautious_decay` and `lazy_mode`, as `dualopt.optimizer.Optimizer`
+    does, and `max_grad_norm`, a fused clip by the global norm that leaves `p.grad` as it was.
+    `foreach` and `fused` choose among torch's implementations; whatever their values, the step here
+    is fused. With `fused=False`, `GradScaler` unscales the gradients itself.
 
     A group's "rule" is another of these classes, or one that `from_rule` takes. The group then has
     that class's arguments and state. Its "transposed" tells a rule that asks for a weight's inputs

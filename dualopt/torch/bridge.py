@@ -17,10 +17,12 @@ from dualopt.optimizer.state.layout import SHARED_STEP, STEP
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
 from dualopt.options import Choice, Number
+from dualopt.torch.gradients import Reader
 from dualopt.torch.link import Key, Link
 from dualopt.torch.memory import memory_order
 from dualopt.torch.norms import SharedNorms
 from dualopt.torch.part import Part, Scaling
+from dualopt.torch.shards import locals_of
 from dualopt.torch.translation import Dialect
 from dualopt.torch.watching import Forms, address_of
 
@@ -28,10 +30,6 @@ TorchState = MutableMapping[torch.Tensor, Any]
 
 _gradient_of = attrgetter("grad")
 _parameters_of = itemgetter("params")
-
-
-def _locals(tensors: Sequence[Any]) -> list[Any]:
-    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def _no_tensors(entry: Any) -> tuple[Any, ...]:
@@ -77,7 +75,7 @@ class _Selection(NamedTuple):
     order: list[int] | None
     """Where each one's gradient is among those present, unless they come in this order."""
     steps: list[tuple[Part, list[Tensor], slice]]
-    placements: list[Any] | None
+    reader: Reader
 
 
 class Bridge:
@@ -108,7 +106,6 @@ class Bridge:
             self.parts = {place: self._new_part(setup, place, groups) for place in places}
         self._keys: dict[int, list[str]] = {}
         self._selection: _Selection | None = None
-        self._gradient_forms: Forms | None = None
         self._scaling: Scaling | None = None
         self._watch({})
 
@@ -128,6 +125,7 @@ class Bridge:
             for at, link in self._links.items()
             if link.box is None
             and memory_order(link.theirs) is not None
+            and not link.has_sparse_gradient
             and not self.parts[link.place].sees_shape(link)
         }
 
@@ -162,7 +160,7 @@ class Bridge:
     def _watched(self, state: TorchState) -> list[Any]:
         found = chain.from_iterable(map(call, self._getters, state.values()))
         tensors = [*self._linked_parameters, *found]
-        return _locals(tensors) if self._distributed else tensors
+        return locals_of(tensors) if self._distributed else tensors
 
     def _watch(self, state: TorchState) -> None:
         self._state_keys, self._is_watched = list(state), True
@@ -233,10 +231,8 @@ class Bridge:
                 order += own
         links = [given[at] for at in order]
         theirs = [link.theirs for link in links]
-        placements = [link.box and link.box.placements for link in links]
-        self._gradient_forms = None
         self._selection = _Selection(
-            present, links, theirs, order if len(steps) > 1 else None, steps, placements
+            present, links, theirs, order if len(steps) > 1 else None, steps, Reader(links)
         )
         return self._selection
 
@@ -279,9 +275,7 @@ class Bridge:
     ) -> dict[Part, list[Link]] | None:
         """Take in some parameters' state, and return their links, or None for a new bridge."""
         links = [self._links[id(p)] for p in parameters if id(p) in self._links]
-        if len(links) < len(parameters) or any(
-            link.wanted_gradient_dtype() != link.gradient_dtype for link in links
-        ):
+        if len(links) < len(parameters) or any(map(Link.is_outdated, links)):
             return None
         if any(id(p) not in self._keys and state.get(p) for p in parameters):
             try:
@@ -362,25 +356,6 @@ class Bridge:
         assert self._selection is not None
         return [part.plan(ours) for part, ours, _ in self._selection.steps]
 
-    def _walkable(self, selection: _Selection, gradients: list[Any]) -> list[Any] | None:
-        """Return the gradients' shards as the kernels walk them, or None for new dtypes."""
-        own, forms = gradients, self._gradient_forms
-        if self._distributed:
-            own = _locals(gradients)
-            specs = map(getattr, gradients, repeat("_spec"), repeat(None))
-            if (
-                list(map(getattr, specs, repeat("placements"), repeat(None)))
-                != selection.placements
-            ):
-                forms = None
-        if forms is not None and (forms.surely(*own) or forms.fit(own)):
-            return own
-        if any(link.wanted_gradient_dtype() != link.gradient_dtype for link in selection.links):
-            return None
-        walkable = list(map(Link.walkable, selection.links, gradients))
-        self._gradient_forms = Forms(own) if all(map(is_, walkable, own)) else None
-        return walkable
-
     def _is_overflowed_first(
         self, present: list[bool], state: TorchState, scaling: Scaling | None
     ) -> bool:
@@ -404,21 +379,16 @@ class Bridge:
             found = list(compress(found, present))
         if selection.order is not None:
             found = [found[at] for at in selection.order]
-        if (gradients := self._walkable(selection, found)) is None:
+        if (gradients := selection.reader.read(found)) is None:
             return False
-        addresses = list(map(address_of, gradients))
-        if 0 in addresses:
-            if any(g.numel() and not at for g, at in zip(gradients, addresses, strict=True)):
-                raise RuntimeError("a gradient has no memory: its storage was freed")
-            addresses = [address or 1 for address in addresses]  # empty, but not missing
         torch._C._increment_version(selection.theirs)  # so autograd sees a change in place
+        (addresses, sparse, _), steps = gradients, selection.steps
         if self._norms is None:
-            for part, ours, own in selection.steps:
-                part.step(ours, addresses[own], scaling)
+            for part, ours, own in steps:
+                part.step(ours, addresses[own], sparse, scaling)
         else:
-            steps = selection.steps
             self._norms.run(
-                [partial(p.step, ours, addresses[at], scaling) for p, ours, at in steps]
+                [partial(p.step, ours, addresses[at], sparse, scaling) for p, ours, at in steps]
             )
         return True
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dualopt.eager.tensor import Tensor
 from dualopt.kernels.locks import fork_safe
 from dualopt.optimizer.step import buckets
 from dualopt.optimizer.step.buckets import Bucket, refusal
-from dualopt.optimizer.step.gradients import ALL_DENSE, Located
+from dualopt.torch import gradients
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.link import Link
 from dualopt.torch.part import Part
@@ -113,14 +112,18 @@ class InBackward:
         if parameter in self._updated:
             key = self._bridge().part_for(parameter)[1].key
             raise buckets.second_gradient_error(repr(key), _REENTRANT)
-        if self._bucket.add(parameter, gradient.numel() * gradient.element_size()):
+        values = gradient._values() if gradient.is_sparse else gradient
+        if self._bucket.add(parameter, values.numel() * values.element_size()):
             self._empty()
 
     def _empty(self) -> None:
         """Update the parameters in the bucket, and free their gradients."""
         if parameters := [p for p in self._bucket.take() if p.grad is not None]:
             for part, links in self._links(parameters).items():
-                _update(part, links)
+                theirs = [link.theirs for link in links]
+                found = gradients.read(links, [parameter.grad for parameter in theirs])
+                torch._C._increment_version(theirs)  # so autograd sees the change
+                part.step_bucket(links, found)
                 for link in links:
                     self._updated.add(link.theirs)
                     link.theirs.grad = None
@@ -158,14 +161,3 @@ class InBackward:
             finally:
                 self._bucket.take()
                 self._updated, self._passes = set(), set()
-
-
-def _update(part: Part, links: list[Link]) -> None:
-    gradients = [link.walkable(link.theirs.grad) for link in links]  # type: ignore[arg-type]
-    if any(gradient.numel() and not gradient.data_ptr() for gradient in gradients):
-        raise RuntimeError("a gradient has no memory: its storage was freed")
-    located = Located([gradient.data_ptr() or 1 for gradient in gradients])  # 0 would be missing
-    ours: list[Tensor] = [link.ours for link in links]
-    torch._C._increment_version([link.theirs for link in links])  # so autograd sees the change
-    with part.place.on_stream(), part.place.allocating():
-        part.engine.step_bucket(part.place.ours, ours, located, ALL_DENSE)

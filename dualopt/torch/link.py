@@ -112,8 +112,33 @@ class Link:
         """Whether other ranks hold parts of the parameter."""
         return self.shard.peers is not None
 
+    @property
+    def has_sparse_gradient(self) -> bool:
+        """Whether the parameter's gradient is now a list of rows, which need the axes in order."""
+        return self.theirs.grad is not None and self.theirs.grad.is_sparse
+
+    def is_outdated(self) -> bool:
+        """Return whether the parameter's present gradient needs another link."""
+        is_turned = self.order is not None and self.has_sparse_gradient
+        return is_turned or self.wanted_gradient_dtype() != self.gradient_dtype
+
+    def checked(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return a gradient, or this rank's shard of it, if it fits the parameter."""
+        if gradient.is_sparse and self.box is not None:
+            raise RuntimeError(
+                f"the gradient of {self.key!r} is sparse, but its parameter is a DTensor. "
+                "Use sparse=False in the embedding."
+            )
+        found = gradient.dtype, gradient.shape, gradient.device
+        if found != (wanted := (self.gradient_dtype, self.shape, self.place)):
+            raise RuntimeError(
+                f"the gradient of {self.key!r} has the dtype, shape and device {found}, but its "
+                f"parameter has {wanted}"
+            )
+        return gradient
+
     def walkable(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Return a gradient's shard, laid out as the kernels walk it, and copied if need be."""
+        """Return a dense gradient's shard as the kernels walk it, which may be a copy."""
         if (box := self.box) is not None and is_distributed(gradient):
             spread: Any = gradient
             if not box.holds(spread, 0):
@@ -122,12 +147,7 @@ class Link:
             gradient = local.wait() if hasattr(local, "wait") else local
         gradient = gradient.clone() if gradient._is_zerotensor() else gradient  # it has no memory
         check_supported(gradient, f"the gradient of {self.key!r}")
-        found = gradient.dtype, gradient.shape, gradient.device
-        if found != (wanted := (self.gradient_dtype, self.shape, self.place)):
-            raise RuntimeError(
-                f"the gradient of {self.key!r} has the dtype, shape and device {found}, but its "
-                f"parameter has {wanted}"
-            )
+        self.checked(gradient)
         if not gradient.is_neg() and permuted(gradient, self.order).is_contiguous():
             return gradient
         return permuted(gradient.detach().resolve_neg(), self.order).contiguous()

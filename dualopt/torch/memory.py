@@ -41,8 +41,8 @@ def check_supported(tensor: torch.Tensor, what: str) -> None:
     """Raise unless a kernel can work on a tensor's memory."""
     if tensor.layout != torch.strided:
         raise RuntimeError(
-            f"{what} is sparse ({tensor.layout}), and dualopt updates dense tensors. Use "
-            "sparse=False in the embedding, or torch.optim.SparseAdam for that parameter."
+            f"{what} is sparse ({tensor.layout}). A parameter must be dense, and a gradient dense "
+            "or torch.sparse_coo."
         )
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise RuntimeError(f"{what} is a {type(tensor).__name__}, which has no memory of its own")

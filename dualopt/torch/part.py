@@ -12,9 +12,11 @@ from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state.layout import MASTERS, NOISE, STEP, Layout
 from dualopt.optimizer.state.widths import asked_for, for_rows_of
 from dualopt.optimizer.step.engine import Engine
-from dualopt.optimizer.step.gradients import Located
+from dualopt.optimizer.step.gate import UNSCALED
+from dualopt.optimizer.step.gradients import Located, SparseRows
 from dualopt.options import Number
 from dualopt.torch import low_bit
+from dualopt.torch.gradients import Found, Sparse, rows_of
 from dualopt.torch.link import Link, row_size
 from dualopt.torch.memory import Place, StateMemory, to_torch
 from dualopt.torch.shards import is_distributed, local_of
@@ -166,15 +168,40 @@ class Part:
             return self.engine.plan_for(parameters)
 
     def step(
-        self, parameters: Sequence[Tensor], addresses: list[int], scaling: Scaling | None
+        self,
+        parameters: Sequence[Tensor],
+        addresses: list[int],
+        sparse: Sparse,
+        scaling: Scaling | None,
     ) -> None:
         """Update parameters by the gradients at these addresses, on torch's current stream."""
         given = () if scaling is None else self._on_this_device(*scaling)
         located = Located(addresses, tuple(map(torch.Tensor.data_ptr, given)))
+        if sparse:
+            with self.place.on_stream(), self.place.allocating():
+                rows = self._rows(sparse)
+                return self.engine.step(self.place.ours, parameters, located, UNSCALED, rows)
         if not self.place.is_cuda:
             return self.engine.step(self.place.ours, parameters, located)
         with self.place.on_stream():
             return self.engine.step(self.place.ours, parameters, located)
+
+    def step_bucket(self, links: Sequence[Link], gradients: Found) -> None:
+        """Do as `step`, for a part of a step."""
+        ours: list[Tensor] = [link.ours for link in links]
+        addresses, sparse, _ = gradients
+        with self.place.on_stream(), self.place.allocating():
+            self.engine.step_bucket(self.place.ours, ours, Located(addresses), self._rows(sparse))
+
+    def _rows(self, sparse: Sparse) -> SparseRows:
+        """Return the rows of those sparse gradients that lie on this device."""
+        if sparse and self.place.is_capturing():
+            raise RuntimeError(
+                "a step on a sparse gradient cannot be captured in a CUDA graph. Use sparse=False "
+                "in the embedding."
+            )
+        own = (link for link in sparse if link.place == self.place.theirs)
+        return {link.ours: rows_of(link, sparse[link]) for link in own}
 
     def _on_this_device(self, scale: Any, overflowed: Any) -> tuple[torch.Tensor, ...]:
         place = self.place.theirs

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,11 @@ def is_distributed(value: Any) -> bool:
     """Return whether a value is a `DTensor`, without importing that slow module."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def locals_of(tensors: Sequence[Any]) -> list[Any]:
+    """Return each tensor's own shard, in less time than `local_of` takes for each."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def local_of(tensor: Any) -> torch.Tensor:

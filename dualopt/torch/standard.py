@@ -9,6 +9,7 @@ from dualopt.optimizer.algorithms.asgd import TorchASGD
 from dualopt.optimizer.algorithms.decoupled import with_decoupled_decay
 from dualopt.optimizer.algorithms.rmsprop import TorchRMSProp
 from dualopt.optimizer.algorithms.sgd import TorchSGD
+from dualopt.optimizer.algorithms.sparse_adam import TorchSparseAdam
 from dualopt.options import Choice
 from dualopt.torch.adapter import Optimizer
 from dualopt.torch.options import choice
@@ -120,6 +121,32 @@ class AdamW(Adam):
         **options: Any,
     ) -> None:
         super().__init__(params, decoupled_weight_decay=True, **as_defaults(locals()), **options)
+
+
+class SparseAdam(Optimizer):
+    """`torch.optim.SparseAdam`, fused: only the rows of a sparse gradient are updated.
+
+    Unlike torch's, it also takes a dense gradient, which has all rows.
+    """
+
+    _rule = TorchSparseAdam
+    _renamed = {"betas": ("beta1", "beta2"), "eps": "epsilon"}
+    _state_names = MOMENTS
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, as_defaults(locals()), options)
+
+    @classmethod
+    def _ours(cls) -> dict[str, Any]:
+        return super()._ours() | {"lazy_mode": True}
 
 
 class Adagrad(Optimizer):

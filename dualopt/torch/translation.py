@@ -83,7 +83,8 @@ def given_in(entry: Any, dialect: Dialect) -> dict[str, Any]:
         if dialect.owns(key) and isinstance(value, Mapping):
             given |= {f"{key}.{end}": item for end, item in value.items()}
         elif dialect.owns(key, value):
-            given[key] = value
+            is_sparse = getattr(value, "is_sparse", False)  # as torch's SGD may leave its momentum
+            given[key] = value.to_dense() if is_sparse else value
     return {key: value for key, value in given.items() if value is not None and not is_blank(value)}
 
 

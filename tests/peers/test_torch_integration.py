@@ -193,11 +193,11 @@ def test_a_gradient_of_another_shape_or_dtype_is_refused_before_anything_moves(w
     assert params[0].tolist() == [1, 1]
 
 
-def test_a_sparse_gradient_is_refused_before_anything_moves():
-    dense, table = nn.Parameter(torch.ones(2)), nn.Embedding(4, 2, sparse=True)
-    (table(torch.tensor([1])) * dense).sum().backward()
-    with pytest.raises(RuntimeError, match="the gradient of '1' .* is sparse"):
-        ours.SGD([dense, table.weight]).step()
+def test_a_sparse_parameter_is_refused_before_anything_moves():
+    dense, table = nn.Parameter(torch.ones(2)), nn.Parameter(torch.eye(2).to_sparse())
+    dense.grad, table.grad = torch.ones(2), torch.eye(2).to_sparse()
+    with pytest.raises(RuntimeError, match="parameter '1' .* is sparse"):
+        ours.SGD([dense, table]).step()
     assert dense.tolist() == [1, 1]
 
 

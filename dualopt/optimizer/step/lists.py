@@ -30,6 +30,7 @@ class Lists:
             for target, _, _ in entries.by_parameter.values()
             if target.sparsity is not None
         }
+        self.count = len(self._sparse)
         self._gradients = {at: int(planned.searchsorted(at)) for at in self._sparse}
         self._words = {at: first + len(_SLOTS) * k for k, at in enumerate(self._sparse)}
         self.tables: dict[int, Array] = {
@@ -46,9 +47,6 @@ class Lists:
             for at, (target, own) in self._sparse.items()
         }
         """What kernels read in the place of a list with no rows."""
-
-    def __bool__(self) -> bool:
-        return bool(self._sparse)
 
     def sizes(self, positions: Words) -> Words:
         """Return how many values there is room for in the lists of these members."""
@@ -74,7 +72,7 @@ class Lists:
     def completed(self, live: list[int] | Words, rows: SparseRows) -> list[int]:
         """Return a step's live words with those of its sparse gradients."""
         words = live if isinstance(live, list) else live.tolist()
-        words = [*words, *[0] * (len(_SLOTS) * len(self._sparse))]
+        words = [*words, *[0] * (len(_SLOTS) * self.count)]
         for parameter, arrays in rows.items():
             target = self._entries.by_parameter[parameter].target
             if arrays.values.dtype != target.signature.gradient_dtype:

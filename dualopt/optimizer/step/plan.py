@@ -261,7 +261,7 @@ class UpdatePlan:
             raise misfit_error()
         copies: list[Array] = []
         live = self._selection.addresses(gradients, rows, copies)
-        self._runner.prepare(self._lists.completed(live, rows) if self._lists else live)
+        self._runner.prepare(self._lists.completed(live, rows) if self._lists.count else live)
         self._numbers.prepare(rate, still_scaled)
         if self._copies is not self._numbers.copies:
             self._launches, self._copies = (
