@@ -67,12 +67,16 @@ class FreeDim:
         return FreeDim("neg", self)
 
     def __eq__(self, other: object) -> Any:
+        if other is not self and (notify := on_comparison.get()) is not None:
+            notify()
         if other is self or other is None or (isinstance(other, int) and other == -1):
             return True
         is_size = isinstance(other, FreeDim | numbers.Real)
         return Guess(FreeDim("eq", self, other)) if is_size else NotImplemented
 
     def __ne__(self, other: object) -> Any:
+        if other is not self and (notify := on_comparison.get()) is not None:
+            notify()
         if isinstance(equal := self.__eq__(other), Guess):
             return Guess(FreeDim("ne", self, other))
         return False if equal is True else equal

@@ -18,7 +18,7 @@ from dualopt.graph.control.loops import WHILE_LOOP
 from dualopt.graph.instruction import Block, Instruction, Line
 from dualopt.graph.program import Program
 from dualopt.graph.recorder import Recorder
-from dualopt.graph.variable import Variable
+from dualopt.graph.variable import Tape, Variable
 from dualopt.kernels.dtypes import as_dtype
 
 FORMAT, VERSION = "dualopt program", 1
@@ -60,7 +60,7 @@ def _defined(steps: Sequence[Instruction]) -> Iterator[Variable]:
         yield from step.blocks[0].arguments if step.blocks else ()
         for block in step.blocks:
             yield from _defined(block.steps)
-        yield from step.results
+        yield from (x for x in step.results if not isinstance(x, Tape))  # only a gradient reads it
 
 
 def _described(step: Instruction, number: Mapping[Tensor, int]) -> tuple[Any, ...]:

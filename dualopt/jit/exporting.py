@@ -1,7 +1,8 @@
 """Recording a forward pass for a file: in evaluation, and with its gradient's paths intact."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from dualopt.eager import capturing
 from dualopt.eager.dispatch import in_mode
@@ -9,10 +10,11 @@ from dualopt.eager.op import Op
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.training import ALIAS
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import FreeDim
+from dualopt.eager.shapes import FreeDim, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.nests import flatten, rebuild
+from dualopt.graph.recorder import Draft
 from dualopt.graph.recording import data
 from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable, source_of
@@ -24,6 +26,14 @@ from dualopt.nn.layer import Layer, watching_layers
 _FOR_NOW: Any = 1
 """The `stop_gradient` of a variable that only frozen tensors lead to. It is true, but is not the
 `True` of `detach()` or of an assignment: once those are unfrozen, a gradient flows through it."""
+
+
+_Made = TypeVar("_Made", bound=Tensor)
+
+
+def _fresh(variable: _Made) -> _Made:
+    variable.stop_gradient = _FOR_NOW
+    return variable
 
 
 class Exporter(Capturer):
@@ -72,17 +82,27 @@ class Exporter(Capturer):
         results = super().run_all(op, inputs, attrs, on)
         if not (differentiable and any(map(self._may_need_gradient, inputs))):
             self._constant.update(results)
-        for result in results:
-            result.stop_gradient = _FOR_NOW
-        return results
+        return tuple(map(_fresh, results))
+
+    def arguments(self, specs: Sequence[Spec]) -> list[Variable]:
+        return list(map(_fresh, super().arguments(specs)))
+
+    def control(self, *args: Any, **kwargs: Any) -> tuple[Variable, ...]:
+        return tuple(map(_fresh, super().control(*args, **kwargs)))
+
+    @contextmanager
+    def block(self, *args: Any, **kwargs: Any) -> Iterator[Draft]:
+        with super().block(*args, **kwargs) as draft:
+            yield draft
+            # A loop variable that is passed on as it is takes no copy, unless it gets an alias.
+            passed_on = {x for x in draft.arguments if x.stop_gradient is not True}
+            draft.results = [x if x in passed_on else self._as_used(x) for x in draft.results]
 
     def _declared(self, leaf: Any) -> Any:
         if not isinstance(leaf, InputSpec):
             return leaf
         assert leaf.name is not None
-        feed = data(leaf.name, leaf.shape, leaf.dtype)
-        feed.stop_gradient = _FOR_NOW
-        return feed
+        return _fresh(data(leaf.name, leaf.shape, leaf.dtype))
 
     def _returned(self, leaf: Any) -> Any:
         if isinstance(leaf, FreeDim):

@@ -3,6 +3,7 @@
 from functools import reduce
 from typing import Any
 
+from dualopt.eager.hooks import hooks_of
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.nn.layer import Layer
@@ -14,6 +15,8 @@ _DECAYS = {"L1Decay": L1Decay, "L2Decay": L2Decay}
 def described(key: str, tensor: Tensor) -> dict[str, Any]:
     """Return what a file keeps of a member beside its values. Only a parameter has a name."""
     entry: dict[str, Any] = {"key": key, "trainable": not tensor.stop_gradient}
+    if hooks_of(tensor):
+        raise ValueError(f"{key!r} has a gradient hook, and a file holds no code. Remove it first.")
     if not isinstance(tensor, Parameter):
         return entry
     decay = tensor.regularizer
@@ -34,11 +37,11 @@ def restored(entry: dict[str, Any], stored: Tensor) -> Tensor:
         buffer = stored.detach()
         buffer.stop_gradient = not entry["trainable"]
         return buffer
-    parameter = Parameter(stored, entry["trainable"], name=entry["given_name"])
+    parameter = Parameter(stored, entry["trainable"], name=entry.get("given_name"))
     parameter._take_name(str(entry["name"]))
-    parameter.optimize_attr["learning_rate"] = entry["learning_rate"]
-    parameter.need_clip = entry["need_clip"]
-    if entry["regularizer"] is not None:
+    parameter.optimize_attr["learning_rate"] = entry.get("learning_rate", 1.0)
+    parameter.need_clip = entry.get("need_clip", True)
+    if entry.get("regularizer") is not None:
         kind, coeff = entry["regularizer"]
         parameter.regularizer = _DECAYS[kind](coeff)
     return parameter

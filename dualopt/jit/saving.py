@@ -72,7 +72,7 @@ def _chosen_outputs(result: Any, output_spec: Sequence[int]) -> Any:
     outputs = tensors_in(result)
     listed = isinstance(output_spec, list | tuple) and len(output_spec) > 0
     if not listed or any(isinstance(item, Tensor) for item in output_spec):
-        raise TypeError("output_spec lists positions among the result's tensors, as in [0]")
+        raise TypeError("output_spec must list positions among the result's tensors, as in [0]")
     positions = [as_int(item, "each position in output_spec") for item in output_spec]
     if not all(-len(outputs) <= at < len(outputs) for at in positions):
         raise ValueError(f"output_spec is {positions}, but the result has {len(outputs)} tensors")
@@ -82,7 +82,7 @@ def _chosen_outputs(result: Any, output_spec: Sequence[int]) -> Any:
 def _pruned(recording: _Recording, names: Sequence[str]) -> _Recording:
     feeds = recording.exporter.main._feeds
     if isinstance(names, str) or not set(names) <= set(feeds):
-        raise ValueError(f"input_names_after_prune lists some of {list(feeds)}, got {names!r}")
+        raise ValueError(f"input_names_after_prune must list some of {list(feeds)}, got {names!r}")
     kept = {name: feed for name, feed in feeds.items() if name in names}
     return recording._replace(arguments=kept, positional=len(kept))
 

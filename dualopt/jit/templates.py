@@ -69,7 +69,7 @@ def filled(template: Template, values: Sequence[Any]) -> Any:
                 return _record(tuple(keys))(*items)
             if kind in ("tuple", "list"):
                 return items if kind == "list" else tuple(items)
-    raise ValueError(f"{template!r:.80} is no template")
+    raise ValueError(f"unknown description of arguments or results: {template!r:.80}")
 
 
 def numbers_in(template: Template) -> Iterator[int]:

@@ -27,14 +27,19 @@ from dualopt.static.forms import FORMS
 from dualopt.static.inference import program_file
 
 
-def _inference_only(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _as_layer(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the "layer" part that a file of `save_inference_model` lacks."""
+    members, taken = [], set[str]()
+    for at in stored.get("trainable", ()):
+        name = stored["tensors"][at][0]
+        key, number = unused(name.replace(".", "_"), taken), len(stored["feeds"]) + at
+        members.append({"key": key, "value": number, "name": name, "trainable": True})
     outputs = [("tensor", at) for at in range(len(stored["fetches"]))]
     return {
         "arguments": [(feed[0], ("tensor", at)) for at, feed in enumerate(stored["feeds"])],
         "positional": len(stored["feeds"]),
         "result": outputs[0] if len(outputs) == 1 else ("list", [*range(len(outputs))], outputs),
-        "members": [],
+        "members": members,
         "orders": [None] * len(stored["tensors"]),
         "differentiable": False,
     }
@@ -45,14 +50,15 @@ class _Saved:
 
     def __init__(self, stored: Any, layer: Layer) -> None:
         """Read a file's contents, and give `layer` the tensors."""
+        unnamed = stored  # for the names are to be those of the layer's own parameters
         with suppress(LookupError, TypeError, ValueError):  # `from_data` says what is wrong
-            stored = stored | {"tensors": [(None, tensor) for _, tensor in stored["tensors"]]}
-        self.program, self.outputs = from_data(stored, FORMS)
+            unnamed = stored | {"tensors": [(None, tensor) for _, tensor in stored["tensors"]]}
+        self.program, self.outputs = from_data(unnamed, FORMS)
         self.feeds = list(self.program._feeds.values())
         self.keys: dict[Tensor, str] = {}
         """Where the layer keeps each of the program's tensors."""
         try:
-            self._read(stored.get("layer") or _inference_only(stored), stored, layer)
+            self._read(stored.get("layer") or _as_layer(stored), stored, layer)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"it is damaged, in its layer: {error}") from None
         self.forms = [(tensor._shape, tensor._dtype) for tensor in self.keys]
@@ -61,11 +67,13 @@ class _Saved:
         self.arguments: dict[str, Template] = dict(part["arguments"])
         self.positional = list(self.arguments)[: part["positional"]]
         self.result, self.differentiable = part["result"], part["differentiable"] is True
+        self.trainable = set() if "layer" in stored else {x["key"] for x in part["members"]}
+        """The keys that get their gradients even if the program is not `differentiable`."""
         filled(self.result, self.outputs)
         self.described()
         fed = [number for template in self.arguments.values() for number in numbers_in(template)]
         if sorted(fed) != [*range(len(self.feeds))]:
-            raise ValueError("its arguments are not its feeds")
+            raise ValueError("its arguments do not match the program's inputs")
         tensors = dict(enumerate((tensor for _, tensor in stored["tensors"]), len(self.feeds)))
         values = dict(zip(tensors, map(in_order, tensors.values(), part["orders"]), strict=True))
         members: dict[tuple[int, bool], Tensor] = {}
@@ -155,14 +163,14 @@ class TranslatedLayer(Layer):
         for number, given in saved.fed(args, kwargs).items():
             feed = saved.feeds[number]
             values[feed] = _checked(given, _declared(feed), feed._dtype, f"the input {feed.name!r}")
-        tensors = list(values.values())
-        needs_gradient = is_grad_enabled() and not all(x.stop_gradient for x in tensors)
-        if needs_gradient and not saved.differentiable:
-            raise RuntimeError(
-                "this layer was saved for inference alone, so no gradient flows through it. "
-                "Call it under no_grad(), or save it with jit.save, outside no_grad()."
-            )
-        with making_on(common_device("a loaded layer", tensors)):
+        if is_grad_enabled() and not saved.differentiable:
+            others = (x for own, x in values.items() if saved.keys.get(own) not in saved.trainable)
+            if not all(x.stop_gradient for x in others):
+                raise RuntimeError(
+                    "this layer was saved for inference, so no gradient flows through it. "
+                    "Call it under no_grad(), or save it with jit.save, outside no_grad()."
+                )
+        with making_on(common_device("a loaded layer", list(values.values()))):
             return filled(saved.result, replay(saved.program, values, saved.outputs))
 
     def program(self, method_name: str = "forward") -> Program:
@@ -178,8 +186,9 @@ def load(path: str | os.PathLike[str], **configs: Any) -> TranslatedLayer:
     """Return the layer that `jit.save` wrote to `path`, with its tensors on the current device.
 
     No code in the file is ever run. One that is damaged, newer, or has an unknown op raises a
-    ValueError that says so. A file of `static.save_inference_model` gives a layer that has no
-    parameters and passes no gradient.
+    ValueError that says so. A file of `static.save_inference_model` gives a layer that passes no
+    gradient to its inputs. It has parameters if the program was recorded in evaluation, without
+    branches, loops, `detach()` or `no_grad()`.
 
     >>> dualopt.jit.save(lambda x: {"twice": 2 * x}, "models/twice", [static.InputSpec([None])])
     >>> dualopt.jit.load("models/twice")(dualopt.ones([2]))["twice"].tolist()

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dualopt.checkpoint.files import as_file_path, load_onto, save
 from dualopt.eager.hooks import hooks_of
-from dualopt.eager.ops.training import PY_LAYER
+from dualopt.eager.ops.training import ALIAS, PY_LAYER
+from dualopt.eager.parameter import Parameter
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.executor import Executor
 from dualopt.graph.instruction import Instruction, all_steps
@@ -15,6 +16,7 @@ from dualopt.graph.program import Program
 from dualopt.graph.recording import default_main_program
 from dualopt.graph.stored import as_data, from_data
 from dualopt.graph.variable import Variable, source_of
+from dualopt.kernels.dtypes import FLOATS
 from dualopt.static.forms import FORMS
 
 SUFFIX = ".program.safetensors"
@@ -36,13 +38,13 @@ def _variables(name: str, given: Any, program: Program) -> list[Variable]:
     listed = [given] if isinstance(given, Tensor) else list(given)
     for item in listed:
         if not isinstance(item, Variable):
-            raise TypeError(f"{name} holds a program's variables, got {type(item).__name__}")
+            raise TypeError(f"{name} must hold a program's variables, got {type(item).__name__}")
         if item._source not in program._variables:
             raise ValueError(
-                f"{item!r} is not in the program's evaluation: either it is part of training, or "
+                f"{item!r} is not computed by the forward pass: either it is part of training, or "
                 "it belongs to another program, which program= must name"
             )
-    return [item._source for item in listed]
+    return cast(list[Variable], listed)
 
 
 def needed_steps(steps: Sequence[Instruction], fetches: Sequence[Tensor]) -> list[Instruction]:
@@ -81,6 +83,31 @@ def check_storable(steps: Sequence[Instruction]) -> None:
         raise ValueError("the program writes a tensor that shares memory with another of its own")
 
 
+def _trainable(steps: Sequence[Instruction], fetches: list[Variable]) -> list[Tensor]:
+    """Return the parameters that a loaded layer can train: all that are not frozen, or none.
+
+    Ops keep no trace of `detach()` or `no_grad()`, and those that stand in for training's have no
+    gradient, or another. So there are none unless each op passed on all of its gradients.
+    """
+    read = dict.fromkeys(tensor for step in steps for tensor in step.reads)
+    parameters: list[Tensor] = [x for x in read if isinstance(x, Parameter) and x.trainable]
+    memories = {parameter._memory for parameter in parameters}
+    live = {x for x in read if not isinstance(x, Variable) and x._memory in memories}
+    for step in steps:
+        if step.op is ALIAS:  # it may stand for a batch's statistics, which a gradient assumes
+            return []
+        if live.isdisjoint(step.reads) or not any(x._dtype in FLOATS for x in step.results):
+            continue
+        origin = next((x._origin for x in step.results if x._origin is not None), None)
+        if origin is None or step.blocks or step.op is not origin.op:
+            return []
+        pairs = zip(step.inputs, origin.wanted, strict=True)
+        if any(x in live and (x.stop_gradient or not wanted) for x, wanted in pairs):
+            return []
+        live.update(x for x in step.results if x._dtype in FLOATS)
+    return [] if any(x.stop_gradient and x._source in live for x in fetches) else parameters
+
+
 def save_inference_model(
     path_prefix: str | os.PathLike[str],
     feed_vars: Tensor | Sequence[Tensor],
@@ -109,8 +136,9 @@ def save_inference_model(
     if not isinstance(program, Program | None):
         raise TypeError(f"program must be a Program, got {type(program).__name__}")
     evaluation = (program or default_main_program()).clone(for_test=True)
-    feeds = _variables("feed_vars", feed_vars, evaluation)
-    fetches = _variables("fetch_vars", fetch_vars, evaluation)
+    feeds = [x._source for x in _variables("feed_vars", feed_vars, evaluation)]
+    given = _variables("fetch_vars", fetch_vars, evaluation)
+    fetches = [x._source for x in given]
     steps = needed_steps(evaluation._instructions, fetches)
     if len(set(feeds)) < len(feeds) or not set(feeds) <= set(evaluation._feeds.values()):
         raise ValueError("feed_vars must be distinct variables that static.data declared")
@@ -119,6 +147,10 @@ def save_inference_model(
     if missing := [name for name, x in evaluation._feeds.items() if x in used - set(feeds)]:
         raise ValueError(f"the fetches need the feeds {missing}, which feed_vars lacks")
     data = as_data(steps, feeds, fetches)
+    trainable = set(_trainable(steps, given))
+    data["trainable"] = [
+        at for at, (_, tensor) in enumerate(data["tensors"]) if tensor in trainable
+    ]
     from_data(data, FORMS)  # what could not be loaded is not written
     save(data, file)
 

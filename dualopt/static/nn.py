@@ -8,11 +8,14 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.ops.layout import flatten
 from dualopt.eager.shapes import as_int, is_known
 from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import DTypeLike
 from dualopt.nn.activations import activation_named
+from dualopt.nn.embedding import Embedding
 from dualopt.nn.parameters import AttrLike, new_parameter, numbered
+from dualopt.options import refuse
 from dualopt.static.control_flow import case, cond, switch_case, while_loop
 
-__all__ = ["case", "cond", "fc", "switch_case", "while_loop"]
+__all__ = ["case", "cond", "embedding", "fc", "switch_case", "while_loop"]
 
 
 def _as_features(x: Tensor, num_flatten_dims: int) -> Tensor:
@@ -74,3 +77,33 @@ def fc(
     if bias_attr is not False:
         out = out + new_parameter(owner, [size], out._dtype, bias_attr, is_bias=True)
     return out if activate is None else activate(out)
+
+
+@checked
+def embedding(
+    input: Tensor,
+    size: Sequence[int],
+    is_sparse: bool = False,
+    is_distributed: bool = False,
+    padding_idx: int | None = None,
+    param_attr: AttrLike = None,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """Return the row of a new `nn.Embedding` for each id.
+
+    Args:
+        size: The table's number of rows, and their width.
+        is_sparse: Whether the table's gradient keeps only the rows that were looked up.
+
+    >>> with static.program_guard(static.Program(), static.Program()):
+    ...     static.nn.embedding(static.data("ids", [None, 5], "int64"), [100, 8]).shape
+    [None, 5, 8]
+    """
+    refuse("is_distributed", is_distributed, "each process holds the whole table")
+    if not isinstance(size, list | tuple) or len(size) != 2:
+        raise ValueError(f"size must be [rows, width], got {size!r}")
+    rows, width = size
+    table = Embedding(
+        rows, width, padding_idx, sparse=is_sparse, dtype=dtype, weight_attr=param_attr
+    )
+    return table.forward(input)

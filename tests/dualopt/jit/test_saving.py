@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,10 @@ import dualopt as do
 from dualopt import amp, jit, nn, optimizer, regularizer, static
 from dualopt.nn import functional as F
 from dualopt.static import InputSpec
+from dualopt.static.nn import cond, while_loop
 from tests.bits import assert_same_bits
+from tests.dualopt.control import modes
+from tests.dualopt.control.test_modes import MODELS
 from tests.dualopt.nn.test_models import Cnn, Transformer
 from tests.dualopt.test_inference import mutated, run_saved, save_trained
 from tests.eager.cases import CASES
@@ -122,6 +126,32 @@ def test_it_loads_in_a_new_process_and_as_an_inference_model(path):
     assert_same_bits(run_saved(path, rows().numpy()), [model(rows())])
 
 
+@pytest.mark.parametrize("forward", MODELS)
+def test_branches_and_loops_are_saved_and_trained(forward, reloaded):
+    def trained(change, wrap=lambda layer: layer):
+        model = modes.begin()[0].eval()
+        model.forward = partial(forward, model)
+        layer = wrap(change(model))
+        opt, losses = optimizer.SGD(0.1, layer.parameters()), []
+        for x, n in modes.batches((2, 0, 3)):
+            opt.minimize(loss := layer(do.to_tensor(x), do.to_tensor(n)).square().mean())
+            opt.clear_grad()
+            losses.append(loss)
+        return losses, layer.state_dict()
+
+    def load(model):
+        return reloaded(model, InputSpec([None, 4]), InputSpec([], "int64"))
+
+    expected = trained(lambda model: model)
+    assert_same_bits(trained(load), expected)
+    if forward.__name__ in ("nested", "written_in_place", "several_results"):
+        assert_same_bits(trained(load, jit.to_static), expected)
+
+
+def twice(body, x):
+    return while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, body(h)), [0, x])[1]
+
+
 def marked(x):
     x.stop_gradient = True
     return x
@@ -137,6 +167,12 @@ def marked(x):
         lambda self, x: self.b(x @ self.a.weight.detach()) + self.a(x),
         lambda self, x: (h := self.a(x)) + (self.b(h).round() - h).detach(),
         lambda self, x: self.b(x.detach()) * self.a(x),
+        lambda self, x: self.b(cond(x.sum() < 99, lambda: self.a(x).detach(), lambda: x)),
+        lambda self, x: self.b(cond(x.sum() < 99, lambda: self.a(x), lambda: x.detach())),
+        lambda self, x: self.b(twice(self.a, x)),
+        lambda self, x: self.b(twice(lambda h: h.detach(), self.a(x))),
+        lambda self, x: self.b(do.no_grad(twice)(lambda h: h, self.a(x))),
+        lambda self, x: self.b(do.autograd.recompute(lambda: self.a(x).detach() * self.a(x))),
         lambda self, x: self.b(self.a(x) * do.rand([3])),
     ],
 )
@@ -269,7 +305,14 @@ def test_the_call_comes_from_to_static_if_none_is_given(reloaded):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: do.stack(list(x)[::-1]), lambda x: -x if x.shape[0] == 2 else x]
+    "function",
+    [
+        lambda x: do.stack(list(x)[::-1]),
+        lambda x: -x if x.shape[0] == 2 else x,
+        lambda x: x if x.shape[0] != 2 else -x,
+        lambda x: -x if x.shape == [2, 3] else x,
+        lambda x: -x if x.shape[0] < 3 else x,
+    ],
 )
 def test_the_last_calls_batch_size_is_fixed_if_python_looks_at_it(function, reloaded):
     expected = (function := jit.to_static(function))(rows())
@@ -298,6 +341,21 @@ def test_output_spec_prunes_ops_and_inputs(reloaded):
         reloaded(function, *specs, input_names_after_prune=["x"])
 
 
+def test_forward_hooks_are_recorded(reloaded):
+    (model := Two()).register_forward_post_hook(lambda layer, inputs, output: -output)
+    model.a.register_forward_pre_hook(lambda layer, inputs: inputs[0] + 1)
+    assert_same_bits(reloaded(model, ROWS)(rows()), model(rows()))
+    assert_same_bits(reloaded(model, ROWS, with_hook=False)(rows()), -model(rows()))
+
+
+def test_a_mask_that_was_saved_as_a_constant_cannot_lose_its_gradient_unnoticed(reloaded):
+    x, mask = do.rand([1, 3, 1, 2]), do.zeros([3, 3])
+    loaded = reloaded(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask), x, mask)
+    mask.stop_gradient = False
+    with pytest.raises(RuntimeError, match="a mask that needed no gradient"):
+        loaded(x, mask).sum().backward()
+
+
 def test_it_keeps_the_precision_in_which_it_was_recorded(reloaded):
     with amp.auto_cast(dtype="bfloat16"):
         loaded = reloaded(model := Two(), ROWS)
@@ -316,7 +374,7 @@ def test_what_only_no_grad_allows_is_saved_for_inference(reloaded):
         loaded = reloaded(model := Two(function), rows())
         assert_same_bits(loaded(rows()), model(rows()))
     assert all(gradient is not None for gradient in gradients(plain))
-    with pytest.raises(RuntimeError, match="saved for inference alone"):
+    with pytest.raises(RuntimeError, match="saved for inference"):
         loaded(rows())
 
 
@@ -324,8 +382,35 @@ def test_an_inference_model_loads_as_a_layer_that_passes_no_gradient(path):
     model, x = save_trained(Cnn, path), Cnn.batch(np.random.default_rng(0), 2)
     assert_same_bits((loaded := jit.load(path))(x), model(do.to_tensor(x)))
     assert not loaded.parameters()
-    with pytest.raises(RuntimeError, match="saved for inference alone"):
+    with pytest.raises(RuntimeError, match="saved for inference"):
         loaded(do.to_tensor(x, stop_gradient=False))
+
+
+@pytest.mark.parametrize(
+    ("function", "trains"),
+    [
+        (lambda self, x: self.b(F.relu(self.a(x))).split(3, 1)[1], True),
+        (lambda self, x: self.b(do.where((h := self.a(x.detach())) > 0, h, 0)), True),
+        (lambda self, x: self.b(self.a(x).detach()), False),
+        (lambda self, x: self.b(self.a(x)).detach(), False),
+        (lambda self, x: self.b(do.no_grad(self.a)(x)), False),
+        (lambda self, x: self.a(x @ self.a.weight.detach()), False),
+        (lambda self, x: self.b(F.dropout(self.a(x))), False),
+        (lambda self, x: nn.BatchNorm1D(3)(x), False),
+        (lambda self, x: twice(self.a, x), False),
+    ],
+)
+def test_an_inference_model_has_parameters_only_if_its_gradients_are_right(function, trains, path):
+    model = Two(function)
+    with static.program_guard(static.Program()):
+        x = static.data("x", [None, 3])
+        static.save_inference_model(path, x, model(x), static.Executor())
+    loaded = jit.load(path)
+    assert len(loaded.parameters()) == 4 * trains
+    for layer in (loaded, model) if trains else ():
+        layer(rows()).square().sum().backward()
+    for ours, theirs in zip(loaded.parameters(), model.parameters(), strict=False):
+        assert_same_bits(ours.grad, theirs.grad)
 
 
 def test_a_value_that_python_read_draws_a_warning(reloaded):
@@ -336,6 +421,16 @@ def test_a_value_that_python_read_draws_a_warning(reloaded):
 def stepping(self, x):
     self.a(x).sum().backward()
     return x
+
+
+class Through(do.autograd.PyLayer):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def hooking(self, x):
+    (h := self.a(x)).register_hook(lambda gradient: -gradient)
+    return h
 
 
 def carrying(self, x):
@@ -355,6 +450,13 @@ def with_members(function, **members):
     [
         (lambda: Two(lambda self, x: (self.b(h := self.a(x)), marked(h))), {}, "after it has used"),
         (lambda: Two(lambda self, x: F.dropout(x)), {}, "has dropout .* even after eval"),
+        (lambda: Two(lambda self, x: Through.apply(x)), {}, "the PyLayer Through"),
+        (lambda: Two(hooking), {}, "holds a gradient hook"),
+        (
+            lambda: with_members(Two().function, handle=lambda m: m.a.bias.register_hook(abs)),
+            {},
+            "'a.bias' has a gradient hook",
+        ),
         (lambda: Two(stepping), {}, "this one trains"),
         (lambda: with_members(carrying, state=lambda m: do.ones([3])), {}, "replaces .* Two.state"),
         (
@@ -365,7 +467,7 @@ def with_members(function, **members):
         (lambda: with_members(Two().function, program=lambda m: m.a), {}, "attribute 'program'"),
         (lambda: Two(lambda self, x: [x, self]), {}, r"the result\[1\] is a Two"),
         (Two, {"output_spec": [1]}, "the result has 1 tensors"),
-        (Two, {"input_names_after_prune": ["y"]}, r"lists some of \['x'\]"),
+        (Two, {"input_names_after_prune": ["y"]}, r"must list some of \['x'\]"),
         (Two, {"input_spec": [ROWS, ROWS]}, r"does not fit the parameters \(x\)"),
         (Two, {"skip_forward": True}, r"no options \['skip_forward'\]"),
         (lambda: Two, {}, "takes a Layer or a function"),
