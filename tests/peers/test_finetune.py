@@ -32,7 +32,9 @@ def test_gpt2_in_our_layers_has_the_logits_of_transformers_and_learns():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text").write_text(TEXT * 40, "utf-16")
         short = [Path(folder, "text"), "--steps", 4, "--block-size", 16, "--out", folder]
-        result = run(*short, script=Path(example.__file__).with_name("train_gpt2.py"))
+        result = run(
+            *short, "--encoding", "utf-16", script=Path(example.__file__).with_name("train_gpt2.py")
+        )
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"logits of transformers: (\S+)", result.stdout)[1]) < 1e-3
     before, after = re.search(r"pretrained (\S+), fine-tuned (\S+)", result.stdout).groups()

@@ -84,6 +84,7 @@ def fine_tuned(model, kind, mode):
     return [run(x, np.arange(3)) for x in batches], model.state_dict()
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize(
     ("kind", "mode"), [(Transformer, "eager"), (Cnn, "to_static"), (Transformer, "program")]
 )
@@ -126,6 +127,7 @@ def test_it_loads_in_a_new_process_and_as_an_inference_model(path):
     assert_same_bits(run_saved(path, rows().numpy()), [model(rows())])
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("forward", MODELS)
 def test_branches_and_loops_are_saved_and_trained(forward, reloaded):
     def trained(change, wrap=lambda layer: layer):
@@ -378,6 +380,7 @@ def test_what_only_no_grad_allows_is_saved_for_inference(reloaded):
         loaded(rows())
 
 
+@pytest.mark.not_emulated
 def test_an_inference_model_loads_as_a_layer_that_passes_no_gradient(path):
     model, x = save_trained(Cnn, path), Cnn.batch(np.random.default_rng(0), 2)
     assert_same_bits((loaded := jit.load(path))(x), model(do.to_tensor(x)))
