@@ -27,6 +27,7 @@ def _stacked(items: Sequence[Any], where: str) -> Any:
     _require_same(where, "shape", [list(getattr(item, "shape", ())) for item in items])
     if not all(isinstance(item, Tensor) for item in items):
         return np.array(items)
+    _require_same(where, "dtype", [item.dtype for item in items])
     if not all(item._device.is_host for item in items):
         return stack([item.detach() for item in items])
     return Tensor(np.array([item._exported() for item in items]), items[0]._device)

@@ -144,6 +144,8 @@ def index_list(name: str, indices: Any) -> Sequence[Any]:
         )
     if not isinstance(indices, Sequence | np.ndarray):
         raise TypeError(f"{name} must be a list of indices, got {type(indices).__name__}")
+    if len(indices) and isinstance(indices[0], bool | np.bool_):
+        raise TypeError(f"{name} must be integers. For a mask, pass numpy.flatnonzero(mask).")
     return indices  # type: ignore[return-value]
 
 

@@ -11,7 +11,7 @@ from dualopt.eager.ops.creation import get_default_dtype
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.variable import Variable
 from dualopt.io.collation import on_device, with_leaves
-from dualopt.io.datasets import IterableDataset, indexed
+from dualopt.io.datasets import IterableDataset, index_list, indexed
 from dualopt.io.draws import new_key, own_stream
 from dualopt.io.fetching import End, Fetcher, Recipe, Task, eagerly
 from dualopt.io.pool import Pool
@@ -50,6 +50,7 @@ def _listed_indices(indices: Any) -> list[Any]:
         )
     if not (listed := indices.tolist() if isinstance(indices, Tensor) else list(indices)):
         raise ValueError("batch_sampler gave a batch with no indices")
+    index_list("a batch from batch_sampler", listed)
     return listed
 
 

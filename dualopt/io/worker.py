@@ -58,6 +58,22 @@ class Setup:
         return self.recipe[1:], self.count, self.init_fn, self.default_dtype
 
 
+def _rebuilt(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+@dataclass
+class _Unconstructed:
+    """Unpickles as a copy of an error, made without its `__init__`."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self.error), self.error.args), vars(self.error)
+
+
 class Failure(NamedTuple):
     """An error in a worker. Not every exception survives pickling, so it has the text too."""
 
@@ -67,9 +83,11 @@ class Failure(NamedTuple):
     @staticmethod
     def of(error: BaseException) -> "Failure":
         """Return the failure of an error that has just been caught."""
-        pickled = b""
+        pickled, survives = b"", False
+        with suppress(Exception):  # unpickling calls the class with `args`, which may not fit it
+            survives = str(pickle.loads(pickle.dumps(error))) == str(error)
         with suppress(Exception):
-            pickled = pickle.dumps(error)
+            pickled = pickle.dumps(error if survives else _Unconstructed(error))
         return Failure(pickled, "".join(traceback.format_exception(error)).rstrip())
 
     def as_error(self, worker: int) -> Exception:

@@ -104,6 +104,8 @@ def test_a_distributed_order_follows_the_epoch_and_its_own_seed():
         (lambda: io.ConcatDataset([Stream()]), "Stream is an IterableDataset"),
         (lambda: io.ChainDataset([[1]]), "ConcatDataset joins"),
         (lambda: io.Subset([1, 2], np.array([True, False])), "For a mask"),
+        (lambda: io.Subset([1, 2], [True, False]), "For a mask"),
+        (lambda: list(io.DataLoader([1, 2], batch_sampler=[np.arange(2) > 0])), "For a mask"),
         (lambda: io.random_split(range(5), [2, 2]), "add up to the dataset's 5"),
         (lambda: io.random_split(range(5), [6, -1]), r"lengths\[1\] must be at least 0"),
         (lambda: io.random_split(range(5), [1.5, -0.5]), r"lengths\[0\] must be in"),

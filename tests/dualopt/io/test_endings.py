@@ -58,10 +58,17 @@ class TwoArgumentsError(Exception):
         super().__init__(f"{first} {second}")
 
 
+class RowError(Exception):
+    def __init__(self, row):
+        super().__init__(f"row {row}")
+
+
 @pytest.mark.parametrize(
     ("loader", "kind", "cause"),
     [
-        (failing(raising(TwoArgumentsError("bad", "row"))), RuntimeError, "Error: bad row"),
+        (failing(raising(TwoArgumentsError("bad", "row"))), TwoArgumentsError, "^bad row"),
+        (failing(raising(RowError(3))), RowError, "^row 3"),
+        (failing(raising(ValueError(threading.Lock()))), RuntimeError, "ValueError: <unlocked"),
         (failing(raising(StopIteration)), RuntimeError, "raised StopIteration"),
         (failing(raising(StopIteration), 0), RuntimeError, "raised StopIteration"),
         (failing(threading.Lock, batch_size=None), TypeError, "cannot pickle"),

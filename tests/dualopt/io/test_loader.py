@@ -171,6 +171,25 @@ def test_a_batch_feeds_a_program_and_no_mode_reaches_the_dataset(workers):
         list(io.DataLoader(data, [x], return_list=False))
 
 
+@any_workers
+def test_a_block_that_a_stream_yields_from_holds_for_the_stream_alone(workers):
+    def settings():
+        return [dualopt.is_grad_enabled(), amp.is_autocast_enabled()]
+
+    class Teacher(io.IterableDataset):
+        def __iter__(self):
+            with dualopt.no_grad(), amp.auto_cast():
+                while True:
+                    yield np.array(settings())
+
+    batches = iter(io.DataLoader(Teacher(), num_workers=min(workers, 1)))
+    for _ in range(2):
+        assert (next(batches).tolist(), settings()) == ([[False, True]], [True, False])
+    with dualopt.no_grad(), amp.auto_cast():
+        batches.close()
+        assert settings() == [False, True]
+
+
 def test_a_captured_function_cannot_take_batches():
     batches = iter(loader := io.DataLoader([1, 2]))
     for take in (lambda: next(batches), lambda: next(iter(loader))):
@@ -187,6 +206,7 @@ def test_a_captured_function_cannot_take_batches():
         ([(1, 2), (1, 2, 3)], "has length 2"),
         ([(1,), ("1",)], r"sample\[0\] has type int .* but str"),
         ([(1, 2), (1, None)], r"sample\[1\] is a NoneType"),
+        ([dualopt.ones([1], half) for half in ("float16", "bfloat16")], "has dtype float16"),
     ],
 )
 def test_samples_that_do_not_stack_are_named(samples, cause):
