@@ -74,8 +74,8 @@ def _stores(index: Path) -> list[Path]:
     folder = index.parent.resolve()
     # The hub's cache keeps each file in blobs/, and links to it from snapshots/REVISION/.
     repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
-    blobs = [(at / "blobs").resolve() for own in repositories for at in (own, own.parent)]
-    return [folder, *(store for store in blobs if store.name == "blobs")]
+    # These are not resolved: an archive could bring a blobs/ that is itself a link to elsewhere.
+    return [folder, *(at / "blobs" for own in repositories for at in (own, own.parent))]
 
 
 def _located(shard: str, index: Path) -> Path:

@@ -60,6 +60,10 @@ def test_a_snapshot_of_the_hubs_cache_loads_through_its_links(folder, tmp_path):
     (tmp_path / "latest").symlink_to(snapshot)
     for path in (snapshot, snapshot / INDEX, tmp_path / "latest"):
         assert_same_bits(dualopt.load(path), WEIGHTS)
+    (tmp_path / "blobs").rename(folder / "blobs")
+    (tmp_path / "blobs").symlink_to(folder / "blobs")
+    with pytest.raises(ValueError, match="outside its folder"):
+        dualopt.load(snapshot)
 
 
 @pytest.mark.parametrize(
