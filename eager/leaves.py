@@ -9,6 +9,7 @@ from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import EAGER, Mode, mode
 from dualopt.eager.ops.creation import clone, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
+from dualopt.eager.ops.writes import assign
 from dualopt.eager.origins import changed_error
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor
@@ -62,24 +63,38 @@ def gradients(tensors: Sequence[Tensor]) -> list[Tensor | None]:
     return mode.get().gradients(tensors)
 
 
+def _is_read_only(tensor: Tensor) -> bool:
+    return tensor._device is not None and not tensor._device.is_writable(tensor._data)
+
+
 @contextmanager
 def changing_gradients(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Yield the values of the gradients that these tensors have, to measure and change in place.
 
     A sparse gradient gives only its rows, and stays sparse. So a change must keep zeros zero.
+    Gradients that were set by hand may overlap, or be read-only. Each element still changes once.
     """
-    current = mode.get()
+    current, taken = mode.get(), set()
     pairs = zip(tensors, current.gradients(tensors), strict=True)
     found = {tensor: gradient for tensor, gradient in pairs if gradient is not None}
-    # A copy, since whoever holds the old gradient may or may not have its dense form yet.
-    copies = {
-        tensor: rows._replace(values=clone(rows.values))
-        for tensor, gradient in found.items()
-        if (rows := sparse.rows_of(gradient)) is not None
-    }
-    yield [copies[t].values if t in copies else gradient for t, gradient in found.items()]
-    for tensor, rows in copies.items():
-        current.set_gradient(tensor, sparse.from_rows(rows, tensor._shape))
+    rows = {t: own for t, g in found.items() if (own := sparse.rows_of(g)) is not None}
+    copies = {}
+    for tensor, gradient in found.items():
+        if tensor in rows:  # whoever holds the old gradient may or may not have its dense form yet
+            copies[tensor] = clone(rows[tensor].values)
+        elif gradient._memory in taken or _is_read_only(gradient):
+            copies[tensor] = clone(gradient)
+        else:
+            taken.add(gradient._memory)
+    yield list((found | copies).values())
+    for tensor, copy in copies.items():
+        if tensor in rows:
+            changed = rows[tensor]._replace(values=copy)
+            current.set_gradient(tensor, sparse.from_rows(changed, tensor._shape))
+        elif _is_read_only(found[tensor]):
+            current.set_gradient(tensor, copy)
+        else:
+            assign(copy, found[tensor])
 
 
 def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:

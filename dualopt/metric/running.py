@@ -164,6 +164,11 @@ class Accuracy(TopKAccuracy):
         `ignore_label`, there is one row for each sample that counts.
         """
         (scores,), (labels,) = _arrays([pred]), _arrays([label])
+        if scores.ndim < 2:
+            raise ValueError(
+                f"pred must have a score for each sample and class, got shape {[*scores.shape]}. "
+                "For predicted classes, call update(labels, preds)."
+            )
         if labels.shape == scores.shape and scores.shape[self.axis] > 1:
             labels = labels.argmax(self.axis)
         classes, rows = _by_sample(labels, scores, self.axis)
@@ -188,7 +193,7 @@ class Accuracy(TopKAccuracy):
                 "update takes labels and predictions, or else the result of compute(pred, label), "
                 f"which has 0 or 1 for {max(self.topk)} ranks. Got shape {list(correct.shape)}."
             )
-        hits = [np.count_nonzero(correct[..., :k]) for k in self.topk]
+        hits = [int(np.count_nonzero(correct[..., :k])) for k in self.topk]
         count = math.prod(correct.shape[:-1])
         self.sum_metric, self.num_inst = self.sum_metric + hits[0], self.num_inst + count
         self._further += hits[1:]

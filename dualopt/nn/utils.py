@@ -115,7 +115,7 @@ def clip_grad_norm_(
         factor = minimum(limit / (norm + 1e-6), 1.0)
         dtypes = dict.fromkeys(compute_dtype(g.dtype) for g in gradients)
         factors = {own: cast(factor, own) for own in dtypes}
-        for g in dict.fromkeys(gradients):
+        for g in gradients:
             assign(g * factors[compute_dtype(g.dtype)], g)
         return cast(norm, FLOAT64 if FLOAT64 in factors else FLOAT32)
 

@@ -118,6 +118,7 @@ class LBFGS(Optimizer):
     _custody = _scalings = property(_refuse_engine)
     _for_group = classmethod(_refuse_engine)
     _early = _refuse_engine  # `minimize` and `backward` begin with this
+    get_function = _refuse_engine
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters. As after freezing some, the next step starts a new history."""

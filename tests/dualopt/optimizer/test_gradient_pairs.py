@@ -176,6 +176,31 @@ def test_clip_grad_norm_follows_its_formula_with_the_same_bits_in_every_mode(ord
 
 
 @every_mode
+@pytest.mark.parametrize("change", ["clip", "unscale"])
+def test_gradients_that_overlap_change_once_and_in_place(mode, change):
+    a, b, c = (dualopt.Parameter([0.0, 0.0]) for _ in range(3))
+    opt, scaler = optimizer.SGD(1.0, [a, b, c]), amp.GradScaler(init_loss_scaling=2.0)
+
+    def halved(x):
+        flat = x + 0
+        a.grad = b.grad = flat[:2]
+        c.grad = flat[1:]
+        scaler.unscale_(opt) if change == "unscale" else utils.clip_grad_norm_([a, b, c], 4, "inf")
+        return [a.grad, b.grad, c.grad, flat]
+
+    given = [np.float32([2, 4, 8])]
+    found = np.concatenate(runner(mode, halved, given)(given))
+    np.testing.assert_allclose(found, [1, 2, 1, 2, 2, 4, 1, 2, 4], rtol=1e-6)
+
+
+def test_a_broadcast_gradient_is_clipped():
+    w, one = dualopt.Parameter([0.0, 0.0]), dualopt.ones([1])
+    w.grad = one.expand([2])
+    utils.clip_grad_value_(w, 0.5)
+    assert (w.grad.tolist(), one.item()) == ([0.5, 0.5], 1)
+
+
+@every_mode
 def test_clip_grad_value_clamps(mode):
     found = clipped_in_place(mode, lambda p: utils.clip_grad_value_(p, 0.5), values([(9,)]))
     assert_same_bits(found, [values([(9,)])[0].clip(-0.5, 0.5)])

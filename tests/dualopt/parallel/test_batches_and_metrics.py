@@ -99,3 +99,8 @@ def test_metrics_name_what_does_not_fit():
     ]:
         with pytest.raises(ValueError, match=message):
             metric.create(name).update([labels], [CHANCES])
+
+
+def test_predicted_classes_are_not_taken_for_one_samples_scores():
+    with pytest.raises(ValueError, match="a score for each sample and class"):
+        metric.Accuracy().compute(np.array([1, 0, 0]), np.array([1, 1, 1]))
