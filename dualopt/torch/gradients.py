@@ -71,7 +71,7 @@ class Reader:
             and (forms.surely(*dense) or forms.fit(dense))
         ):
             if not sparse and 0 not in (addresses := list(map(address_of, dense))):
-                return addresses, sparse, dense
+                return addresses, {}, dense
             return _found(self._links, dense, sparse)
         if any(map(Link.is_outdated, self._links)):
             return None

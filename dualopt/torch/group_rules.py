@@ -16,7 +16,7 @@ from dualopt.optimizer.state.placement import Placement
 from dualopt.torch.options import OURS
 
 if TYPE_CHECKING:
-    from dualopt.torch.adapter import Optimizer
+    from dualopt.torch.speaker import Speaker
 
 _NO_ARGUMENTS = {"self", "params", "parameters", "lr", "learning_rate", "name", "options"}
 _MISTAKABLE = {"betas", "beta1", "beta2", "eps", "epsilon", "learning_rate", "grad_clip"}
@@ -26,7 +26,7 @@ _DECOUPLING = ("decoupled_weight_decay", "weight_decouple", "decouple")
 class Ruled(NamedTuple):
     """A speaker, with the "rule" and the list of parameters of the group that it was made for."""
 
-    speaker: "Optimizer"
+    speaker: "Speaker"
     rule: type
     parameters: list[torch.Tensor]
 
@@ -39,7 +39,7 @@ def _is_class_name(value: Any) -> bool:
     return isinstance(value, str) and value.lower() in map(str.lower, optimizer.__all__)
 
 
-def _class_of(rule: Any) -> "type[Optimizer] | None":
+def _class_of(rule: Any) -> "type[Speaker] | None":
     """Return the torch class of a group's "rule", or None if that key is somebody else's."""
     ours = import_module("dualopt.torch")  # whose classes import this module
     if isinstance(rule, type) and issubclass(rule, optimizer.Optimizer):
@@ -53,7 +53,7 @@ def _class_of(rule: Any) -> "type[Optimizer] | None":
     return None
 
 
-def _decouples(opt: "Optimizer") -> bool | None:
+def _decouples(opt: "Speaker") -> bool | None:
     """Return whether an optimizer's `weight_decay` is decoupled, or None if it is neither kind."""
     if opt._renamed.get("weight_decay") != "weight_decay":
         return None
@@ -61,7 +61,7 @@ def _decouples(opt: "Optimizer") -> bool | None:
     return all(flags) if flags else "weight_decay" in opt._rule.hyperparameters
 
 
-def _inherited(opt: "Optimizer", speaker: "Optimizer") -> dict[str, Any]:
+def _inherited(opt: "Speaker", speaker: "Speaker") -> dict[str, Any]:
     """Return those of an optimizer's defaults that mean the same under a speaker's rule."""
     shared = {name for name in speaker._ours() if speaker.defaults[name] == OURS[name]}
     shared &= set(opt._ours())
@@ -76,7 +76,7 @@ def _inherited(opt: "Optimizer", speaker: "Optimizer") -> dict[str, Any]:
     return taken
 
 
-def speaker_for(opt: "Optimizer", group: Any) -> "Optimizer | None":
+def speaker_for(opt: "Speaker", group: Any) -> "Speaker | None":
     """Return a new speaker for a group, or None if it has no rule of its own."""
     if not isinstance(group, dict) or "rule" in opt._renamed:
         return None
@@ -96,7 +96,7 @@ def speaker_for(opt: "Optimizer", group: Any) -> "Optimizer | None":
     return speaker
 
 
-def filled(speaker: "Optimizer", group: Mapping[str, Any]) -> dict[str, Any]:
+def filled(speaker: "Speaker", group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a new group's checked options, with its speaker's defaults for the rest."""
     read = speaker._argument_names().intersection(speaker._renamed)  # the defaults have them now
     own = {k: v for k, v in group.items() if k not in {"rule", "param_names", *read}}
@@ -108,7 +108,7 @@ def filled(speaker: "Optimizer", group: Mapping[str, Any]) -> dict[str, Any]:
     return own | {"rule": speaker._rule if is_adapted else group["rule"]}
 
 
-def speaker_of(opt: "Optimizer", group: Mapping[str, Any]) -> "Optimizer":
+def speaker_of(opt: "Speaker", group: Mapping[str, Any]) -> "Speaker":
     """Return the speaker of a live group. A wrapper's load may have put a name in its "rule"."""
     rule = group["rule"]
     alike = [
@@ -125,7 +125,7 @@ def speaker_of(opt: "Optimizer", group: Mapping[str, Any]) -> "Optimizer":
     return opt
 
 
-def for_engine(speaker: "Optimizer") -> dict[str, Any]:
+def for_engine(speaker: "Speaker") -> dict[str, Any]:
     """Return the keys that give an engine's group a speaker's rule, with all its defaults."""
     engine = speaker._new_engine(Placement())
     defaults = engine.groups.defaults
@@ -133,7 +133,7 @@ def for_engine(speaker: "Optimizer") -> dict[str, Any]:
     return {"rule": rule} | {name: value for name, value in defaults.items() if name != "grad_clip"}
 
 
-def check_saved(opt: "Optimizer", speaker: "Optimizer", saved: Mapping[str, Any]) -> bool:
+def check_saved(opt: "Speaker", speaker: "Speaker", saved: Mapping[str, Any]) -> bool:
     """Raise unless a saved group had a speaker's rule. Return whether its "rule" names one."""
     name, own = saved.get("rule"), type(speaker).__name__
     if speaker is opt and ("rule" in opt._renamed or not _is_class_name(name)):
