@@ -426,3 +426,37 @@ def test_a_step_makes_nothing_of_the_tables_size(mode):
     finally:
         tracemalloc.stop()
     assert np.flatnonzero(weight.numpy().any(1)).tolist() == [1, 2, 3, 4, 10, 11]
+
+
+@pytest.mark.not_emulated
+def test_tables_of_several_widths_and_rules_share_an_optimizer():
+    def groups(weights):
+        return [{"params": weights[:2]}, {"params": weights[2:], "rule": Nudge, "lazy_mode": False}]
+
+    together, alone = ([table(width) for width in (5, 16, 5)] for _ in range(2))
+    opts = [optimizer.Adam(0.1, parameters=groups(together), lazy_mode=True)]
+    opts += [lazy_adam(alone[0]), lazy_adam(alone[1]), Nudge(0.1, alone[2:])]
+    for at in range(len(BATCHES)):
+        for weights in (together, alone):
+            for k, weight in enumerate(weights):
+                if k != at:  # each misses a step
+                    backward(weight, (at + k) % len(BATCHES))
+        for opt in opts:
+            opt.step()
+            opt.clear_grad()
+    assert_same_bits(together, alone)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("way", ["recomputed", "loaded"])
+def test_a_recomputed_or_loaded_layer_gives_rows(way, tmp_path):
+    layer = nn.Embedding(ROWS, 5, padding_idx=1, sparse=True)
+    ids = dualopt.to_tensor([4, 1, 2])
+    if way == "loaded":
+        dualopt.jit.save(layer, tmp_path / "m", [static.InputSpec([None], "int64")])
+        rows = (layer := dualopt.jit.load(tmp_path / "m"))(ids)
+    else:
+        rows = dualopt.autograd.recompute(layer, ids)
+    (opt := Nudge(0.5, layer.parameters(), lazy_mode=True)).minimize(rows.sum())
+    (state,) = everything(opt)["state"].values()
+    assert np.flatnonzero(state["visits"][:, 0]).tolist() == [2, 4]
