@@ -47,6 +47,12 @@ class Mode(Protocol):
     def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
         """Take the tensors' gradients away."""
 
+    def note_read(self, gradient: Tensor) -> None:
+        """Note that `.grad` has given the user a gradient."""
+
+    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Check that the user can set `.grad` to a gradient, after what has been read."""
+
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         """Return what `.grad` reads as for a tensor with no gradient."""
 
@@ -190,6 +196,12 @@ class _Eager:
         for tensor in tensors:
             if tensor._grad is not None or tensor._cleared is not False:
                 tensor._grad, tensor._cleared = None, bool(set_to_zero)
+
+    def note_read(self, gradient: Tensor) -> None:
+        pass
+
+    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
+        pass
 
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         if tensor._cleared is True:

@@ -15,6 +15,10 @@ from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.interrupts import to_the_end
+from dualopt.kernels.settings import Scope, Setting
+
+changing = Setting("changing", False)
+"""Whether writes are those of `changing_gradients`, which a run without the gradient skips."""
 
 
 def add_share(leaves: dict[Tensor, Tensor], leaf: Tensor, share: Tensor) -> None:
@@ -86,15 +90,16 @@ def changing_gradients(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
             copies[tensor] = clone(gradient)
         else:
             taken.add(gradient._memory)
-    yield list((found | copies).values())
-    for tensor, copy in copies.items():
-        if tensor in rows:
-            changed = rows[tensor]._replace(values=copy)
-            current.set_gradient(tensor, sparse.from_rows(changed, tensor._shape))
-        elif _is_read_only(found[tensor]):
-            current.set_gradient(tensor, copy)
-        else:
-            assign(copy, found[tensor])
+    with Scope((changing, True)):
+        yield list((found | copies).values())
+        for tensor, copy in copies.items():
+            if tensor in rows:
+                changed = rows[tensor]._replace(values=copy)
+                current.set_gradient(tensor, sparse.from_rows(changed, tensor._shape))
+            elif _is_read_only(found[tensor]):
+                current.set_gradient(tensor, copy)
+            else:
+                assign(copy, found[tensor])
 
 
 def clear_gradients(tensors: Sequence[Tensor], set_to_zero: bool = True) -> None:
@@ -111,7 +116,10 @@ def clear_gradient(tensor: Tensor, set_to_zero: bool = True) -> None:
 def get_grad(tensor: Tensor) -> Tensor | None:
     """The gradient that `backward()` left here. It can be set, to a tensor or to None."""
     (gradient,) = gradients([tensor])
-    return mode.get().cleared_gradient(tensor) if gradient is None else gradient
+    if gradient is None:
+        return mode.get().cleared_gradient(tensor)
+    mode.get().note_read(gradient)
+    return gradient
 
 
 def gradient(tensor: Tensor) -> HostArray | None:
@@ -125,7 +133,7 @@ def set_grad(tensor: Tensor, value: Any) -> None:
     if value is None:
         clear_gradient(tensor, set_to_zero=False)
         return
-    gradient = fitting(tensor, value)
+    mode.get().check_replaced(tensor, gradient := fitting(tensor, value))
     if not gradient.stop_gradient:
         gradient = gradient.detach()
     if gradient._memory.holds_parameter:  # a step would read it while writing it

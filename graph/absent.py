@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import compress
+from typing import NoReturn
 
-from dualopt.eager.dispatch import apply
+from dualopt.eager.dispatch import apply, apply_write
 from dualopt.eager.op import Inferred, Op, as_given
 from dualopt.eager.ops.arithmetic import ADD, DIVIDE, MULTIPLY
 from dualopt.eager.ops.creation import CAST
@@ -19,6 +20,7 @@ from dualopt.eager.shapes import Shape, Spec
 from dualopt.eager.sparse import SPARSE_SUMS
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.instruction import Instruction
+from dualopt.kernels.calls import NOTHING
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType
 
@@ -78,12 +80,23 @@ def write_of_present(step: Instruction) -> Instruction | None:
         attrs = step.op.partly(present, **step.attrs)
         inputs = tuple(compress(step.inputs, present))
         return None if attrs is None else replace(step, inputs=inputs, attrs=attrs)
-    if not any(map(is_absent, step.targets)):
-        return step
-    if not any(present):
-        return None
+    return _refuse() if any(map(is_absent, step.targets)) else step
+
+
+def _refuse(*present: object) -> NoReturn:
     raise RuntimeError(
-        "this writes into a gradient that the run does not have, since the branch or the loop "
-        "that gives it did not run. Such a gradient can only be scaled in place. To clip by "
-        "value, give the optimizer grad_clip=nn.ClipGradByValue(...)"
+        "this changes a gradient that the run does not have, since the branch or the loop that "
+        "gives it did not run. Eager code would read its .grad as None or as zeros, and a program "
+        "cannot tell which. Scale the loss instead, or use clip_grad_norm_, clip_grad_value_ or "
+        "the optimizer's grad_clip, which pass over such gradients"
     )
+
+
+_REQUIRED = Op(
+    "set_grad", bind=lambda *x: NOTHING, writes=lambda g: (), partly=_refuse, trains=True
+)
+
+
+def require_present(gradient: Tensor) -> None:
+    """Record that a run without this gradient is an error."""
+    apply_write(_REQUIRED, [gradient])

@@ -63,7 +63,7 @@ class Instruction:
     """The inputs' dtypes when recorded: `Layer.to` can change a parameter's later."""
     blocks: tuple[Block, ...] = ()
     causes: tuple[Tensor, ...] = ()
-    """For a backward op, the gradients that it passes on. If a run has none, it is skipped."""
+    """The gradients that it passes on, or clips. If a run has none of them, it is skipped."""
 
     @property
     def reads(self) -> list[Tensor]:
@@ -84,9 +84,9 @@ class Instruction:
 
     @property
     def acts(self) -> bool:
-        """Whether it must run even if no result is needed: it writes, or a block draws."""
+        """Whether it matters even if no result is needed: it writes, or it may or may not draw."""
         if not self.blocks:
-            return not self.results
+            return not self.results or (self.op.random and bool(self.causes))
         return any(step.acts or step.op.random for block in self.blocks for step in block.steps)
 
     def blame(self, error: Exception) -> None:

@@ -79,7 +79,8 @@ class Plan:
         self._written = list(routine.written)
         # A run takes a draw for each random op recorded, pruned or not, as eager mode would.
         random = (step.time for step in program._instructions if step.op.random)
-        self._draws = {recorded: draw for draw, recorded in enumerate(random)}
+        drawing = (recorded for recorded in random if recorded not in routine.skipped)
+        self._draws = {recorded: draw for draw, recorded in enumerate(drawing)}
         keys = np.zeros(len(self._draws), np.int64)
         self._keys = workspace.device.mirror(keys) if self._draws else None
         self._bound: _Bound | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dualopt.eager.dispatch import taping
+from dualopt.eager.leaves import changing
 from dualopt.eager.op import Op
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.origins import Origin, changed_error
@@ -14,6 +15,7 @@ from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled, running_walk
+from dualopt.graph.absent import require_present
 from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Block, Instruction, Line, all_steps
 from dualopt.graph.program import Initialization, Program
@@ -57,6 +59,8 @@ class Recorder:
         self.main, self.startup = main, startup
         self._visits: list[tuple[int, Origin]] = []
         """When each op was visited by a reverse walk, since the program's first block."""
+        self._read: set[Tensor] = set()
+        """The gradients that the user has got from `.grad` since then."""
 
     def _check_readable(self, reader: str, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -109,8 +113,11 @@ class Recorder:
     def write(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
         assert op.writes is not None
         self._append(op, inputs, attrs, ())
-        now = tick()
-        self.main._backward.written.update({t._memory: now for t in op.writes(*inputs, **attrs)})
+        now, targets = tick(), list(op.writes(*inputs, **attrs))
+        self.main._backward.written.update({t._memory: now for t in targets})
+        if self.main._backward.has_blocks and changing.get():
+            steps = self.main._instructions
+            steps[-1] = replace(steps[-1], causes=tuple(map(source_of, targets)))
 
     def arguments(self, specs: Sequence[Spec]) -> list[Variable]:
         """Return new variables for a block to be given."""
@@ -137,7 +144,7 @@ class Recorder:
         main, start, draft = self.main, len(self.main), Draft(list(arguments))
         lent = [] if forward is None else forward.variables
         main._variables.update(arguments, lent)
-        main._backward.has_blocks, written = True, dict(main._backward.written)
+        main._backward.has_blocks = True
         try:
             # Outside the block, `recompute` could not repeat its ops.
             with self._gradients_apart(gradients()) as draft.gradients, Scope((taping, None)):
@@ -147,8 +154,6 @@ class Recorder:
             steps = tuple(main._instructions[start:])
             del main._instructions[start:]
             main._left_out += len(steps)
-            main._backward.written.clear()  # another branch does not see this one's writes
-            main._backward.written.update(written)
             draft.block = Block(tuple(draft.arguments), steps, tuple(map(source_of, draft.results)))
             main._variables.difference_update(draft.block.variables, lent)
         for leaf in [x for x in draft.gradients if isinstance(x, Variable)]:
@@ -163,24 +168,23 @@ class Recorder:
         try:
             self.put_gradients(given)
             yield changes
-            leaves = list(dict.fromkeys(self._with_gradients()))
-            after = dict(zip(leaves, self.gradients(leaves), strict=True))
-            parts = {leaf: held(gradient) for leaf, gradient in after.items()}
+            after = self.held_gradients(self._with_gradients())
         finally:
             put_back()
-        leaves = list(dict.fromkeys([*self._with_gradients(), *leaves]))
-        pairs = zip(leaves, self.gradients(leaves), strict=True)
-        changes.update(
-            (x, parts.get(x, ())) for x, old in pairs if after.get(x) is not given.get(x, old)
-        )
+        before = self.held_gradients([*self._with_gradients(), *after])
+        for leaf, old in (before | {x: held(g) for x, g in given.items()}).items():
+            if list(map(id, new := after.get(leaf, ()))) != list(map(id, old)):
+                changes[leaf] = new
 
     def _save_gradients(self) -> Callable[[], None]:
         """Return the call that makes all that is known of gradients as it is now."""
         state = self.main._backward
-        gradients, reached = dict(state.gradients), dict(state.reached)
+        gradients, reached, written = dict(state.gradients), dict(state.reached), {**state.written}
 
         def put_back() -> None:
             state.gradients, state.reached = gradients, reached
+            state.written.clear()  # another branch does not see this one's writes
+            state.written.update(written)
 
         return put_back
 
@@ -235,6 +239,15 @@ class Recorder:
     def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
         for tensor in tensors:
             self.main._backward.gradients.pop(tensor, None)
+
+    def note_read(self, gradient: Tensor) -> None:
+        if self.main._backward.has_blocks:
+            self._read.add(gradient)
+
+    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
+        for old_or_new in (self.main._backward.gradients.get(tensor), gradient):
+            if old_or_new in self._read:
+                require_present(held(old_or_new)[0])
 
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         return None

@@ -13,12 +13,14 @@ from dualopt.eager.origins import Origin
 from dualopt.eager.parameter import living_parameters
 from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.instruction import Instruction
 from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.program import Program
 from dualopt.graph.recorder import Draft, Recorder
 from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog
+from dualopt.jit.clearing import Clearings, has_had_gradient
 from dualopt.jit.guards import Guard
 from dualopt.jit.values import ValueLog, described
 from dualopt.kernels.device import Device
@@ -51,11 +53,6 @@ _ON_HOST = Op(
 )
 
 
-def has_had_gradient(tensor: Tensor) -> bool:
-    """Return whether an eager tensor's `.grad` reads as zeros once it is cleared."""
-    return tensor._grad is not None or tensor._cleared is not False
-
-
 class Capturer(Recorder):
     """Records a function. Gradients that eager code left flow in, and those it leaves flow out.
 
@@ -76,10 +73,9 @@ class Capturer(Recorder):
         """For each leaf whose earlier gradient matters, the variable for it, if it had one."""
         self.incoming_rows: set[Tensor] = set()
         """Those of them whose earlier gradient is sparse."""
-        self.cleared: dict[Tensor, bool | None] = {}
-        """Whether each cleared leaf's `.grad` reads as zeros. None: if it has had a gradient."""
-        self.cleared_in_blocks: dict[Tensor, bool | None] = {}
-        """Likewise for what a branch or a loop clears, if it runs."""
+        self.clearings = Clearings()
+        self._cleared: dict[Tensor, bool | None] = {}
+        """Like `Clearings.certain`, for the path through the blocks that are open."""
         self.read_as_zeros: dict[Tensor, bool] = {}
         """The leaves whose `.grad` was read as eager code had cleared it, and whether as zeros."""
         self.frozen_when_written: dict[Tensor, bool] = {}
@@ -87,6 +83,8 @@ class Capturer(Recorder):
         """The arguments whose hooks, if they had any, a reverse walk would have called."""
         self._zeros: dict[Tensor, Tensor] = {}
         self._open_blocks = 0
+        self._hoisted: list[Instruction] = []
+        """Ops that an open block asked for, and whose results must outlive it."""
 
     def depends(self, owner: object, name: str) -> None:
         self._depended[id(owner), name] = (owner, name)
@@ -139,7 +137,7 @@ class Capturer(Recorder):
                 continue
             if tensor in self._zeros and self.last_write(self._zeros[tensor]._memory):
                 known[tensor] = self._zeros[tensor]
-            elif tensor not in self.cleared and (outside := self._outside(tensor)) is not None:
+            elif tensor not in self._cleared and (outside := self._outside(tensor)) is not None:
                 feed = self.incoming.setdefault(tensor)
                 if feed is None and (gradient := EAGER.gradients([outside])[0]) is not None:
                     feed = self.incoming[tensor] = self._fed(tensor, gradient)
@@ -154,17 +152,31 @@ class Capturer(Recorder):
             return data(name, leaf.shape, leaf.dtype)
         self.incoming_rows.add(leaf)
         ids = data(f"ids of {name}", [None], "int64")
-        return from_rows(Rows(ids, data(name, [None, leaf.shape[1]], leaf.dtype)), leaf._shape)
+        fed = from_rows(Rows(ids, data(name, [None, leaf.shape[1]], leaf.dtype)), leaf._shape)
+        if self._open_blocks:
+            self._hoisted.append(self.main._instructions.pop())
+            self.main._left_out += 1
+        return fed
 
     def clear_gradients(self, tensors: Sequence[Tensor], *, set_to_zero: bool) -> None:
+        state, uncertain = self.main._backward, []
         for tensor in tensors:
-            has_one = tensor in self.main._backward.gradients
-            self.cleared[tensor] = bool(set_to_zero) and (has_one or self.cleared.get(tensor))
+            has_one = tensor in state.gradients
+            self._cleared[tensor] = bool(set_to_zero) and (has_one or self._cleared.get(tensor))
             self._zeros.pop(tensor, None)
+            if self._outside(tensor) is None:
+                continue
+            may_lack_it = state.has_blocks and has_one and set_to_zero
+            if self._open_blocks or may_lack_it or tensor in self.clearings.reported:
+                uncertain.append(tensor)
+            else:
+                self.clearings.certain[tensor] = self._cleared[tensor]
+        if uncertain:
+            self.clearings.record(uncertain, state.gradients, set_to_zero=bool(set_to_zero))
         super().clear_gradients(tensors, set_to_zero=set_to_zero)
 
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
-        zeros = self.cleared.get(tensor)
+        zeros = self._cleared.get(tensor)
         if zeros is None and (outside := self._outside(tensor)) is not None:
             zeros = self.read_as_zeros[tensor] = has_had_gradient(outside)
         if zeros and tensor not in self._zeros:
@@ -173,8 +185,8 @@ class Capturer(Recorder):
 
     def outgoing(self) -> dict[Tensor, Tensor]:
         """Return the new gradient of each leaf that lives on outside the call."""
-        self.gradients([*self._zeros, *self.cleared_in_blocks])
-        cleared = self.cleared_in_blocks | self.cleared
+        self.gradients([*self._zeros, *self.clearings.reported])
+        cleared = set(self.clearings.leaves)
         return {
             leaf: gradient
             for leaf, gradient in self.main._backward.gradients.items()
@@ -229,6 +241,8 @@ class Capturer(Recorder):
                 yield draft
         finally:
             self._open_blocks -= 1
+            while self._hoisted and not self._open_blocks:
+                self.main._append(self._hoisted.pop())
         outside = (t for t in frozen if not isinstance(t, Variable))
         flipped = (
             f"stop_gradient of {described(t)}" for t in outside if t.stop_gradient != frozen[t]
@@ -240,17 +254,16 @@ class Capturer(Recorder):
             )
 
     def _save_gradients(self) -> Callable[[], None]:
-        cleared, zeros, put_back = dict(self.cleared), dict(self._zeros), super()._save_gradients()
+        cleared, zeros, put_back = dict(self._cleared), dict(self._zeros), super()._save_gradients()
 
         def put_all_back() -> None:
             put_back()
-            self.cleared_in_blocks |= self.cleared
-            self.cleared, self._zeros = cleared, zeros
+            self._cleared, self._zeros = cleared, zeros
 
         return put_all_back
 
     def _with_gradients(self) -> Iterable[Tensor]:
-        return [*super()._with_gradients(), *self.cleared, *self._zeros]
+        return [*super()._with_gradients(), *self._cleared, *self._zeros]
 
     def check_loop(self, since: int) -> None:
         super().check_loop(since)

@@ -71,7 +71,10 @@ class Reverse:
         wanted = [at for at, output in enumerate(outputs) if not output.stop_gradient]
         self.usable = tuple(wanted if self._works(*wanted) else filter(self._works, wanted))
         """The outputs that have a gradient. That of a loss is used up by its own `backward()`."""
-        reads = self.backward(self.usable).reads if self.usable else []
+        seeded = [self.usable] if self.usable else []
+        if forward._backward.has_blocks:  # with fewer seeds, it needs the sizes of other zeros
+            seeded += [(at,) for at in self.usable]
+        reads = dict.fromkeys(tensor for own in seeded for tensor in self.backward(own).reads)
         self.saved = [tensor for tensor in reads if isinstance(tensor, Variable)]
         """The variables that a call must keep."""
         self.guards = self.backward(self.usable).guards if self.usable else []

@@ -23,10 +23,11 @@ from dualopt.graph.variable import Variable, foreign, source_of
 from dualopt.jit.arguments import Arguments, Input
 from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
+from dualopt.jit.clearing import Clearing, has_had_gradient, reporting_to
 from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.hooks import HookDuties
-from dualopt.jit.recorder import Capturer, has_had_gradient
+from dualopt.jit.recorder import Capturer
 from dualopt.jit.reverse import Call, Failed, Reverse
 from dualopt.kernels.launch import Array
 from dualopt.nn.layer import watching_layers
@@ -132,7 +133,7 @@ class Trace:
         """Whether `run_on_values` can serve a call, and `holds` looks at no argument."""
 
     def _needs_only_values(self) -> bool:
-        touched = {*self._variables_left(), *self._cleared}
+        touched = {*self._variables_left(), *self._clearings.leaves}
         return (
             not (self._carried or self._flipped or self._arguments_have_gradients)
             and not (self._reverse.usable or self._reverse.failures or self._hook_duties)
@@ -176,7 +177,7 @@ class Trace:
         written = self.program._backward.written
         self._changed = [at for at, feed in enumerate(self._feeds) if feed._memory in written]
         self._exclusive = {*written, *(leaf._memory for leaf in self._outgoing)}
-        self._cleared = recorder.cleared_in_blocks | recorder.cleared
+        self._clearings = recorder.clearings
         unfetched = {*self._arguments, *self._sparse_left}
         left = dict.fromkeys([*self._variables_left(), *self._sparse_parts.tensors])
         self._outputs = [x for x in left if x not in unfetched]
@@ -271,7 +272,7 @@ class Trace:
         arrays, frame = [tensor._data for tensor in fed], frames.take()
         with device.active():
             staged = self._staged(frame, arrays)
-            fetched = staged.run(arrays, _in_place, timings)
+            fetched = self._run(staged, arrays, _in_place, actual, timings)
             copies = [Tensor(copy_alike(device, a), device) for a in fetched[: len(self._fetches)]]
         first = len(self._outputs)
         self._leave(copies[first:], fed, actual, {at - first for at in staged.absent})
@@ -305,14 +306,31 @@ class Trace:
         actual: dict[Tensor, Tensor] = {}
         with device.active():
             staged = self._staged(frame, arrays)
-            copies = staged.run(arrays, partial(copy_alike, device))
+            copies = self._run(staged, arrays, partial(copy_alike, device), actual)
         frames.give_back(frame)
-        self._leave([], [], actual)
         for at, variable in enumerate(self._outputs):
             tensor = actual[variable] = Tensor(copies[at], device)
             if not variable.stop_gradient:
                 tensor._origin, tensor.stop_gradient = used_up(), False
         return self._finish(actual)
+
+    def _run(
+        self,
+        staged: Runnable,
+        arrays: list[Array],
+        deliver: Callable[[Array], Array],
+        actual: dict[Tensor, Tensor],
+        timings: list[Timing] | None = None,
+    ) -> list[Array]:
+        """Run the program, and clear the gradients that it has cleared."""
+        reports: list[Clearing] = []
+        if self._clearings.reported:
+            with reporting_to(reports):
+                fetched = staged.run(arrays, deliver, timings)
+        else:  # even an empty `with` shows in a small step
+            fetched = staged.run(arrays, deliver, timings)
+        self._clearings.make(reports, actual)
+        return fetched
 
     def _finish(self, actual: dict[Tensor, Tensor]) -> Any:
         """Change attributes as the function did, and return its results."""
@@ -334,13 +352,9 @@ class Trace:
         values: list[Tensor],
         fed: list[Tensor],
         actual: dict[Tensor, Tensor],
-        absent: Container[int] = (),
+        absent: Container[int],
     ) -> None:
-        """Leave gradients and arguments as an eager call does."""
-        for leaf, zeros in self._cleared.items():
-            tensor = actual.get(leaf, leaf)
-            tensor._cleared = has_had_gradient(tensor) if zeros is None else zeros
-            tensor._grad = None
+        """Leave new gradients and changed arguments as an eager call does."""
         if not values:
             return
         gradients = self._outgoing_parts.present(values, absent)

@@ -1,7 +1,7 @@
 """Loops, on flat lists of tensors: run at once, or recorded as a condition and a body."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -77,6 +77,11 @@ class _Carried:
         own, others = self.gradients.is_sparse, other.gradients.is_sparse
         return same_values and list(own.values()) == list(others.values())
 
+    def only(self, leaves: set[Tensor]) -> "_Carried":
+        """Return these assumptions without the gradients of any other leaves."""
+        kinds = {leaf: kind for leaf, kind in self.gradients.is_sparse.items() if leaf in leaves}
+        return replace(self, gradients=Passage(kinds))
+
 
 class _Turn(NamedTuple):
     condition: Block
@@ -84,6 +89,8 @@ class _Turn(NamedTuple):
     inside: Inside
     found: _Carried
     """What the next turn begins with."""
+    changed: set[Tensor]
+    """The tensors whose `.grad` it changes."""
 
 
 class _EarlierTurns(Region):
@@ -137,17 +144,27 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
             "this loop would never end: its condition is Python's True, and depends on no tensor. "
             "Keep what it tests in loop_vars, or write a Python loop, which a program unrolls."
         )
-    return _Turn(test.block, turn.block, inside, found)
+    return _Turn(test.block, turn.block, inside, found, set(turn.gradients))
+
+
+def _settled(record: Callable[[_Carried], _Turn], carried: _Carried) -> tuple[_Carried, _Turn]:
+    """Record the body, and again with wider assumptions until a turn ends as it began."""
+    turn = record(carried)
+    while not carried.covers(turn.found):
+        before, carried = carried, turn.found
+        turn = record(carried)
+        # If the body has not met the new leaves again, it makes others in each turn.
+        if before.covers(carried.only({*before.gradients.is_sparse, *turn.changed})):
+            break
+    return carried, turn
 
 
 def _record(
     recorder: Recorder, condition: Condition, body: Body, initial: list[Tensor]
 ) -> list[Tensor]:
-    """Record the body, and again with wider assumptions until a turn ends as it began."""
     wanted = {at for at, value in enumerate(initial) if has_gradient(value)}
-    carried, began = _Carried(list(map(spec_of, initial)), wanted, Passage({})), tick()
-    while not carried.covers((turn := _record_turn(recorder, condition, body, carried)).found):
-        carried = turn.found
+    assumed, began = _Carried(list(map(spec_of, initial)), wanted, Passage({})), tick()
+    carried, turn = _settled(partial(_record_turn, recorder, condition, body), assumed)
     passage, blocks = carried.gradients, [turn.condition, turn.body]
     inputs = [*initial, *passage.packed(recorder.held_gradients(passage.is_sparse))]
     specs, taped = [*carried.specs, *passage.specs], bool(carried.differentiable)

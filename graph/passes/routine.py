@@ -16,7 +16,7 @@ from dualopt.kernels.locks import cached_property
 
 @dataclass(frozen=True)
 class Routine:
-    """Steps to run. Specializing makes its sizes numbers, and fills `views` and `twins`."""
+    """Steps to run. Specializing makes its sizes numbers, and fills the later fields."""
 
     device: Device
     feeds: Mapping[str, Variable]
@@ -26,6 +26,8 @@ class Routine:
     """The results that lie in their first input's memory."""
     twins: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """For each of the program's variables, a tensor with the sizes that it has here."""
+    skipped: frozenset[int] = frozenset()
+    """The times of the backward ops that do not run, since their gradients are absent."""
 
     @cached_property
     def _viewed(self) -> dict[Tensor, Memory]:

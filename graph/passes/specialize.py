@@ -48,6 +48,7 @@ class _Specializer:
         self._arrays: dict[Tensor, Array] = {}
         self.twins = dict(known)
         self.views: set[Tensor] = set()
+        self.skipped: set[int] = set()
 
     def declare(self, old: Variable, shape: Shape, view: Array | None = None) -> Variable:
         """Return the variable of fixed sizes that stands for `old` from now on."""
@@ -74,6 +75,8 @@ class _Specializer:
         op, inputs = given.op, tuple(map(self.twin, given.inputs))
         attrs = {k: resolved(a, lambda v: self.twin(v)._shape) for k, a in given.attrs.items()}
         is_skipped = bool(given.causes) and all(is_absent(self.twin(g)) for g in given.causes)
+        if is_skipped:
+            self.skipped.add(given.time)
         step = replace(given, inputs=inputs, attrs=attrs, causes=())
         if not given.results:
             return None if is_skipped else write_of_present(step)
@@ -130,4 +133,5 @@ def specialize(
             if (step := state.step(given)) is not None:
                 steps.append(step)
     fetches = [state.twin(fetch) for fetch in routine.fetches]
-    return Routine(routine.device, feeds, steps, fetches, frozenset(state.views), state.twins)
+    views, skipped = frozenset(state.views), frozenset(state.skipped)
+    return Routine(routine.device, feeds, steps, fetches, views, state.twins, skipped)
