@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import warnings
 from collections import deque
@@ -22,7 +23,7 @@ from dualopt.io.worker import GRACE, Failure, Setup, serve
 from dualopt.kernels.caller import users_frame
 from dualopt.kernels.interrupts import uninterrupted
 
-_POLL = 0.2  # seconds
+_POLL, _RESENT_AFTER = 0.2, 0.02  # seconds
 
 
 class _Worker(NamedTuple):
@@ -41,6 +42,15 @@ def _end(workers: list[_Worker]) -> None:
             worker.process.join()
             worker.process.close()
         workers.clear()
+
+
+def _end_dropped(workers: list[_Worker]) -> None:
+    try:
+        _end(workers)
+    except KeyboardInterrupt:  # Python ignores what a finalizer raises, so Ctrl-C must come again
+        threading.Timer(
+            _RESENT_AFTER, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]
+        ).start()
 
 
 def _death(number: int, process: BaseProcess) -> RuntimeError:
@@ -63,7 +73,7 @@ class Pool:
         self._setup, self._workers, self._owner = setup, list[_Worker](), os.getpid()
         # Unlike `weakref.finalize`, this does nothing in a forked child. At exit it runs before
         # multiprocessing waits for its children, which it would do without a limit.
-        self.close = Finalize(self, _end, [self._workers], exitpriority=0)
+        Finalize(self, _end_dropped, [self._workers], exitpriority=0)
         try:
             for number in range(setup.count):
                 with uninterrupted():
@@ -71,6 +81,11 @@ class Pool:
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        """End the workers now."""
+        if self._owner == os.getpid():
+            _end(self._workers)
 
     def _start(self, context: Any, number: int) -> None:
         own, theirs = context.Pipe()

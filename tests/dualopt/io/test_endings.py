@@ -126,6 +126,24 @@ def test_a_worker_that_will_not_end_is_killed(monkeypatch):
     assert worker.returncode == -signal.SIGKILL and not list(batches)
 
 
+def test_ctrl_c_is_not_lost_while_a_dropped_pass_ends_its_workers():
+    class Interrupting(io.IterableDataset):
+        def __iter__(self):
+            try:
+                yield 1
+                time.sleep(1000)
+            finally:
+                os.kill(os.getppid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(io.DataLoader(Interrupting(), num_workers=1)))
+            time.sleep(30)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def test_long_lists_of_indices_and_large_results_do_not_wait_for_each_other():
     options = {"batch_size": 100_000, "num_workers": 1, "use_shared_memory": False}
     loader = io.DataLoader(io.TensorDataset([np.arange(400_000)]), **options)
