@@ -95,7 +95,7 @@ def changing_gradients(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         for tensor, copy in copies.items():
             if tensor in rows:
                 changed = rows[tensor]._replace(values=copy)
-                current.set_gradient(tensor, sparse.from_rows(changed, tensor._shape))
+                current.set_gradient(tensor, sparse.replaced(found[tensor], changed))
             elif _is_read_only(found[tensor]):
                 current.set_gradient(tensor, copy)
             else:

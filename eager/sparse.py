@@ -90,6 +90,20 @@ def from_rows(rows: Rows, shape: Shape) -> Tensor:
     return _registered(apply(UNTAKE, rows.values, rows.ids, to=shape), rows)
 
 
+_outdated = weakref.WeakValueDictionary[int, Tensor]()
+
+
+def replaced(gradient: Tensor, rows: Rows) -> Tensor:
+    """Return what takes a sparse gradient's place, where a dense one would change in place."""
+    _outdated[id(gradient)] = gradient
+    return from_rows(rows, gradient._shape)
+
+
+def is_outdated(gradient: Tensor | None) -> bool:
+    """Return whether a gradient has been `replaced`, and so has missed a change."""
+    return id(gradient) in _outdated
+
+
 def of_lookup(g: Tensor, ids: Tensor, shape: Shape, padding: int = -1) -> Tensor:
     """Return a table's sparse gradient, given that of the rows which `ids` looked up."""
     return from_rows(Rows(*apply_all(SPARSE_SUMS, g, ids, size=shape[0], padding=padding)), shape)

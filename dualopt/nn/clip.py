@@ -16,7 +16,7 @@ from dualopt.eager.op import Inferred
 from dualopt.eager.ops.elementwise import elementwise
 from dualopt.eager.ops.global_norm import global_norm
 from dualopt.eager.shapes import Spec
-from dualopt.eager.sparse import from_rows, rows_among
+from dualopt.eager.sparse import from_rows, is_outdated, rows_among
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.kernels.dtypes import FLOAT64, FLOATS
 from dualopt.kernels.ir.trace import Value, clip, isfinite, where
@@ -34,6 +34,11 @@ def listed_pairs(params_grads: Any) -> list[Pair]:
     pairs = []
     for at, pair in enumerate(params_grads):
         match pair:
+            case [Tensor(), Tensor() as gradient] if is_outdated(gradient):
+                raise ValueError(
+                    f"params_grads[{at}] has a sparse gradient from before a clip or unscale_, "
+                    "which left its result only in the parameter's grad. Pass (p, p.grad)."
+                )
             case [Tensor() as parameter, (Tensor() | None) as gradient]:
                 pairs.append((parameter, gradient))
             case _:

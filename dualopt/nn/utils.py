@@ -12,7 +12,7 @@ from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, like_input
 from dualopt.eager.ops.arithmetic import clip, maximum, minimum, where
-from dualopt.eager.ops.creation import cast, zeros
+from dualopt.eager.ops.creation import cast, zeros, zeros_like
 from dualopt.eager.ops.global_norm import global_norm
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.ops.writes import assign
@@ -52,14 +52,19 @@ def _gradients(call: str, parameters: Tensors) -> AbstractContextManager[list[Te
     return leaves.changing_gradients(listed)
 
 
+def _never_empty(x: Tensor) -> Tensor:
+    """Return the elements with a zero, if there may be none. A sparse gradient's count is free."""
+    if all(isinstance(size, int) and size for size in x._shape):
+        return x
+    return concat([x.flatten(), zeros_like(x.sum()).reshape([1])])
+
+
 def _total_norm(gradients: list[Tensor], order: float) -> Tensor:
     """Return the norm of all the gradients' elements, in float64."""
     if order == 2:
         return global_norm(*gradients)
-    sizes = [abs(cast(g, compute_dtype(g.dtype))) for g in gradients if 0 not in g.shape]
-    if not sizes:
-        return global_norm(*gradients)
-    largest = reduce(maximum, (cast(x.max(), FLOAT64) for x in sizes))
+    sizes = [abs(cast(g, compute_dtype(g.dtype))) for g in gradients]
+    largest = reduce(maximum, (cast(_never_empty(x).max(), FLOAT64) for x in sizes))
     if order == math.inf:
         return largest
     # Powers of the values themselves could overflow, or vanish.

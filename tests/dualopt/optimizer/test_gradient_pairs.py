@@ -193,6 +193,25 @@ def test_gradients_that_overlap_change_once_and_in_place(mode, change):
     np.testing.assert_allclose(found, [1, 2, 1, 2, 2, 4, 1, 2, 4], rtol=1e-6)
 
 
+def test_pairs_that_have_missed_the_clip_of_a_sparse_gradient_are_refused():
+    table = nn.Embedding(3, 2, sparse=True)
+    opt = optimizer.SGD(1.0, table.parameters())
+    pairs = opt.backward(table(dualopt.to_tensor([1])).sum())
+    utils.clip_grad_value_(table.weight, 0.5)
+    with pytest.raises(ValueError, match="from before a clip"):
+        opt.apply_gradients(pairs)
+
+
+def test_a_program_takes_the_norm_of_a_sparse_gradient_with_any_number_of_rows():
+    table = nn.Embedding(3, 2, sparse=True)
+    with static.program_guard(main := static.Program()):
+        table(static.data("ids", [None], "int64")).sum().backward()
+        norm = utils.clip_grad_norm_(table.weight, 1.0, "inf")
+        table.clear_gradients()
+    for ids, wanted in (([1, 1, 2], 2), ([], 0)):
+        assert static.Executor().run(main, {"ids": np.int64(ids)}, [norm]) == [wanted]
+
+
 def test_a_broadcast_gradient_is_clipped():
     w, one = dualopt.Parameter([0.0, 0.0]), dualopt.ones([1])
     w.grad = one.expand([2])
