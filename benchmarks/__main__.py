@@ -49,6 +49,7 @@ TABLES: dict[str, Callable[[argparse.Namespace, int], Table]] = {
     "sparse": lambda options, rounds: _late("sparse").table(2 * rounds),
     "fsdp2": lambda options, rounds: _late("sharded").table(options.sizes, rounds),
     "memory": lambda options, rounds: memory.table([*_workloads(options), _factored(options)]),
+    "recompute": lambda options, rounds: _late("recompute").table(rounds),
     "models": lambda options, rounds: models.table(options.models, rounds),
     "growth": lambda options, rounds: models.programs_table(),
     "tensors": lambda options, rounds: step.growth(rounds),

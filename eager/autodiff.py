@@ -28,13 +28,16 @@ def walking_as(settings: Walk) -> Scope:
 class _Pending(dict[Origin, Tensor]):
     """The sums of the shares so far. A sum is whole when it is popped, and then meets its hooks."""
 
+    def __init__(self) -> None:
+        self._asked = running_walk().asked
+
     def pop(self, origin: Origin, /) -> Tensor:  # type: ignore[override]
         gradient = dict.pop(self, origin)
         if origin.hooks:
             gradient = through_hooks(origin.hooks, gradient)
         if origin.retains is not None:
             retain(origin.retains(), gradient)
-        if origin in (asked := running_walk().asked):
+        if origin in (asked := self._asked):
             # A tensor that has escaped from a region gets a sum inside it, and one outside.
             asked[origin] = gradient if (earlier := asked[origin]) is None else earlier + gradient
         return gradient

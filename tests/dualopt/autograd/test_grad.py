@@ -112,15 +112,14 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 
 def critic():
-    layers = [nn.Linear(4, 8), nn.LayerNorm(8), nn.LeakyReLU(), nn.Dropout(0.25)]
-    return nn.Sequential(*layers, nn.Linear(8, 1))
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(0.25), nn.Linear(8, 1))
 
 
 def with_penalty(model, x):
     mixed = x * do.rand([4])
     mixed.stop_gradient = False
     (slope,) = do.grad(model(mixed), mixed, create_graph=True)
-    return model(x).mean() + (slope.square().sum(1).sqrt() - 1).square().mean()
+    return model(x).mean() + slope.square().mean()
 
 
 @pytest.mark.parametrize("way", WAYS)

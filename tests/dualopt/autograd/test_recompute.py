@@ -85,8 +85,11 @@ def test_second_derivatives_and_nested_calls_have_the_bits_of_plain_ones(way):
 
         return loss_of
 
-    expected = trained("eager", Block, penalty(plainly), batches(1))
-    assert_same_bits(trained(way, Block, penalty(recompute), batches(1)), expected)
+    def make():
+        return nn.Sequential(nn.Linear(4, 4, bias_attr=False), nn.Softmax(), nn.Dropout(0.25))
+
+    expected = trained("eager", make, penalty(plainly), batches(1))
+    assert_same_bits(trained(way, make, penalty(recompute), batches(1)), expected)
 
 
 def test_the_function_runs_once_and_takes_any_arguments_and_results():

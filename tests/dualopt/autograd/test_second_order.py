@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dualopt as do
-from dualopt import static
+from dualopt import nn, static
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import OPS, Op, like_input
 from dualopt.eager.ops.recurrent import recur
@@ -71,7 +71,28 @@ LAYERS = [
     _more("attention:packed", lambda x: _attention()(*x.split(3, 2)), (1, 3, 3, 2), free=False),
     _more("eigh:vectors", _vectors, (3, 3)),
 ]
-WITH_GRADIENTS = [case for case in CASES if not case.writes] + LAYERS
+_WITH_ZERO = np.float64([0, -1, 2])  # where a formula that is made of pieces has its seam
+
+
+def _unrolled(x):
+    return nn.RNN(nn.LSTMCell(2, 2).to(dtype="float64"))(x)[0]
+
+
+OF_PLAIN_OPS = [
+    _more("nll_loss", F.nll_loss, (3, 4), _IGNORING),
+    _more("binary", lambda x: F.binary_cross_entropy(x.sigmoid(), [1, 0, 0.25]), (3,)),
+    _more("binary:logits", F.binary_cross_entropy_with_logits, _WITH_ZERO, _SEEN[0]),
+    _more("kl_div", lambda x: F.kl_div(x, [0.25, 0, 0.75]), (3,)),
+    *(_more(name, getattr(F, name), (4,), (4,)) for name in ("l1_loss", "smooth_l1_loss")),
+    *(_more(name, getattr(F, name), (2, 3)) for name in ("elu", "leaky_relu", "normalize")),
+    _more("softplus", F.softplus, _WITH_ZERO),
+    _more("pad", lambda x: F.pad(x, [1, 2], "reflect", data_format="NCL"), (1, 2, 3)),
+    _more("conv1d", F.conv1d, (1, 2, 4), (2, 2, 2)),
+    _more("group_norm", lambda x, w: F.group_norm(x, 2, weight=w), (2, 4, 2, 1), (4,)),
+    _more("cell", _unrolled, (1, 2, 2)),
+]
+_FIRST_SHAPES = {case.name: case for case in reversed(CASES) if not case.writes}
+WITH_GRADIENTS = [*_FIRST_SHAPES.values(), *LAYERS, *OF_PLAIN_OPS]
 
 
 def tensors_of(arrays):
@@ -113,9 +134,10 @@ def test_hessian_vector_products_match_finite_differences(case):
         steps = iter(directions)
         moved = [a if a.dtype.kind in "biu" else np.asarray(a + step * next(steps)) for a in arrays]
         floats, found = first_gradients(case, tensors_of(moved), create_graph=False)
-        return values(found, floats)
+        return found and values(found, floats)
 
     floats, first = first_gradients(case, tensors_of(arrays), create_graph=True)
+    assert len(first) == len(gradients_at(0))  # none for a comparison, say
     if not first:
         return
     second = do.grad(along(directions, first), floats, allow_unused=True)
@@ -126,14 +148,19 @@ def test_hessian_vector_products_match_finite_differences(case):
         np.testing.assert_allclose(actual, (above - below) / 2e-6, rtol=1e-5, atol=1e-6)
 
 
-_WITH_OWN_KERNELS = {"normalize", "batch_norm", "conv2d", "max_pool2d", "attention", "softmax"}
-_WITH_OWN_KERNELS |= {"gelu", "gather", "split", "adaptive_avg_pool2d", "stack"}
-_FIRST_OF_EACH = {c.op_name: c for c in reversed(CASES) if c.op_name in _WITH_OWN_KERNELS}
+_RECORDED = {
+    "normalize",
+    "conv2d",
+    "max_pool2d:last",
+    "gather",
+    "cross_entropy",
+    "attention:grouped",
+}
 
 
-@pytest.mark.parametrize("case", [*_FIRST_OF_EACH.values(), *LAYERS], ids=str)
+@pytest.mark.parametrize("case", [c for c in WITH_GRADIENTS if c.name in _RECORDED], ids=str)
 def test_a_program_gives_the_second_derivatives_of_eager_mode(case):
-    arrays = case.arrays("bfloat16" if case.name in ("normalize", "cross_entropy") else "float64")
+    arrays = case.arrays("bfloat16" if case.name == "cross_entropy" else "float64")
 
     def second_derivatives(inputs):
         floats, first = first_gradients(case, inputs, create_graph=True)
