@@ -55,6 +55,8 @@ class Draft:
 class Recorder:
     """The mode that appends each op to `main`, and each new parameter to `startup`."""
 
+    is_for_file = False
+
     def __init__(self, main: Program, startup: Program) -> None:
         self.main, self.startup = main, startup
         self._visits: list[tuple[int, Origin]] = []

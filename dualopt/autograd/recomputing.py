@@ -17,6 +17,7 @@ from dualopt.eager.origins import OneOfSeveral, Origin, changed_error
 from dualopt.eager.tensor import Scalar, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled, running_walk, tracked
 from dualopt.graph.nests import tensors_in
+from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
 from dualopt.kernels.settings import Scope
@@ -251,8 +252,13 @@ def recompute(
     """
     if not callable(function):
         raise TypeError(f"recompute takes a function or a Layer, got {type(function).__name__}")
-    outer = taping.get()
-    if not is_grad_enabled() or (isinstance(outer, _Tape) and outer.mode is mode.get()):
+    outer, current = taping.get(), mode.get()
+    is_nested = isinstance(outer, _Tape) and outer.mode is current
+    if (
+        is_nested
+        or not is_grad_enabled()
+        or (isinstance(current, Recorder) and current.is_for_file)
+    ):
         return function(*args, **kwargs)
     with Scope((taping, tape := _Tape())):
         result = function(*args, **kwargs)

@@ -40,6 +40,8 @@ class Exporter(Capturer):
     """Records a call. An op keeps no trace of `detach()`, `stop_gradient` or `no_grad()`, so this
     puts an `alias`, which has no gradient, wherever they stop one."""
 
+    is_for_file = True
+
     def __init__(self) -> None:
         super().__init__({})
         self.reads = self._reads

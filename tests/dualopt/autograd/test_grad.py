@@ -7,6 +7,8 @@ from dualopt import nn, static
 from tests.bits import assert_same_bits
 from tests.dualopt.autograd.modes import WAYS, batches, trained
 
+pytestmark = pytest.mark.not_emulated
+
 
 def leaf(value):
     return do.to_tensor(value, stop_gradient=False)

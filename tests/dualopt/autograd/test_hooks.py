@@ -137,6 +137,7 @@ def test_each_run_of_a_program_calls_the_hooks_as_eager_mode_does(way):
     assert_same_bits(run_with_hooks(way), run_with_hooks("eager"))
 
 
+@pytest.mark.not_emulated
 def test_a_step_in_backward_takes_what_a_parameters_hook_returns():
     def prepare(layers, opt, *, early):
         layers[1].weight.register_hook(lambda g: g.flatten().sort().reshape(g.shape))

@@ -9,6 +9,8 @@ from dualopt.autograd import PyLayer, recompute
 from tests.bits import assert_same_bits
 from tests.dualopt.autograd.modes import WAYS, trained
 
+pytestmark = pytest.mark.not_emulated
+
 
 def leaf(value):
     return do.to_tensor(value, stop_gradient=False)

@@ -46,6 +46,7 @@ def test_training_has_the_bits_of_plain_calls(way):
 
 
 @pytest.mark.parametrize("way", ["eager", "whole step"])
+@pytest.mark.not_emulated
 def test_casts_are_those_of_the_forward_pass(way):
     def under_amp(call):
         def loss_of(model, x):
@@ -62,6 +63,7 @@ def test_casts_are_those_of_the_forward_pass(way):
 
 
 @pytest.mark.parametrize("way", ["eager", "whole step"])
+@pytest.mark.not_emulated
 def test_a_step_in_backward_waits_for_a_weight_that_is_read_again(way):
     def loss_of(layer, x):
         hidden = recompute(lambda x: (x.exp() * layer.bias.detach().sin()).tanh(), x @ layer.weight)
@@ -75,6 +77,7 @@ def test_a_step_in_backward_waits_for_a_weight_that_is_read_again(way):
 
 
 @pytest.mark.parametrize("way", ["eager", "program"])
+@pytest.mark.not_emulated
 def test_second_derivatives_and_nested_calls_have_the_bits_of_plain_ones(way):
     def penalty(call):
         def loss_of(block, x):
@@ -92,6 +95,7 @@ def test_second_derivatives_and_nested_calls_have_the_bits_of_plain_ones(way):
     assert_same_bits(trained(way, make, penalty(recompute), batches(1)), expected)
 
 
+@pytest.mark.not_emulated
 def test_the_function_runs_once_and_takes_any_arguments_and_results():
     w, calls, inner = do.Parameter([0.5, 2.0]), [], []
 
@@ -110,6 +114,7 @@ def test_the_function_runs_once_and_takes_any_arguments_and_results():
     np.testing.assert_allclose(w.grad.numpy(), 2 * by_hidden * np.exp([0.5, 2.0]), rtol=1e-5)
 
 
+@pytest.mark.not_emulated
 def test_values_that_the_function_writes_or_reads_before_a_write_are_kept():
     def gradient(call):
         w, count = do.Parameter([1.0, 2.0]), do.ones([2, 1])
@@ -127,6 +132,7 @@ def test_values_that_the_function_writes_or_reads_before_a_write_are_kept():
     assert_same_bits(gradient(recompute), gradient(plainly))
 
 
+@pytest.mark.not_emulated
 def test_a_later_training_pass_does_not_disturb_a_pass_on_the_running_statistics():
     def gradient(call):
         norm, x = nn.BatchNorm1D(4), do.to_tensor(batches(1)[0], stop_gradient=False)
@@ -156,6 +162,7 @@ def test_a_dropped_graph_needs_no_collector():
         gc.enable()
 
 
+@pytest.mark.not_emulated
 def test_a_saved_program_has_the_plain_ops(tmp_path):
     block, (x,) = Block(), batches(1)
     with static.program_guard(main := static.Program()):
@@ -165,6 +172,12 @@ def test_a_saved_program_has_the_plain_ops(tmp_path):
     assert "_key" in str(main)
     assert "_key" not in str(program)
     assert static.Executor().run(program, {"x": x}, fetches)[0].shape == (6, 4)
+
+    def noisy(x):
+        return recompute(lambda: block.down(x) * do.rand([4]))
+
+    do.jit.save(noisy, tmp_path / "layer", [do.to_tensor(x)])
+    assert do.jit.load(tmp_path / "layer")(do.to_tensor(x)).shape == [6, 4]
 
 
 def deep_loss(call):
@@ -191,10 +204,8 @@ def test_a_plan_needs_a_fraction_of_the_memory(whole):
     assert planned_bytes(recompute, whole=whole) < planned_bytes(plainly, whole=whole) / 3
 
 
+@pytest.mark.host_only
 def test_eager_mode_needs_a_fraction_of_the_memory():
-    if do.get_device() != "cpu":
-        pytest.skip("tracemalloc sees the host's memory")
-
     def peak(call):
         loss_of, x = deep_loss(call), do.ones([512, 8])
         loss_of(x).backward()  # compiles

@@ -126,6 +126,7 @@ def directions_for(arrays):
 
 
 @pytest.mark.parametrize("case", WITH_GRADIENTS, ids=str)
+@pytest.mark.not_emulated
 def test_hessian_vector_products_match_finite_differences(case):
     arrays = case.arrays("float64")
     directions = directions_for(arrays)
@@ -159,6 +160,7 @@ _RECORDED = {
 
 
 @pytest.mark.parametrize("case", [c for c in WITH_GRADIENTS if c.name in _RECORDED], ids=str)
+@pytest.mark.not_emulated
 def test_a_program_gives_the_second_derivatives_of_eager_mode(case):
     arrays = case.arrays("bfloat16" if case.name == "cross_entropy" else "float64")
 
@@ -181,6 +183,7 @@ def test_a_program_gives_the_second_derivatives_of_eager_mode(case):
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "silu", "gelu", "softmax", "log_softmax"])
+@pytest.mark.not_emulated
 def test_third_derivatives_match_finite_differences(name):
     def derivative(array, order):
         x = do.to_tensor(array, stop_gradient=False)

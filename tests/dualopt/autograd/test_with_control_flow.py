@@ -9,6 +9,8 @@ from dualopt.static.nn import cond, while_loop
 from tests.bits import assert_same_bits
 from tests.dualopt.control.modes import assert_modes_agree, called
 
+pytestmark = pytest.mark.not_emulated
+
 
 class Halving(PyLayer):
     @staticmethod
