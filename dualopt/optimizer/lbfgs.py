@@ -17,7 +17,7 @@ from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.groups import Groups, listed_groups
 from dualopt.optimizer.line_search import Trial, strong_wolfe
 from dualopt.optimizer.lr.source import Rate, RateSource
-from dualopt.optimizer.objective import Objective, form_of, trainable
+from dualopt.optimizer.objective import Objective, form_of, sizes_of, trainable
 from dualopt.options import count, rate, refuse
 
 _COUNTS, _SCHEDULER = ("func_evals", "n_iter"), "LR_Scheduler"
@@ -228,7 +228,10 @@ class LBFGS(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counts and the history, under Paddle's names in "state", and the schedule."""
-        taken = {"optimizer": "LBFGS", "state": self._counts | self._curvature.saved()}
+        history, sizes = self._curvature.saved(), sizes_of(trainable(self._groups))
+        if history and sizes and history["sizes"] != dict(sizes):
+            history = {}  # it is of other parameters, so the next step would drop it too
+        taken = {"optimizer": "LBFGS", "state": self._counts | history}
         if self._rate.scheduler is not None:
             taken[_SCHEDULER] = self._rate.scheduler.state_dict()
         return taken

@@ -21,6 +21,11 @@ def trainable(groups: Groups) -> list[Member]:
     return [member for member in groups.members.values() if not member.parameter.stop_gradient]
 
 
+def sizes_of(members: Sequence[Member]) -> tuple[tuple[str, int], ...]:
+    """Return each member's key and number of elements."""
+    return tuple((member.key, int(member.parameter.size)) for member in members)
+
+
 def form_of(members: Sequence[Member]) -> Form:
     """Return what the vector of some parameters is made of, if they can be in one."""
     if not members:
@@ -42,7 +47,7 @@ def form_of(members: Sequence[Member]) -> Form:
                 "learning_rate"
             )
     dtype = FLOAT64 if any(m.parameter.dtype == FLOAT64 for m in members) else FLOAT32
-    return Form(tuple((m.key, int(m.parameter.size)) for m in members), dtype, place)
+    return Form(sizes_of(members), dtype, place)
 
 
 class Objective:

@@ -183,3 +183,18 @@ def test_a_mistake_is_named_and_changes_nothing(call, cause):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=cause):
         call(opt, w)
     assert w.tolist() == [-1.2, 1] and opt.state_dict()["state"]["n_iter"] == 0
+
+
+@pytest.mark.not_emulated
+def test_a_state_that_is_saved_after_freezing_a_parameter_loads():
+    a, b = dualopt.Parameter([1.0]), dualopt.Parameter([2.0])
+    opt = optimizer.LBFGS(max_iter=1, parameters=[a, b])
+
+    def closure():
+        (loss := (a * a + b * b).sum()).backward()
+        return loss
+
+    opt.step(closure)
+    a.stop_gradient = True
+    opt.set_state_dict(opt.state_dict())
+    assert opt.state_dict()["state"] == {"func_evals": 1, "n_iter": 1}
