@@ -74,6 +74,9 @@ class Mode(Protocol):
     ) -> None:
         """Note that a walk has returned the gradients of `inputs`, in a graph with these leaves."""
 
+    def check_hookable(self, tensor: Tensor) -> None:
+        """Raise unless a tensor can be given a hook here."""
+
     def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         """Return what a user's hook makes of a gradient."""
 
@@ -230,6 +233,9 @@ class _Eager:
     ) -> None:
         for origin in used_up:
             origin.free()
+
+    def check_hookable(self, tensor: Tensor) -> None:
+        pass
 
     def call_hook(self, hook: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         return hook(gradient)

@@ -92,6 +92,7 @@ def register_hook(tensor: Tensor, hook: Hook) -> HookHandle:
     if not callable(hook):
         raise TypeError(f"a hook is a function of the gradient, got {type(hook).__name__}")
     _check_has_gradient(tensor, "register_hook()")
+    mode.get().check_hookable(tensor)
     if (origin := tensor._origin) is None:
         hooks = tensor._hooks = getattr(tensor, "_hooks", {})
         _on_parameters.changes += tensor._memory.holds_parameter

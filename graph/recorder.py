@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dualopt.eager.dispatch import taping
 from dualopt.eager.leaves import changing
 from dualopt.eager.op import Op
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.origins import Origin, changed_error
+from dualopt.eager.parameter import living_parameters
 from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
@@ -41,6 +42,26 @@ def _last_writes(control: Instruction) -> Iterator[tuple[Memory, int]]:
             yield from ((t._memory, step.time) for t in step.targets if t._memory in outside)
 
 
+def _caused(step: Instruction, causes: tuple[Tensor, ...]) -> Instruction:
+    """Return a backward op with causes. One with blocks runs in any case, but its ops may not."""
+    is_shared = any(step.time in times for times in running_walk().recomputations)
+    if step.causes or is_shared or (step.blocks and step.op.trains):  # those have their own
+        return step
+    if not step.blocks:
+        return replace(step, causes=causes)
+    blocks = (replace(b, steps=tuple(_caused(s, causes) for s in b.steps)) for b in step.blocks)
+    return replace(step, blocks=tuple(blocks))
+
+
+class _Opened(NamedTuple):
+    """When a block that is being recorded began, and what there was by then."""
+
+    time: int
+    arguments: set[Tensor]
+    frozen: dict[Tensor, bool]
+    """The `stop_gradient` of the tensors from outside it."""
+
+
 @dataclass
 class Draft:
     """A block that is being recorded. The body of `Recorder.block` sets its `results`."""
@@ -63,6 +84,7 @@ class Recorder:
         """When each op was visited by a reverse walk, since the program's first block."""
         self._read: set[Tensor] = set()
         """The gradients that the user has got from `.grad` since then."""
+        self._open: list[_Opened] = []
 
     def _check_readable(self, reader: str, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -145,14 +167,18 @@ class Recorder:
         """
         main, start, draft = self.main, len(self.main), Draft(list(arguments))
         lent = [] if forward is None else forward.variables
+        own = set[Tensor](arguments)
+        frozen = {x: x.stop_gradient for x in self._known_tensors() if x not in own}
         main._variables.update(arguments, lent)
         main._backward.has_blocks = True
+        self._open.append(_Opened(tick(), own, frozen))
         try:
             # Outside the block, `recompute` could not repeat its ops.
             with self._gradients_apart(gradients()) as draft.gradients, Scope((taping, None)):
                 yield draft
                 self._check_readable("a result of a branch or a loop's body", draft.results)
         finally:
+            self._open.pop()
             steps = tuple(main._instructions[start:])
             del main._instructions[start:]
             main._left_out += len(steps)
@@ -161,6 +187,26 @@ class Recorder:
         for leaf in [x for x in draft.gradients if isinstance(x, Variable)]:
             if leaf._source not in main._variables:
                 del draft.gradients[leaf]
+        for tensor in (x for x, was in frozen.items() if x.stop_gradient is not was):
+            raise RuntimeError(
+                "a branch or a loop's body changes stop_gradient of "
+                f"{getattr(tensor, 'name', 'a tensor')}, which is from outside it and would be "
+                "changed whether or not it runs. Set it outside, or on a detach() of the tensor."
+            )
+
+    def _known_tensors(self) -> Iterable[Tensor]:
+        """Return the tensors that a block may have got from outside."""
+        return [*self.main._variables, *living_parameters()]
+
+    def check_hookable(self, tensor: Tensor) -> None:
+        if not self._open or tensor in (block := self._open[-1]).arguments:
+            return
+        origin = tensor._origin
+        if tensor in block.frozen or (origin is not None and origin.time < block.time):
+            raise RuntimeError(
+                "a branch or a loop's body registers a hook on a tensor from outside it, which "
+                "would have the hook whether or not it runs. Register it outside, or on a clone()."
+            )
 
     @contextmanager
     def _gradients_apart(self, given: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, Held]]:
@@ -275,12 +321,7 @@ class Recorder:
     def _give_causes(self, start: int, gradients: Sequence[Tensor]) -> None:
         """Have the latest ops skipped in a run that has none of these gradients."""
         steps, causes = self.main._instructions, tuple(map(source_of, gradients))
-        shared = running_walk().recomputations
-        for at in reversed(range(start, len(steps))):
-            if steps[at].blocks:  # it runs in any case, on what came before it
-                break
-            if not any(steps[at].time in times for times in shared):
-                steps[at] = replace(steps[at], causes=steps[at].causes or causes)
+        steps[start:] = (_caused(step, causes) for step in steps[start:])
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

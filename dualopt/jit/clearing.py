@@ -4,9 +4,10 @@ That depends on whether there has been a gradient. In a program that branches on
 there the clearing is an op, which reports to the call.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import TypeVar
 
 from dualopt.eager.dispatch import apply_write
 from dualopt.eager.op import Op
@@ -15,6 +16,8 @@ from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Scope, Setting
+
+_Result = TypeVar("_Result")
 
 
 def has_had_gradient(tensor: Tensor) -> bool:
@@ -30,6 +33,14 @@ class Clearing:
     with_gradient: Sequence[Tensor]
     """Those that have a gradient from the program. These gradients are the op's inputs."""
     set_to_zero: bool
+
+    def make(self, actual: Mapping[Tensor, Tensor]) -> None:
+        """Clear the eager tensors."""
+        with_gradient = set(self.with_gradient)
+        for leaf in self.leaves:
+            tensor = actual.get(leaf, leaf)
+            had_one = leaf in with_gradient or has_had_gradient(tensor)
+            tensor._grad, tensor._cleared = None, self.set_to_zero and had_one
 
     def __str__(self) -> str:
         return f"<{len(self.leaves)} tensors>"
@@ -51,11 +62,6 @@ def _partly(present: Sequence[bool], clearing: Clearing) -> dict[str, Clearing]:
 _CLEAR = Op(
     "clear_grad", forward=_report, writes=lambda *x, clearing: (), partly=_partly, trains=True
 )
-
-
-def reporting_to(reports: list[Clearing]) -> Scope:
-    """Collect the clearings that run in the body."""
-    return Scope((_reports, reports))
 
 
 class Clearings:
@@ -81,15 +87,24 @@ class Clearings:
         inputs = [parts_of(gradients[leaf])[0] for leaf in with_gradient]
         apply_write(_CLEAR, inputs, clearing=Clearing(leaves, with_gradient, set_to_zero))
 
-    def make(self, reports: Iterable[Clearing], actual: Mapping[Tensor, Tensor]) -> None:
-        """Clear eager tensors as a run did. `actual` has the one that each argument stands for."""
+    def around(self, run: Callable[[], _Result], actual: Mapping[Tensor, Tensor]) -> _Result:
+        """Make a run, and clear eager tensors as it did. `actual` has those of the arguments."""
+        if not self.reported:
+            result = run()
+            self._make_certain(actual)
+            return result
+        reports: list[Clearing] = []
+        try:
+            with Scope((_reports, reports)):
+                result = run()
+            self._make_certain(actual)
+        finally:  # or the next call would use again what a step has used before an error
+            for report in reports:
+                report.make(actual)
+        return result
+
+    def _make_certain(self, actual: Mapping[Tensor, Tensor]) -> None:
         for leaf, zeros in self.certain.items():
             tensor = actual.get(leaf, leaf)
             tensor._cleared = has_had_gradient(tensor) if zeros is None else zeros
             tensor._grad = None
-        for report in reports:
-            with_gradient = set(report.with_gradient)
-            for leaf in report.leaves:
-                tensor = actual.get(leaf, leaf)
-                had_one = leaf in with_gradient or has_had_gradient(tensor)
-                tensor._grad, tensor._cleared = None, report.set_to_zero and had_one

@@ -22,7 +22,7 @@ from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog
 from dualopt.jit.clearing import Clearings, has_had_gradient
 from dualopt.jit.guards import Guard
-from dualopt.jit.values import ValueLog, described
+from dualopt.jit.values import ValueLog
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 
@@ -82,7 +82,6 @@ class Capturer(Recorder):
         self.walked: set[Tensor] = set()
         """The arguments whose hooks, if they had any, a reverse walk would have called."""
         self._zeros: dict[Tensor, Tensor] = {}
-        self._open_blocks = 0
         self._hoisted: list[Instruction] = []
         """Ops that an open block asked for, and whose results must outlive it."""
 
@@ -153,7 +152,7 @@ class Capturer(Recorder):
         self.incoming_rows.add(leaf)
         ids = data(f"ids of {name}", [None], "int64")
         fed = from_rows(Rows(ids, data(name, [None, leaf.shape[1]], leaf.dtype)), leaf._shape)
-        if self._open_blocks:
+        if self._open:
             self._hoisted.append(self.main._instructions.pop())
             self.main._left_out += 1
         return fed
@@ -167,7 +166,7 @@ class Capturer(Recorder):
             if self._outside(tensor) is None:
                 continue
             may_lack_it = state.has_blocks and has_one and set_to_zero
-            if self._open_blocks or may_lack_it or tensor in self.clearings.reported:
+            if self._open or may_lack_it or tensor in self.clearings.reported:
                 uncertain.append(tensor)
             else:
                 self.clearings.certain[tensor] = self._cleared[tensor]
@@ -227,27 +226,20 @@ class Capturer(Recorder):
             )
 
     def _free(self, used_up: Sequence[Origin]) -> None:
-        for origin in () if self._open_blocks else used_up:  # another branch may walk there too
+        for origin in () if self._open else used_up:  # another branch may walk there too
             origin.free()
 
     @contextmanager
     def block(self, *args: Any, **kwargs: Any) -> Iterator[Draft]:
         """Refuse what a block does to Python state: each run would repeat it, or none."""
         changed = self.attributes.changes_from_now()
-        frozen = {tensor: tensor.stop_gradient for tensor in self.frozen_before}
-        self._open_blocks += 1
         try:
             with super().block(*args, **kwargs) as draft:
                 yield draft
         finally:
-            self._open_blocks -= 1
-            while self._hoisted and not self._open_blocks:
+            while self._hoisted and not self._open:
                 self.main._append(self._hoisted.pop())
-        outside = (t for t in frozen if not isinstance(t, Variable))
-        flipped = (
-            f"stop_gradient of {described(t)}" for t in outside if t.stop_gradient != frozen[t]
-        )
-        for what in (*changed(), *flipped):
+        for what in changed():
             raise RuntimeError(
                 f"a branch or a loop's body changes {what}, but its Python code runs only while it "
                 "is recorded. Return the value from it, or keep it in a tensor and use assign()."
@@ -261,6 +253,9 @@ class Capturer(Recorder):
             self._cleared, self._zeros = cleared, zeros
 
         return put_all_back
+
+    def _known_tensors(self) -> Iterable[Tensor]:
+        return [*super()._known_tensors(), *self.frozen_before]
 
     def _with_gradients(self) -> Iterable[Tensor]:
         return [*super()._with_gradients(), *self._cleared, *self._zeros]

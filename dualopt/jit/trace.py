@@ -23,7 +23,7 @@ from dualopt.graph.variable import Variable, foreign, source_of
 from dualopt.jit.arguments import Arguments, Input
 from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
-from dualopt.jit.clearing import Clearing, has_had_gradient, reporting_to
+from dualopt.jit.clearing import has_had_gradient
 from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.hooks import HookDuties
@@ -323,13 +323,10 @@ class Trace:
         timings: list[Timing] | None = None,
     ) -> list[Array]:
         """Run the program, and clear the gradients that it has cleared."""
-        reports: list[Clearing] = []
-        if self._clearings.reported:
-            with reporting_to(reports):
-                fetched = staged.run(arrays, deliver, timings)
-        else:  # even an empty `with` shows in a small step
-            fetched = staged.run(arrays, deliver, timings)
-        self._clearings.make(reports, actual)
+        fetched = self._clearings.around(partial(staged.run, arrays, deliver, timings), actual)
+        for at in staged.absent:
+            if at < len(self._outputs):  # its zeros have no memory, and the caller may write
+                fetched[at] = self.device.copy(fetched[at])
         return fetched
 
     def _finish(self, actual: dict[Tensor, Tensor]) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dualopt.eager.dispatch import Mode, mode
+from dualopt.eager.hooks import hooks_of, through_hooks
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import clone
 from dualopt.eager.ops.operands import as_tensor
@@ -16,7 +17,7 @@ from dualopt.eager.tensor import Tensor, tick
 from dualopt.graph.absent import no_gradient
 from dualopt.graph.control.forms import check_predicate, is_true, joined, spec_of
 from dualopt.graph.control.gradients import Passage
-from dualopt.graph.control.recorded import Recorded
+from dualopt.graph.control.recorded import Recorded, retained_error
 from dualopt.graph.instruction import Block
 from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
@@ -126,8 +127,10 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
     with recorder.block(arguments, gradients=given) as test:
         test.results = [as_tensor(predicate := condition(values))]
     check_predicate(predicate)
-    if test.gradients:
-        raise RuntimeError("a loop's condition must not change gradients. Do that in its body.")
+    if test.gradients or any(map(hooks_of, values)):
+        raise RuntimeError(
+            "a loop's condition must not change gradients or register hooks. Do that in its body."
+        )
     with recorder.block(arguments, gradients=given) as turn:
         since = tick()
         results = body(values)
@@ -186,6 +189,15 @@ class _Ends(NamedTuple):
     last: Tensor
 
 
+def _whole(variable: Tensor, gradient: Tensor | None) -> Tensor:
+    """Return the gradient that a loop variable passes to the turn before."""
+    if gradient is None:
+        return no_gradient(variable)
+    if variable._origin is not None and variable._origin.retains is not None:
+        raise retained_error()
+    return through_hooks(hooks, gradient) if (hooks := hooks_of(variable)) else gradient
+
+
 class _Turns(Recorded):
     def __init__(self, tape: Variable, turn: _Turn, ends: dict[int, _Ends]) -> None:
         super().__init__([turn.inside])
@@ -204,7 +216,7 @@ class _Turns(Recorded):
         with recorder.block(carried, forward=self._body) as draft:
             given = dict(zip(ends, carried, strict=True))
             found = self.gradients(self.insides[0], given, self._body)
-            earlier = [found.pop(x) if x in found else no_gradient(x) for x in variables]
+            earlier = [_whole(x, found.pop(x, None)) for x in variables]
             passage = Passage.of([{tensor: held(share) for tensor, share in found.items()}])
             draft.arguments += (running := recorder.arguments(passage.specs))
             sums = {

@@ -6,7 +6,7 @@ from dualopt.eager.dispatch import Mode
 from dualopt.eager.origins import Origin
 from dualopt.eager.regions import Inside, Region
 from dualopt.eager.tensor import Tensor
-from dualopt.eager.tracking import creating_graph
+from dualopt.eager.tracking import creating_graph, running_walk
 from dualopt.graph.instruction import Block
 from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import source_of
@@ -24,6 +24,14 @@ def _survey(inside: Inside) -> tuple[list[Tensor], list[Tensor]]:
             waiting += origin.sources()
             uses += origin.uses()
     return list(sources), uses
+
+
+def retained_error() -> RuntimeError:
+    """Return the error for a block's own tensor that is to keep a gradient from outside."""
+    return RuntimeError(
+        "retain_grads() was called inside a recorded branch or loop, but the gradient is taken "
+        "outside it. Call it on a result of the cond or while_loop, or use register_hook()."
+    )
 
 
 class Recorded(Region):
@@ -57,4 +65,6 @@ class Recorded(Region):
         """Record a block's gradients. Those of leaves that it made itself have no reader."""
         made = set(forward.variables)
         found, _ = inside.gradients(seeds)
+        if not made.isdisjoint(map(source_of, running_walk().retained or ())):
+            raise retained_error()
         return {x: g for x, g in found.items() if not (x.is_leaf and source_of(x) in made)}

@@ -57,7 +57,8 @@ class Noisy(PyLayer):
 
     @staticmethod
     def backward(ctx, dy):
-        return dy + do.rand([4])
+        noise = do.rand([4])
+        return cond(dy.sum() > 0, lambda: dy + noise * do.rand([4]), lambda: dy * do.rand([4]))
 
 
 def test_a_backward_pass_that_is_skipped_draws_nothing():
@@ -69,6 +70,27 @@ def test_a_backward_pass_that_is_skipped_draws_nothing():
         return loss
 
     assert_modes_agree(step)
+
+
+def test_a_hook_on_a_loop_variable_sees_each_turns_gradient():
+    def step(m, opt, x, n):
+        def body(i, h):
+            h.register_hook(lambda gradient: gradient.clip(-0.1, 0.1) * i)
+            return i + 1, m.a(h) * h
+
+        (loss := while_loop(lambda i, h: i < n, body, [0, m.b(x)])[1].sum()).backward()
+        opt.step()
+        opt.clear_grad()
+        return loss
+
+    assert_modes_agree(step)
+
+
+def test_a_missing_gradient_is_returned_as_zeros_of_the_callers_own():
+    m, _ = begin()
+    slope = to_static(lambda x, n: do.grad(either(m, x, n), m.a.bias)[0])
+    for _ in range(2):
+        assert slope(do.ones([2, 4]), do.to_tensor(0)).add_(1).tolist() == [1, 1, 1, 1]
 
 
 def test_a_clip_by_value_passes_over_missing_gradients():
@@ -129,6 +151,21 @@ def test_a_cleared_gradient_reads_as_none_or_as_zeros_as_in_eager_mode(clear):
             yield [p.gradient() for p in model.parameters()]
 
     assert_same_bits(list(readings(to_static)), list(readings(lambda f: f)))
+
+
+def test_gradients_that_a_branch_has_used_and_cleared_are_gone_after_an_error():
+    m, opt = begin()
+
+    @to_static
+    def step(x, row):
+        m.a(x).sum().backward()
+        cond(row > 0, lambda: (opt.step(), opt.clear_grad())[0])
+        return x[row]
+
+    step(do.ones([2, 4]), do.to_tensor(0))
+    with pytest.raises(IndexError):
+        step(do.ones([2, 4]), do.to_tensor(7))
+    assert m.a.bias.grad.tolist() == [0, 0, 0, 0]
 
 
 def test_a_sparse_gradient_of_an_earlier_call_is_first_read_in_a_branch():

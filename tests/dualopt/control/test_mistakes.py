@@ -60,6 +60,22 @@ def read_before_a_later_turn_writes(m, opt, x):
     once(lambda x: x * m.count.item() + m.count.add_(1), x)
 
 
+def with_an_outside_tensor(change):
+    def function(m, opt, x):
+        h = m.a(x)
+        cond(x.sum() > 0, lambda: (change(h), None)[1])
+
+    return function
+
+
+def retaining(choose):
+    def body(h):
+        choose(h, doubled := 2 * h).retain_grads()
+        return doubled
+
+    return lambda m, opt, x: once(body, m.a(x))[1].sum().backward()
+
+
 def writing_what_is_absent(m, opt, x):
     cond(x.sum() < 0, lambda: m.a(x), lambda: m.b(x)).sum().backward()
     m.a.bias.grad.add_(1)
@@ -81,6 +97,14 @@ def writing_what_is_absent(m, opt, x):
             RuntimeError,
             "changes stop_gradient of linear",
         ),
+        (
+            with_an_outside_tensor(lambda h: setattr(h, "stop_gradient", True)),
+            RuntimeError,
+            "changes stop_gradient of %",
+        ),
+        (with_an_outside_tensor(lambda h: h.register_hook(abs)), RuntimeError, "hook on a tensor"),
+        (retaining(lambda h, doubled: h), RuntimeError, "retain_grads.* inside a recorded"),
+        (retaining(lambda h, doubled: doubled), RuntimeError, "retain_grads.* inside a recorded"),
         (through_earlier_turns, RuntimeError, "cannot go on to earlier turns"),
         (stale_graph_in_a_loop, RuntimeError, "was changed.*an op before the loop"),
         (changed_by_a_later_turn, RuntimeError, "was changed.*multiply"),
