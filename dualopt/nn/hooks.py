@@ -15,7 +15,7 @@ class Hook(NamedTuple):
 
 
 class _Hooked(Protocol):
-    _hooks: tuple[Hook, ...] | None
+    _layer_hooks: tuple[Hook, ...] | None
     """Replaced at each change, never mutated, so that `to_static` guards it as any attribute."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -32,8 +32,8 @@ class HookHandle:
 
     def remove(self) -> None:
         """Remove the hook from the layer, if it is still there."""
-        kept = tuple(hook for hook in self._layer._hooks or () if hook is not self._hook)
-        self._layer._hooks = kept or None
+        kept = tuple(hook for hook in self._layer._layer_hooks or () if hook is not self._hook)
+        self._layer._layer_hooks = kept or None
 
     def __enter__(self) -> "HookHandle":
         return self
@@ -46,8 +46,8 @@ def register(layer: _Hooked, hook: Hook, *, prepend: bool) -> HookHandle:
     """Add a hook after the layer's others, or before them."""
     if not callable(hook.function):
         raise TypeError(f"hook must be a function, got {hook.function!r}")
-    others = layer._hooks or ()
-    layer._hooks = (hook, *others) if prepend else (*others, hook)
+    others = layer._layer_hooks or ()
+    layer._layer_hooks = (hook, *others) if prepend else (*others, hook)
     return HookHandle(layer, hook)
 
 
@@ -75,7 +75,7 @@ def _after(hook: Hook, layer: _Hooked, inputs: tuple[Any, ...], kwargs: Any, out
 
 def call_hooked(layer: _Hooked, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `forward` between the hooks that the layer has when the call begins."""
-    hooks = layer._hooks or ()
+    hooks = layer._layer_hooks or ()
     pending, output = [hook for hook in hooks if not hook.is_pre], None
     try:
         for hook in hooks:

@@ -102,14 +102,14 @@ class Layer:
     training: bool = True
     """Whether dropout drops, and batch normalization uses the batch's statistics."""
     _keeps_float32: ClassVar[bool] = False  # whether `amp.decorate` spares its parameters
-    _hooks: tuple[hooks.Hook, ...] | None = None
+    _layer_hooks: tuple[hooks.Hook, ...] | None = None
 
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         scope = name_scope or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
         self._full_name = numbered(scope)
         self._dtype = float_dtype(dtype)
         self._persistable: set[str] = set()
-        self.training, self._hooks = True, None
+        self.training, self._layer_hooks = True, None
 
     def _check_initialized(self) -> None:
         if "_full_name" not in attributes_of(self):
@@ -143,7 +143,7 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._hooks is None:
+        if self._layer_hooks is None:
             result = self.forward(*inputs, **kwargs)
         else:
             result = hooks.call_hooked(self, inputs, kwargs)

@@ -115,3 +115,9 @@ def test_a_saved_layer_holds_the_ops_of_its_own_hooks_and_its_sublayers(tmp_path
     model.register_forward_post_hook(lambda layer, inputs, output: output + 1)
     jit.save(model, tmp_path / "model", [static.InputSpec([None])])
     assert jit.load(tmp_path / "model")(dualopt.to_tensor([1.0, -2.0])).tolist() == [1, 3]
+
+
+def test_a_layer_may_keep_its_handles_in_an_attribute_named_hooks():
+    model = nn.Sequential(nn.Identity())
+    model._hooks = [model[0].register_forward_post_hook(appending("b"))]
+    assert model("a") == "ab"
