@@ -104,7 +104,8 @@ class _Stack(LayerList):
     ) -> tuple[Tensor, Any]:
         order = "steps, batch" if self.time_major else "batch, steps"
         check_shape("inputs", inputs, (None, None, self.input_size), f"[{order}, input_size]")
-        layers: list[list[Any]] = [list(layer.children()) for layer in self]
+        one_way = self.num_directions == 1
+        layers = [[x.cell] if one_way else [x.cell_fw, x.cell_bw] for x in self]
         with without_casts():
             dtype = promoted(as_float(inputs), layers[0][0].weight_ih)[0]._dtype
             x = cast(inputs if self.time_major else transpose(inputs, _TIME_FIRST), dtype)

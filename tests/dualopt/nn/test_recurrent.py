@@ -114,6 +114,12 @@ def test_a_flat_name_is_its_cells_parameter():
     assert layer[0].cell_fw.weight_ih is weight and len(layer.parameters()) == 16
 
 
+def test_one_cell_may_serve_both_directions():
+    layer, x = nn.GRU(2, 3, 1, "bidirect"), dualopt.to_tensor(X, "float32")
+    layer[0].cell_bw = layer[0].cell_fw
+    np.testing.assert_allclose(layer(x)[0].numpy(), layer[0](x)[0].numpy(), atol=1e-6)
+
+
 def test_rnn_runs_a_users_cell_on_nests():
     class Sums(nn.RNNCellBase):
         state_shape = (2,)
