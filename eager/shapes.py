@@ -19,8 +19,9 @@ Shape: TypeAlias = tuple[Dim, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-on_comparison: Setting[Callable[[], None] | None] = Setting("on_comparison", None)
-"""Is called when a free size is compared, with an answer that a run's real size may not give."""
+on_guess: Setting[Callable[[int | None], None] | None] = Setting("on_guess", None)
+"""Is called when a free size is compared or hashed, with an answer that a run's real size may not
+give. An op whose result depends on that answer passes the size for which it is wrong."""
 
 
 class Spec(NamedTuple):
@@ -67,21 +68,24 @@ class FreeDim:
         return FreeDim("neg", self)
 
     def __eq__(self, other: object) -> Any:
-        if other is not self and (notify := on_comparison.get()) is not None:
-            notify()
+        if other is not self and (notify := on_guess.get()) is not None:
+            notify(None)
         if other is self or other is None or (isinstance(other, int) and other == -1):
             return True
         is_size = isinstance(other, FreeDim | numbers.Real)
         return Guess(FreeDim("eq", self, other)) if is_size else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        if other is not self and (notify := on_comparison.get()) is not None:
-            notify()
+        if other is not self and (notify := on_guess.get()) is not None:
+            notify(None)
         if isinstance(equal := self.__eq__(other), Guess):
             return Guess(FreeDim("ne", self, other))
         return False if equal is True else equal
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        if (notify := on_guess.get()) is not None:
+            notify(None)
+        return id(self)
 
     def __repr__(self) -> str:
         return "None"

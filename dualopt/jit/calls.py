@@ -23,18 +23,20 @@ class Call(NamedTuple):
 
     arguments: dict[str, Any]
     positional: int
-    """How many of the first are passed by position."""
-    batched: frozenset[str] = frozenset()
-    """The tensors whose first axis has the size of the last call's batch."""
+    """How many of the first may be passed by position."""
+    keywords: frozenset[str] = frozenset()
+    """Those that the recorded call passes by name, which its hooks can tell."""
+    batch: int | None = None
+    """The size of the last call's batch, if the axes of that size may be left free."""
 
-    def with_any_batch(self) -> dict[str, Any]:
-        """Return the arguments, with those axes free."""
+    def with_any_batch(self) -> "Call":
+        """Return the call with a free size for each first axis that has the batch's size."""
 
         def freed(leaf: Any) -> Any:
-            is_batched = isinstance(leaf, InputSpec) and leaf.name in self.batched
+            is_batched = isinstance(leaf, InputSpec) and leaf.shape[:1] == (self.batch,)
             return InputSpec([None, *leaf.shape[1:]], leaf.dtype, leaf.name) if is_batched else leaf
 
-        return dict(mapped(freed, self.arguments))
+        return self._replace(arguments=mapped(freed, self.arguments))
 
 
 def unused(stem: str, taken: set[str]) -> str:
@@ -52,12 +54,12 @@ def _leaves(nest: Any) -> list[Any]:
 def _named(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Call:
     signature = inspect.signature(function)
     try:
-        signature.bind(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"input_spec does not fit the parameters {signature}: {error}") from None
     names = [name for name, p in signature.parameters.items() if p.kind in _POSITIONAL]
     names += [f"args[{at}]" for at in range(len(args) - len(names))]
-    arguments = dict(zip(names, args, strict=False)) | kwargs
+    arguments = dict(zip(names, bound.args, strict=False)) | bound.kwargs
     taken = {x.name for x in _leaves(arguments) if isinstance(x, InputSpec) and x.name}
     declared = set(taken)
 
@@ -72,7 +74,7 @@ def _named(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> C
 
     for name, nest in arguments.items():
         arguments[name] = mapped(partial(described, argument=name), nest)
-    return Call(arguments, len(args))
+    return Call(arguments, len(bound.args), frozenset(kwargs))
 
 
 def _describes_all(function: StaticFunction) -> bool:
@@ -100,8 +102,7 @@ def call_to_save(function: Callable[..., Any], input_spec: Any) -> Call:
         specs = [x for x in _leaves(call.arguments) if isinstance(x, InputSpec) and x.shape]
         if function._input_spec is not None or not specs:
             return call
-        batch = specs[0].shape[0]
-        return call._replace(batched=frozenset(str(x.name) for x in specs if x.shape[0] == batch))
+        return call._replace(batch=specs[0].shape[0])
     if isinstance(function, StaticFunction) and _describes_all(function):
         return _named(function, function._input_spec, {})
     if not inspect.signature(function).parameters:

@@ -45,16 +45,31 @@ class Exporter(Capturer):
     def __init__(self) -> None:
         super().__init__({})
         self.reads = self._reads
-        self._evaluating: dict[int, Layer] = {}
+        self._met: dict[int, Layer] = {}
+        self._switching = False
         self._constant: set[Tensor] = set()
         self._passing: set[Tensor] = set()
 
     def _reads(self, itself: object, name: str) -> None:
         """Put each layer that the call meets into evaluation, before it looks at itself."""
-        if isinstance(itself, Layer) and id(itself) not in self._evaluating:
-            self._evaluating[id(itself)] = itself
-            itself.eval()
+        if isinstance(itself, Layer) and id(itself) not in self._met:
+            self._met[id(itself)] = itself
+            if not self._switching and itself.training:
+                self._switch(itself)
         self.attributes.reads(itself, name)
+
+    def _switch(self, layer: Layer) -> None:
+        """Call `eval()` as the user would: on this layer, and not again on those below it."""
+        self._switching, before = True, len(self.main._instructions)
+        try:
+            layer.eval()
+        finally:
+            self._switching = False
+        if any(step.targets for step in self.main._instructions[before:]):
+            raise ValueError(
+                f"{type(layer).__name__}.eval() writes to a tensor, which the saved layer would do "
+                "again in each call. Call eval() before jit.save."
+            )
 
     def _may_need_gradient(self, x: Tensor) -> bool:
         if isinstance(x, Variable):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dualopt.checkpoint import files
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import as_int, on_comparison
+from dualopt.eager.shapes import as_int, on_guess
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.eager.tracking import is_grad_enabled, tracked
 from dualopt.graph.instruction import all_steps
@@ -36,14 +36,15 @@ class _Recording(NamedTuple):
     differentiable: bool
 
 
-def _record(function: Callable[..., Any], arguments: dict[str, Any], positional: int) -> _Recording:
+def _record(function: Callable[..., Any], call: Call) -> _Recording:
     def called(fed: dict[str, Any]) -> Any:
-        return function(*[fed.pop(name) for name in list(fed)[:positional]], **fed)
+        by_position = [name for name in list(fed)[: call.positional] if name not in call.keywords]
+        return function(*[fed.pop(name) for name in by_position], **fed)
 
     def recorded(*, differentiable: bool) -> _Recording:
         with tracked(differentiable):
-            fed, result = (exporter := Exporter()).record(called, arguments)
-        return _Recording(exporter, fed, positional, result, differentiable)
+            fed, result = (exporter := Exporter()).record(called, call.arguments)
+        return _Recording(exporter, fed, call.positional, result, differentiable)
 
     if is_grad_enabled():
         return recorded(differentiable=True)
@@ -54,18 +55,18 @@ def _record(function: Callable[..., Any], arguments: dict[str, Any], positional:
 
 def _record_call(function: Callable[..., Any], call: Call) -> _Recording:
     """Record a call, for any batch size unless the user's Python looks at that size."""
-    compared = False
+    matters = False
 
-    def note_comparison() -> None:
-        nonlocal compared
-        compared |= users_frame()[0] is sys._getframe(2)
+    def note_guess(guessed_not: int | None) -> None:
+        nonlocal matters
+        matters |= guessed_not == call.batch or users_frame()[0] is sys._getframe(2)
 
-    if call.batched:
-        with suppress(Exception), Scope((on_comparison, note_comparison)):
-            recording = _record(function, call.with_any_batch(), call.positional)
-            if not compared:
+    if call.batch is not None:
+        with suppress(Exception), Scope((on_guess, note_guess)):
+            recording = _record(function, call.with_any_batch())
+            if not matters:
                 return recording
-    return _record(function, call.arguments, call.positional)
+    return _record(function, call)
 
 
 def _chosen_outputs(result: Any, output_spec: Sequence[int]) -> Any:
@@ -178,7 +179,7 @@ def save(
         input_spec: For each argument, an `InputSpec` or an example tensor, a value that is then
             fixed, or a nest of those. By default, the arguments of a `to_static` layer's last
             call, or its own `input_spec`. Without either `input_spec`, the batch size is left
-            free, unless the code loops over it or compares it.
+            free, unless the code loops over it, compares it or squeezes it away.
         output_spec: The positions, among the result's tensors, of those to keep.
         input_names_after_prune: The names of the input tensors to keep, where those need no more.
         with_hook: Whether the layer's own forward hooks are recorded, as its sublayers' are.

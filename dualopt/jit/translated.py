@@ -74,6 +74,9 @@ class _Saved:
         fed = [number for template in self.arguments.values() for number in numbers_in(template)]
         if sorted(fed) != [*range(len(self.feeds))]:
             raise ValueError("its arguments do not match the program's inputs")
+        named = list(self.arguments.values())[len(self.positional) :]
+        self.needs_names = any(list(numbers_in(template)) for template in named)
+        """Whether a tensor has no position, since the call left out an argument before it."""
         tensors = dict(enumerate((tensor for _, tensor in stored["tensors"]), len(self.feeds)))
         values = dict(zip(tensors, map(in_order, tensors.values(), part["orders"]), strict=True))
         members: dict[tuple[int, bool], Tensor] = {}
@@ -98,12 +101,13 @@ class _Saved:
     def fed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
         """Return what a call gives for each feed, by number."""
         flat = all(isinstance(x, Tensor | np.ndarray) for x in args)
-        if flat and not kwargs and len(args) == len(self.feeds):
+        if flat and not kwargs and len(args) == len(self.feeds) and not self.needs_names:
             return dict(enumerate(args))
         given = dict(zip(self.positional, args, strict=False))
         if len(given) < len(args) or not kwargs.keys() <= self.arguments.keys() - given.keys():
             raise TypeError(
                 f"the layer was saved with the arguments {list(self.arguments)}, "
+                f"of which {len(self.positional)} may come by position, "
                 f"got {len(args)} by position and {list(kwargs)} by name"
             )
         given |= kwargs

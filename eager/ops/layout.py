@@ -22,6 +22,7 @@ from dualopt.eager.shapes import (
     is_known,
     is_wildcard,
     listed,
+    on_guess,
 )
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
@@ -121,6 +122,8 @@ def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1, name: str | Non
 def squeeze(x: Tensor, axis: Axes = None, name: str | None = None) -> Tensor:
     """Return `x` without its axes of size 1, or without those of them that `axis` lists."""
     axes = as_axes(axis, x.ndim)
+    if (notify := on_guess.get()) is not None and not is_known(*(x._shape[at] for at in axes)):
+        notify(1)  # a free axis stays
     return reshape_to(x, tuple(d for at, d in enumerate(x._shape) if not (at in axes and d == 1)))
 
 

@@ -314,6 +314,7 @@ def test_the_call_comes_from_to_static_if_none_is_given(reloaded):
         lambda x: x if x.shape[0] != 2 else -x,
         lambda x: -x if x.shape == [2, 3] else x,
         lambda x: -x if x.shape[0] < 3 else x,
+        lambda x: -x if x.shape[0] in {2, 4} else x,
     ],
 )
 def test_the_last_calls_batch_size_is_fixed_if_python_looks_at_it(function, reloaded):
@@ -321,6 +322,34 @@ def test_the_last_calls_batch_size_is_fixed_if_python_looks_at_it(function, relo
     assert_same_bits((loaded := reloaded(function))(rows()), expected)
     with pytest.raises(ValueError, match=r"saved with \[2, 3\]"):
         loaded(rows(3))
+
+
+def test_a_batch_of_one_is_fixed_if_it_is_squeezed(reloaded):
+    function = jit.to_static(lambda x: x[:, :1].squeeze())
+    assert function(rows(1)).shape == reloaded(function)(rows(1)).shape == []
+    assert function(rows(2)).shape == [2] and reloaded(function)(rows(5)).shape == [5]
+
+
+def test_keywords_of_the_last_call_keep_the_positions_of_the_signature(reloaded):
+    function, x, y = jit.to_static(lambda a, b=0, c=0: a - b - 2 * c), rows(), rows() + 1
+    function(b=y, a=x)
+    assert_same_bits(reloaded(function)(x, y), x - y)
+    function(x, c=y)
+    assert_same_bits((loaded := reloaded(function))(x, c=y), x - 2 * y)
+    with pytest.raises(TypeError, match="of which 1 may come by position"):
+        loaded(x, y)
+
+
+def test_a_layers_own_eval_is_not_repeated_in_each_call(reloaded):
+    class Merging(Two):
+        def eval(self):
+            self.a.weight.set_value(self.a.weight + self.b.weight)
+            return super().eval()
+
+    with pytest.raises(ValueError, match=r"Merging.eval\(\) writes .* Call eval\(\) before"):
+        reloaded(Merging(), ROWS)
+    for model in (Merging().eval(), nn.Sequential(Merging())):
+        assert_same_bits(reloaded(model, ROWS)(rows()), model(rows()))
 
 
 def test_a_function_brings_its_layers_parameters_and_a_method_its_owners(reloaded):
