@@ -162,7 +162,9 @@ class _Convolution(Layer):
         if self._padding_mode != "zeros":
             padding, axes = 0, spatial_axes(x, self._data_format)
             for axis, slide in zip(axes, map(Slide._make, self._geometry), strict=True):
-                margins = slide.padding or slide.margins(int(x._shape[axis]))
+                # Only "SAME" with a stride depends on the size, which may be free otherwise.
+                size = 1 if slide.padding or slide.stride == 1 else int(x._shape[axis])
+                margins = slide.margins(size)
                 x = extended(x, axis, *margins, self._padding_mode)
         options = (self._stride, padding, self._dilation, self._groups, self._data_format)
         return function(x, self.weight, self.bias, *options)

@@ -40,14 +40,17 @@ def _margin(x: Tensor, axis: int, width: Dim, mode: str, value: float, *, leadin
     if mode == "reflect":
         part = slice(width, 0, -1) if leading else slice(-2, -2 - width, -1)
     else:
-        part = slice(-width, None) if leading else slice(0, width)
+        part = slice(x._shape[axis] - width, None) if leading else slice(0, width)
     return reshape_to(_cut(x, axis, part), shape)  # fails in a run whose free axis is too short
 
 
 def extended(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, value: float = 0) -> Tensor:
     """Return `x` with margins at both ends of one axis."""
     size = x._shape[axis]
-    if mode != "constant" and is_known(size, before, after) and max(before, after) >= size:
+    if mode != "constant" and is_known(size, before, after) and not size and (before or after):
+        raise ValueError(f"mode {mode!r} cannot pad the empty axis {axis} of shape {x._shape}")
+    repeats = mode in ("reflect", "circular") and is_known(size, before, after)
+    if repeats and max(before, after) > max(size - (mode == "reflect"), 0):  # more than one copy
         return gather(x, np.pad(np.arange(size), (before, after), MODES[mode]), axis)  # type: ignore[call-overload]
     first, last = (
         [] if width == 0 else [_margin(x, axis, width, mode, value, leading=leading)]
@@ -58,19 +61,22 @@ def extended(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, value: fl
 
 def _padded(x: Tensor, axis: int, widths: Sequence[Dim], mode: str, value: float) -> Tensor:
     size = x._shape[axis]
-    added = [max(width, 0) if is_known(width) else width for width in widths]
-    start, stop = (-min(width, 0) if is_known(width) else 0 for width in widths)
-    if is_known(size, *widths):
-        if size + sum(widths) < 0:
+    added, length = [width * (width > 0) for width in widths], size + widths[0] + widths[1]
+    if is_known(length):
+        if length < 0:
             raise ValueError(f"pad: {list(widths)} cuts more than the {size} items of axis {axis}")
-        least = {"constant": 0, "reflect": max(added) + 1}.get(mode, 1)
-        if any(added) and size < least:
+        if mode == "reflect" and any(added) and size <= max(added):
             raise ValueError(
-                f"pad: {list(widths)} in mode {mode!r} needs at least {least} items on axis "
-                f"{axis}, got shape {x._shape}"
+                f"pad: {list(widths)} in mode {mode!r} needs at least {max(added) + 1} items on "
+                f"axis {axis}, got shape {x._shape}"
             )
     x = extended(x, axis, added[0], added[1], mode, value)
-    return _cut(x, axis, slice(start, -stop or None)) if start or stop else x
+    if is_known(*widths) and min(widths) >= 0:
+        return x
+    start = added[0] - widths[0]
+    shape = (*x._shape[:axis], length, *x._shape[axis + 1 :])
+    # `expand` fails in a run that cuts more than its free axis has.
+    return apply(EXPAND, _cut(x, axis, slice(start, start + length)), to=shape)
 
 
 def _axes(x: Tensor, pairs: int, mode: str, data_format: str | None, from_left: bool) -> list[int]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dualopt
-from dualopt import nn
+from dualopt import jit, nn, static
 from dualopt.nn import functional as F
 from tests.bits import assert_same_bits
 from tests.dualopt.nn.checks import assert_gradient_matches_differences, recorded
@@ -36,6 +36,30 @@ def test_a_width_may_be_a_free_size():
     assert_same_bits(padded, np.pad(X[0, 0], [(0, 0), (0, 2)]))
 
 
+@pytest.mark.parametrize("mode", NUMPYS)
+def test_a_free_width_may_be_zero_or_cut(mode):
+    def padded(x):
+        return [F.pad(x, [x.shape[2] % 2, 3 - x.shape[2]], mode)]
+
+    assert_same_bits(recorded(padded, X[0]), [X[0, ..., :3]])
+
+
+def test_a_run_cannot_cut_more_than_its_free_axis_has():
+    with pytest.raises(ValueError, match="expand"):
+        recorded(lambda x: [F.pad(x, [-3, -2])], X[0])
+
+
+@pytest.mark.parametrize("mode", ["replicate", "circular"])
+def test_margins_as_wide_as_the_axis_have_one_gradient_for_fixed_and_free_sizes(mode):
+    layer, found = nn.Conv1D(4, 2, 5, padding="same", padding_mode=mode, data_format="NLC"), []
+    for call in (layer, jit.to_static(layer.forward, [static.InputSpec([None, None, 4])])):
+        dualopt.seed(0)
+        x = dualopt.to_tensor(dualopt.randn([8, 2, 4]), stop_gradient=False)
+        call(x).square().sum().backward()
+        found.append(x.grad)
+    assert_same_bits(*found)
+
+
 def test_a_free_axis_that_is_too_short_to_reflect_fails_in_the_run():
     with pytest.raises(ValueError, match="reshape"):
         recorded(lambda x: [F.pad(x, [4, 0], "reflect")], X[0])
@@ -54,6 +78,7 @@ def test_a_value_that_the_mode_does_not_use_is_warned_of():
         (lambda x: F.pad(x, [1] * 10), "5 pairs of widths, too many"),
         (lambda x: F.pad(x, [1, 1], "reflect"), "a pair of widths for each axis but the batch"),
         (lambda x: F.pad(x, [4, 0, 0, 0], "reflect"), "needs at least 5 items on axis 3"),
+        (lambda x: F.pad(x[..., :0], [1] * 4, "replicate"), "cannot pad the empty axis 3"),
         (lambda x: F.pad(x, [-3, -2]), "cuts more than the 4 items"),
         (lambda x: F.pad(x, [1] * 4, data_format="NCL"), "NCL has 3 axes"),
         (lambda x: F.pad(x, [1, 1], data_format="HWC"), "data_format must be one of"),
