@@ -34,6 +34,12 @@ class _Pending(dict[Origin, Tensor]):
     def pop(self, origin: Origin, /) -> Tensor:  # type: ignore[override]
         gradient = dict.pop(self, origin)
         if origin.hooks:
+            if origin in (hooked := running_walk().hooked):
+                raise RuntimeError(
+                    "a tensor with a hook is used outside the branch or the loop's turn that "
+                    "computed it, so the hook would get its gradient in parts. Return it instead."
+                )
+            hooked.add(origin)
             gradient = through_hooks(origin.hooks, gradient)
         if origin.retains is not None:
             retain(origin.retains(), gradient)

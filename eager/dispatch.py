@@ -53,6 +53,9 @@ class Mode(Protocol):
     def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
         """Check that the user can set `.grad` to a gradient, after what has been read."""
 
+    def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
+        """Have a program raise in a run that lacks a gradient, unless it lacks all of `if_any`."""
+
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         """Return what `.grad` reads as for a tensor with no gradient."""
 
@@ -204,6 +207,9 @@ class _Eager:
         pass
 
     def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
+        pass
+
+    def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
         pass
 
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:

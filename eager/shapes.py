@@ -121,7 +121,7 @@ def resolved(item: Any, shape_of: Callable[[Any], Shape]) -> Any:
         size = sum(args) if item.op == "sum" else getattr(operator, item.op)(*args)
         if type(size) is int and size.bit_length() > 64:  # powers of powers would fill the memory
             raise ValueError("arithmetic on sizes gave a number of more than 64 bits")
-        return size
+        return size.comparison if type(size) is Guess else size  # the sizes may be free again
     return tuple(resolved(part, shape_of) for part in item) if type(item) is tuple else item
 
 

@@ -123,9 +123,19 @@ def rows_among(gradients: Sequence[Tensor | None]) -> dict[int, Rows]:
     return {at: rows for at, g in enumerate(gradients) if (rows := rows_of(g)) is not None}
 
 
+_SOMETIMES_DENSE = (
+    "a table gets a sparse gradient on one path through a branch or a loop, and a dense one on "
+    "another. Look it up with sparse=False"
+)
+
+
 def added(a: Tensor, b: Tensor) -> Tensor:
     """Return the sum of two gradients, which is sparse if both are. The bits are the same."""
-    if not _living or (first := rows_of(a)) is None or (second := rows_of(b)) is None:
+    first, second = (rows_of(a), rows_of(b)) if _living else (None, None)
+    if first is None or second is None:
+        if first is not second:
+            dense, sparse = (a, b) if first is None else (b, a)
+            mode.get().require(dense, _SOMETIMES_DENSE, if_any=[sparse])
         return a + b
     ids, values = map(concat, zip(first, second, strict=True))
     return of_lookup(values, ids, a._shape)

@@ -27,6 +27,8 @@ class Walk:
     """The origins whose gradients are to be returned, each with its gradient once that is whole."""
     retained: dict[Tensor, Tensor] | None = None
     """The gradients for `retain_grads`, if this walk can leave any."""
+    hooked: set[object] = field(default_factory=set)
+    """The origins whose hooks have been called."""
     recomputed: dict[object, list[Tensor | None]] = field(default_factory=dict)
     """The values that the latest recomputation has made, for origins that are yet to be visited."""
     recomputations: list[range] = field(default_factory=list)

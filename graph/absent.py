@@ -5,12 +5,12 @@ They skip the backward ops and updates that eager mode would skip. Other ops rea
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import compress
 from typing import NoReturn
 
-from dualopt.eager.dispatch import apply, apply_write
+from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Inferred, Op, as_given
 from dualopt.eager.ops.arithmetic import ADD, DIVIDE, MULTIPLY
 from dualopt.eager.ops.creation import CAST
@@ -25,6 +25,37 @@ from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import DType
 
 NO_GRADIENT = Op("no_gradient", as_given, trains=True)
+
+CHANGED = (
+    "this changes a gradient that the run does not have, since the branch or the loop that gives "
+    "it did not run. Eager code would read its .grad as None or as zeros, and a program cannot "
+    "tell which. Scale the loss instead, or use clip_grad_norm_, clip_grad_value_ or the "
+    "optimizer's grad_clip, which pass over such gradients"
+)
+
+
+@dataclass(frozen=True)
+class Reason:
+    """The message of an error, which a printed program leaves out."""
+
+    text: str = field(repr=False)
+
+
+def _refuse(present: Sequence[bool], why: Reason) -> NoReturn:
+    raise RuntimeError(why.text)
+
+
+REQUIRE = Op(
+    "require_gradient",
+    bind=lambda *arrays, why: NOTHING,
+    writes=lambda gradient, why: (),
+    partly=_refuse,
+    trains=True,
+)
+"""Does nothing, but is an error in a run that does not have its input."""
+
+ZEROS_IF_ABSENT = replace(CAST, name="zeros_if_absent", trains=True)
+"""A copy that is a gradient in any case."""
 
 
 class Absent(Tensor):
@@ -80,23 +111,6 @@ def write_of_present(step: Instruction) -> Instruction | None:
         attrs = step.op.partly(present, **step.attrs)
         inputs = tuple(compress(step.inputs, present))
         return None if attrs is None else replace(step, inputs=inputs, attrs=attrs)
-    return _refuse() if any(map(is_absent, step.targets)) else step
-
-
-def _refuse(*present: object) -> NoReturn:
-    raise RuntimeError(
-        "this changes a gradient that the run does not have, since the branch or the loop that "
-        "gives it did not run. Eager code would read its .grad as None or as zeros, and a program "
-        "cannot tell which. Scale the loss instead, or use clip_grad_norm_, clip_grad_value_ or "
-        "the optimizer's grad_clip, which pass over such gradients"
-    )
-
-
-_REQUIRED = Op(
-    "set_grad", bind=lambda *x: NOTHING, writes=lambda g: (), partly=_refuse, trains=True
-)
-
-
-def require_present(gradient: Tensor) -> None:
-    """Record that a run without this gradient is an error."""
-    apply_write(_REQUIRED, [gradient])
+    if any(map(is_absent, step.targets)):
+        raise RuntimeError(CHANGED)
+    return step

@@ -23,7 +23,7 @@ def evaluation(
         if given.op.trains or any(given.time in span for span in backward):
             continue
         step = _with_blocks(given, known, backward) if given.blocks else _evaluated(given)
-        if _are_known(step.needs, known):
+        if step is not None and _are_known(step.needs, known):
             kept.append(step)
             known.update(step.results)
     return kept
@@ -43,8 +43,10 @@ def _evaluated(step: Instruction) -> Instruction:
     return replace(step, op=ALIAS, inputs=step.inputs[1:], dtypes=step.dtypes[1:])
 
 
-def _with_blocks(step: Instruction, known: set[Tensor], backward: Sequence[range]) -> Instruction:
-    """Return a branch or a loop with only the results that it can still compute."""
+def _with_blocks(
+    step: Instruction, known: set[Tensor], backward: Sequence[range]
+) -> Instruction | None:
+    """Return a branch or a loop with the results that it can still compute. A loop needs one."""
     is_loop = bool(step.blocks[0].arguments)
     kept = [at for at, result in enumerate(step.results) if not isinstance(result, Tape)]
     if is_loop:
@@ -61,6 +63,8 @@ def _with_blocks(step: Instruction, known: set[Tensor], backward: Sequence[range
         if still == kept:
             break
         kept = still
+    if is_loop and not kept:
+        return None
     bodies = [replace(b, results=tuple(b.results[at] for at in kept)) for b in bodies]
     inputs = tuple(step.inputs[at] for at in kept) if is_loop else step.inputs
     return replace(

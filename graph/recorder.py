@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from dualopt.eager import paths
 from dualopt.eager.dispatch import taping
 from dualopt.eager.leaves import changing
 from dualopt.eager.op import Op
@@ -16,7 +17,7 @@ from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled, running_walk
-from dualopt.graph.absent import require_present
+from dualopt.graph.absent import CHANGED, REQUIRE, Reason
 from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Block, Instruction, Line, all_steps
 from dualopt.graph.program import Initialization, Program
@@ -71,6 +72,7 @@ class Draft:
     block: Block = field(init=False)
     gradients: dict[Tensor, Held] = field(init=False)
     """What the block leaves in each `.grad` that it changes."""
+    state: paths.Changes = field(init=False)
 
 
 class Recorder:
@@ -140,8 +142,7 @@ class Recorder:
         now, targets = tick(), list(op.writes(*inputs, **attrs))
         self.main._backward.written.update({t._memory: now for t in targets})
         if self.main._backward.has_blocks and changing.get():
-            steps = self.main._instructions
-            steps[-1] = replace(steps[-1], causes=tuple(map(source_of, targets)))
+            self._cause_last(targets)
 
     def arguments(self, specs: Sequence[Spec]) -> list[Variable]:
         """Return new variables for a block to be given."""
@@ -173,8 +174,11 @@ class Recorder:
         main._backward.has_blocks = True
         self._open.append(_Opened(tick(), own, frozen))
         try:
-            # Outside the block, `recompute` could not repeat its ops.
-            with self._gradients_apart(gradients()) as draft.gradients, Scope((taping, None)):
+            with (
+                self._gradients_apart(gradients()) as draft.gradients,
+                paths.apart() as draft.state,
+                Scope((taping, None)),  # outside the block, `recompute` could not repeat its ops
+            ):
                 yield draft
                 self._check_readable("a result of a branch or a loop's body", draft.results)
         finally:
@@ -293,9 +297,19 @@ class Recorder:
             self._read.add(gradient)
 
     def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
-        for old_or_new in (self.main._backward.gradients.get(tensor), gradient):
+        for old_or_new in (self.main._backward.gradients.get(tensor, gradient), gradient):
             if old_or_new in self._read:
-                require_present(held(old_or_new)[0])
+                self.require(old_or_new, CHANGED)
+
+    def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
+        if self.main._backward.has_blocks:
+            self.write(REQUIRE, held(gradient)[:1], {"why": Reason(why)})
+            self._cause_last([held(other)[0] for other in if_any])
+
+    def _cause_last(self, gradients: Iterable[Tensor]) -> None:
+        """Have the latest op skipped in a run that has none of these gradients."""
+        steps = self.main._instructions
+        steps[-1] = replace(steps[-1], causes=tuple(map(source_of, gradients)))
 
     def cleared_gradient(self, tensor: Tensor) -> Tensor | None:
         return None

@@ -66,6 +66,8 @@ class Tape(Variable):
 
 def foreign(variable: Variable) -> str:
     """Return what an error says of a variable that cannot be read where it is used."""
+    if isinstance(variable, Tape):
+        return "its branch or loop is in another program, or in one that was cloned for_test"
     return (
         f"{variable!r} belongs to another program, or to a branch or a loop's body that does not "
         "return it"

@@ -9,11 +9,12 @@ import numpy as np
 from dualopt.eager import leaves
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import casting
-from dualopt.eager.capturing import Watched, refuse_in_capture
+from dualopt.eager.capturing import refuse_in_capture
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.ops.transfer import convert
 from dualopt.eager.ops.writes import assign, guarded_assign
+from dualopt.eager.paths import PerPath
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import no_grad
 from dualopt.kernels.dtypes import BOOL, FLOAT32, INT64
@@ -54,7 +55,10 @@ class GradScaler:
     (0.5, False)
     """
 
-    _unscaled = Watched[frozenset[weakref.ref[Optimizer]]]()
+    _unscaled = PerPath[frozenset[weakref.ref[Optimizer]]](
+        undecided="whether the gradients are still scaled depends on which branch has run. "
+        "Call unscale_() and step() in the same branch, or call update() after the branches."
+    )
 
     def __init__(
         self,

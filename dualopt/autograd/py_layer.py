@@ -13,6 +13,7 @@ from dualopt.eager.origins import attached, changed_error, still_wanted, undiffe
 from dualopt.eager.regions import Region, Shares, has_gradient
 from dualopt.eager.tensor import Tensor, exports, tick
 from dualopt.eager.tracking import creating_graph, running_walk, tracked
+from dualopt.graph.absent import ZEROS_IF_ABSENT
 from dualopt.graph.nests import flatten, rebuild, tensors_in
 from dualopt.kernels.dtypes import FLOATS
 
@@ -149,15 +150,25 @@ class _Application(Region):
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
 
+    def _given(self, output: Tensor, seed: Tensor | None, current: Mode) -> Tensor | None:
+        """Return a copy of a result's gradient: others may share it, and `backward` may write."""
+        if seed is None:
+            return zeros_like(output) if self._context._materializes else None
+        if not self._context._materializes:
+            why = (
+                f"{self._layer.__name__}.backward would get None only in some runs, since a branch "
+                "or a loop uses the result. Do without set_materialize_grads(False)"
+            )
+            current.require(seed, why)
+        return apply(ZEROS_IF_ABSENT, seed, dtype=seed._dtype)
+
     def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         name, inputs = self._layer.__name__, tensors_in(self._inputs)
         for tensor in tensors_in(self._context._saved):
             if current.last_write(tensor._memory) > self._time:
                 raise changed_error(tensor, name)
         outline = flatten(self._outputs, outputs := list[Tensor]())
-        absent = zeros_like if self._context._materializes else lambda output: None
-        # Copies, since other tensors may have the same gradient, and `backward` may write to it.
-        grads = [clone(seeds[at]) if at in seeds else absent(y) for at, y in enumerate(outputs)]
+        grads = [self._given(y, seeds.get(at), current) for at, y in enumerate(outputs)]
         context, before = (
             self._context_for_graph() if creating_graph() else self._context,
             exports.count,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from dualopt.eager import paths
 from dualopt.eager.dispatch import Mode, mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import clone
@@ -69,6 +70,7 @@ def _record(recorder: Recorder, predicates: list[Tensor], branches: list[Branch]
     all_specs = [*specs, *passage.specs]
     results = recorder.control(COND, predicates, blocks, all_specs, taped=bool(differentiable))
     recorder.put_gradients(passage.unpacked(results[len(specs) :]))
+    paths.join([draft.state for draft in drafts])
     if differentiable:
         region = _Branches(results[-1], blocks, insides)
         for at in differentiable:

@@ -136,6 +136,12 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
         results = body(values)
         left = recorder.held_gradients(passage.is_sparse)
         turn.results = [*results, *passage.packed(left)]
+    if test.state or turn.state:
+        raise RuntimeError(
+            "a recorded loop's body must end each step that it begins, and no other. Call a "
+            "scaler's unscale_() and step() in the same turn, and under step_in_backward(), "
+            "backward() and step()."
+        )
     inside, left = Inside.of(results, since), left | turn.gradients
     found = _Carried(
         carried_specs(values, results),

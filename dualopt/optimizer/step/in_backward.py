@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from dualopt.eager.capturing import Watched, depend_on
+from dualopt.eager.capturing import depend_on
 from dualopt.eager.dispatch import EAGER, mode
+from dualopt.eager.paths import PerPath
 from dualopt.eager.takers import Take, takers
 from dualopt.eager.tensor import Tensor
 from dualopt.optimizer.step import buckets
@@ -22,7 +23,7 @@ def scaler_error() -> RuntimeError:
 class InBackward:
     """Takes the gradients of an optimizer's parameters, until it is turned off."""
 
-    _updated = Watched[frozenset[int]]()
+    _updated = PerPath[frozenset[int]](merge=frozenset.union)
     """The positions of the members that a walk has updated since the last `step()`."""
 
     def __init__(self, optimizer: object, custody: Custody, bucket_bytes: int) -> None:

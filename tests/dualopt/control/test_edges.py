@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dualopt as do
-from dualopt import nn, optimizer
+from dualopt import nn, optimizer, static
 from dualopt.autograd import PyLayer
 from dualopt.jit import to_static
 from dualopt.nn.utils import clip_grad_value_
@@ -196,3 +196,121 @@ def test_a_branch_cannot_make_a_sparse_gradient_dense_by_a_write():
 
     with pytest.raises(ValueError, match="sparse gradient on one path"):
         to_static(step)(np.array([0, 1]))
+
+
+def test_a_dense_share_that_a_run_lacks_does_not_make_a_sparse_gradient_dense():
+    table = nn.Embedding(5, 2, sparse=True)
+
+    @to_static
+    def step(ids):
+        penalty = cond(ids[0] > 1, table.weight.sum, lambda: 0.0)
+        (table(ids).sum() + penalty).backward()
+        table.weight.clear_grad()
+
+    step(np.array([2, 1]))
+    with pytest.raises(RuntimeError, match="sparse gradient on one path"):
+        step(np.array([0, 1]))
+
+
+class Doubled(PyLayer):
+    @staticmethod
+    def forward(ctx, x, y, *, materialize):
+        ctx.set_materialize_grads(materialize)
+        return 2 * x, 2 * y
+
+    @staticmethod
+    def backward(ctx, dx, dy):
+        return 2 * dx, None if dy is None else 2 * dy
+
+
+def uses_one_result(m, opt, x, n, materialize=True):
+    p, q = Doubled.apply(m.a(x), m.b(x), materialize=materialize)
+    (loss := cond(n > 1, p.sum, q.sum)).backward()
+    opt.step()
+    opt.clear_grad()
+    return loss
+
+
+def test_a_py_layer_gets_zeros_for_the_result_that_a_run_does_not_use():
+    assert_modes_agree(uses_one_result)
+
+
+def test_a_py_layer_cannot_get_none_in_only_some_runs():
+    m, opt = begin()
+    step = to_static(lambda x, n: uses_one_result(m, opt, x, n, materialize=False))
+    with pytest.raises(RuntimeError, match=r"Doubled\.backward would get None only in some runs"):
+        step(do.ones([2, 4]), do.to_tensor(2))
+
+
+@pytest.mark.parametrize("steps_otherwise", [False, True])
+def test_each_branch_knows_that_the_gradients_are_unscaled(steps_otherwise):
+    scaler = do.amp.GradScaler(init_loss_scaling=4.0, use_dynamic_loss_scaling=False)
+
+    def step(m, opt, x, n):
+        scaler.scale(loss := m.a(x).sin().sum()).backward()
+        scaler.unscale_(opt)
+        cond(
+            n > 1, lambda: scaler.step(opt), (lambda: scaler.step(opt)) if steps_otherwise else None
+        )
+        scaler.update()
+        opt.clear_grad()
+        return loss
+
+    assert_modes_agree(step)
+
+
+def test_a_step_cannot_depend_on_whether_a_branch_has_unscaled():
+    (m, opt), scaler = begin(), do.amp.GradScaler()
+    with static.program_guard(static.Program()):
+        scaler.scale(m.a.bias.sum()).backward()
+        cond(static.data("p", [], "bool"), lambda: scaler.unscale_(opt))
+        with pytest.raises(RuntimeError, match="still scaled depends on which branch"):
+            scaler.step(opt)
+        scaler.update()
+        with pytest.raises(RuntimeError, match="must end each step that it begins"):
+            repeat(2, lambda: scaler.unscale_(opt))
+
+
+def test_each_branch_can_step_in_its_own_backward_pass():
+    def weights(wrap):
+        m, opt = begin()
+
+        def step(x, n):
+            cond(n > 1, lambda: m.a(x).sum().backward(), lambda: m.a(m.b(x)).sum().backward())
+            opt.step()
+
+        with opt.step_in_backward():
+            step = wrap(step)
+            for n in (2, 0, 2):
+                step(do.ones([2, 4]), do.to_tensor(n))
+        return m.parameters()
+
+    assert_same_bits(weights(to_static), weights(lambda f: f))
+
+
+def test_a_loaded_layer_compares_a_size_that_is_free_again(tmp_path):
+    spec = [static.InputSpec([None])]
+    do.jit.save(lambda x: cond(x.shape[0] == 2, x.sum, x.mean), tmp_path / "m", spec)
+    loaded = to_static(do.jit.load(tmp_path / "m").forward, spec)
+    assert [loaded(do.ones([size])).item() for size in (2, 3)] == [2, 1]
+
+
+def test_a_loop_on_gradients_alone_is_left_out_for_evaluation():
+    m, _ = begin()
+    with static.program_guard(main := static.Program()):
+        (loss := m.a.bias.sum()).backward()
+        while_loop(lambda g: m.count < 2, lambda g: g * m.count.add_(1), [m.a.bias.grad])
+    static.Executor().run(main.clone(for_test=True), {}, [loss])
+    assert m.count.item() == 0
+
+
+def test_a_hook_is_not_called_for_each_part_of_a_gradient():
+    w, escaped = do.Parameter([2.0]), []
+
+    def branch():
+        escaped.append(h := 3 * w)
+        h.register_hook(lambda gradient: gradient.clip(max=1))
+        return h * h
+
+    with pytest.raises(RuntimeError, match="hook would get its gradient in parts"):
+        (cond(True, branch) + escaped[0]).backward()
