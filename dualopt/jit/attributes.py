@@ -5,7 +5,7 @@ What it reads becomes a guard. What it sets is undone after the recording, and d
 
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import compress, repeat
@@ -121,6 +121,21 @@ def _is_record(value: Any) -> bool:
     return plain and not isinstance(value, Layer) and hasattr(value, "__dict__")
 
 
+def _tensors(value: Any, earlier: dict[int, tuple[Any, tuple[Any, ...]]]) -> Iterator[Tensor]:
+    """Yield the tensors in a value, taking a container's contents from `earlier` if it is there."""
+    pending, seen = [value], set()
+    while pending:
+        if isinstance(item := pending.pop(), Tensor):
+            yield item
+        elif _is_record(item):
+            pending.append(vars(item))
+        elif id(item) not in seen and (
+            isinstance(item, tuple | list | dict | set | deque) or _has_slots(item)
+        ):
+            seen.add(id(item))
+            pending += earlier[id(item)][1] if id(item) in earlier else _contents(item)
+
+
 class AttributeLog:
     """Is told of each attribute before it is read or written."""
 
@@ -221,6 +236,15 @@ class AttributeLog:
         """Return the attributes that were read or written."""
         owners = self._owners.values()
         return [Attribute(o.itself, name) for o in owners for name in {*o.read, *o.written}]
+
+    def dropped(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each tensor that an attribute held, at any depth, when read and no longer holds."""
+        for owner in self._owners.values():
+            for name in owner.read & owner.before.keys():
+                attribute = Attribute(owner.itself, name)
+                kept = set(_tensors(attribute.get(), {}))
+                held = _tensors(owner.before[name], self._containers)
+                yield from ((str(attribute), tensor) for tensor in held if tensor not in kept)
 
     def undo(self) -> tuple[list[Change], list[Change]]:
         """Put all back. Return the changes to older objects, and what new objects were given."""

@@ -45,6 +45,8 @@ class Exporter(Capturer):
     def __init__(self) -> None:
         super().__init__({})
         self.reads = self._reads
+        self.dropped: list[tuple[str, Tensor]] = []
+        """The tensors that the call replaced, each with the attribute that held it."""
         self._met: dict[int, Layer] = {}
         self._switching = False
         self._constant: set[Tensor] = set()
@@ -139,6 +141,7 @@ class Exporter(Capturer):
                     capturing.watcher.set(self)
                     # It gets containers of its own, which it may change.
                     result = mapped(self._returned, function(mapped(lambda leaf: leaf, fed)))
+                self.dropped = list(self.attributes.dropped())
                 if is_grad_enabled() and any(map(self._stops_gradient, self._passing)):
                     raise ValueError(
                         "the forward pass sets a tensor's stop_gradient after it has used that "

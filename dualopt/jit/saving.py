@@ -90,7 +90,7 @@ def _pruned(recording: _Recording, names: Sequence[str]) -> _Recording:
 
 def _check_repeatable(exporter: Exporter, used: set[Tensor], state: dict[str, Tensor]) -> None:
     """Raise if the loaded layer would not do what this one does, now or after training."""
-    for attribute, held in exporter.attributes.rebound:
+    for attribute, held in exporter.dropped:
         if held in used:
             raise ValueError(
                 f"each call replaces the tensor in {attribute}, which a saved layer would not do. "

@@ -470,6 +470,11 @@ def carrying(self, x):
     return self.state
 
 
+def carrying_pair(self, x):
+    self.state["pair"] = (self.state["pair"][1], self.state["pair"][0] + x)
+    return self.state["pair"][1]
+
+
 def with_members(function, **members):
     model = Two(function)
     for name, make in members.items():
@@ -491,6 +496,11 @@ def with_members(function, **members):
         ),
         (lambda: Two(stepping), {}, "this one trains"),
         (lambda: with_members(carrying, state=lambda m: do.ones([3])), {}, "replaces .* Two.state"),
+        (
+            lambda: with_members(carrying_pair, state=lambda m: {"pair": (rows(1), rows(1))}),
+            {},
+            "replaces .* Two.state",
+        ),
         (
             lambda: with_members(lambda m, x: x @ m.view, view=lambda m: m.a.weight.detach().T),
             {},
