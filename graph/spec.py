@@ -33,6 +33,7 @@ class InputSpec:
         return cls(tensor.shape, tensor.dtype, name)
 
     @classmethod
+    @checked
     def from_numpy(cls, ndarray: np.ndarray[Any, Any], name: str | None = None) -> "InputSpec":
         """Return the description of an array."""
         if not isinstance(ndarray, np.ndarray):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dualopt.checkpoint import files
+from dualopt.eager.arguments import checked
 from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import as_int, on_guess
 from dualopt.eager.tensor import Scalar, Tensor
@@ -159,6 +160,7 @@ def _as_data(recording: _Recording, owner: Layer | None) -> dict[str, Any]:
     return data
 
 
+@checked
 def save(
     layer: Layer | Callable[..., Any],
     path: str | os.PathLike[str],

@@ -132,12 +132,17 @@ def records_within(item, above=()):
         yield from records_within(cells, above)
 
 
+class Doubled(do.autograd.PyLayer):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
 def test_the_cases_reach_every_op_record():
     modules = [
         import_module(f"{ops.__name__}.{m.name}") for m in pkgutil.iter_modules(ops.__path__)
     ]
     records = {op for module in modules for op in records_within(tuple(vars(module).values()))}
     programs = [recorded(case, case.arrays("float32"), free=case.free)[0] for case in CASES]
+    gru = do.nn.GRU(1, 1)
     with static.program_guard(draws := static.Program()):
         for draw in DRAWS.values():
             draw("float32")
@@ -146,6 +151,8 @@ def test_the_cases_reach_every_op_record():
         x = do.to_tensor([[[[1.0]]]], stop_gradient=False)
         attended = do.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
         do.grad(attended, x, create_graph=True)
+        gru(x[0], sequence_length=do.to_tensor([1]))
+        Doubled.apply(x)
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70
@@ -170,7 +177,7 @@ def test_a_method_is_the_function_of_its_name():
     shared = [name for name in do.__all__ if name in vars(do.Tensor)]
     assert len(shared) > 60
     apart = [name for name in shared if getattr(do, name) is not getattr(do.Tensor, name)]
-    assert apart == ["shape"]  # the property is a list, and the function gives a tensor
+    assert apart == ["grad", "shape"]  # properties, which mean something else in Paddle too
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
