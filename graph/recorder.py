@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from dualopt.eager import paths
 from dualopt.eager.dispatch import taping
@@ -16,10 +16,11 @@ from dualopt.eager.parameter import living_parameters
 from dualopt.eager.shapes import Spec, size_sources
 from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
-from dualopt.eager.tracking import is_grad_enabled, running_walk
+from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.absent import CHANGED, REQUIRE, Reason
+from dualopt.graph.drafts import Draft, caused, last_writes
 from dualopt.graph.hooks import record_hook
-from dualopt.graph.instruction import Block, Instruction, Line, all_steps
+from dualopt.graph.instruction import Block, Instruction, Line
 from dualopt.graph.program import Initialization, Program
 from dualopt.graph.variable import Tape, Variable, foreign, source_of
 from dualopt.kernels.caller import users_frame
@@ -33,48 +34,6 @@ def _users_line() -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _last_writes(control: Instruction) -> Iterator[tuple[Memory, int]]:
-    """Yield when blocks change memory. A loop changes what is outside it until its very end."""
-    for step in all_steps([control]):
-        if not step.blocks:
-            yield from ((tensor._memory, step.time) for tensor in step.targets)
-        elif step.blocks[0].arguments:
-            outside = {tensor._memory for tensor in step.reads}
-            yield from ((t._memory, step.time) for t in step.targets if t._memory in outside)
-
-
-def _caused(step: Instruction, causes: tuple[Tensor, ...]) -> Instruction:
-    """Return a backward op with causes. One with blocks runs in any case, but its ops may not."""
-    is_shared = any(step.time in times for times in running_walk().recomputations)
-    if step.causes or is_shared or (step.blocks and step.op.trains):  # those have their own
-        return step
-    if not step.blocks:
-        return replace(step, causes=causes)
-    blocks = (replace(b, steps=tuple(_caused(s, causes) for s in b.steps)) for b in step.blocks)
-    return replace(step, blocks=tuple(blocks))
-
-
-class _Opened(NamedTuple):
-    """When a block that is being recorded began, and what there was by then."""
-
-    time: int
-    arguments: set[Tensor]
-    frozen: dict[Tensor, bool]
-    """The `stop_gradient` of the tensors from outside it."""
-
-
-@dataclass
-class Draft:
-    """A block that is being recorded. The body of `Recorder.block` sets its `results`."""
-
-    arguments: list[Variable]
-    results: Sequence[Tensor] = ()
-    block: Block = field(init=False)
-    gradients: dict[Tensor, Held] = field(init=False)
-    """What the block leaves in each `.grad` that it changes."""
-    state: paths.Changes = field(init=False)
-
-
 class Recorder:
     """The mode that appends each op to `main`, and each new parameter to `startup`."""
 
@@ -86,7 +45,7 @@ class Recorder:
         """When each op was visited by a reverse walk, since the program's first block."""
         self._read: set[Tensor] = set()
         """The gradients that the user has got from `.grad` since then."""
-        self._open: list[_Opened] = []
+        self._open: list[Draft] = []
 
     def _check_readable(self, reader: str, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -166,13 +125,12 @@ class Recorder:
             forward: The block whose gradient this is, and whose variables it may read.
             gradients: Gives what some `.grad`s hold as the block begins.
         """
-        main, start, draft = self.main, len(self.main), Draft(list(arguments))
-        lent = [] if forward is None else forward.variables
-        own = set[Tensor](arguments)
+        main, start, own = self.main, len(self.main), set[Tensor](arguments)
         frozen = {x: x.stop_gradient for x in self._known_tensors() if x not in own}
+        lent = [] if forward is None else forward.variables
         main._variables.update(arguments, lent)
         main._backward.has_blocks = True
-        self._open.append(_Opened(tick(), own, frozen))
+        self._open.append(draft := Draft(list(arguments), frozen))
         try:
             with (
                 self._gradients_apart(gradients()) as draft.gradients,
@@ -191,26 +149,15 @@ class Recorder:
         for leaf in [x for x in draft.gradients if isinstance(x, Variable)]:
             if leaf._source not in main._variables:
                 del draft.gradients[leaf]
-        for tensor in (x for x, was in frozen.items() if x.stop_gradient is not was):
-            raise RuntimeError(
-                "a branch or a loop's body changes stop_gradient of "
-                f"{getattr(tensor, 'name', 'a tensor')}, which is from outside it and would be "
-                "changed whether or not it runs. Set it outside, or on a detach() of the tensor."
-            )
+        draft.check_frozen()
 
     def _known_tensors(self) -> Iterable[Tensor]:
         """Return the tensors that a block may have got from outside."""
         return [*self.main._variables, *living_parameters()]
 
     def check_hookable(self, tensor: Tensor) -> None:
-        if not self._open or tensor in (block := self._open[-1]).arguments:
-            return
-        origin = tensor._origin
-        if tensor in block.frozen or (origin is not None and origin.time < block.time):
-            raise RuntimeError(
-                "a branch or a loop's body registers a hook on a tensor from outside it, which "
-                "would have the hook whether or not it runs. Register it outside, or on a clone()."
-            )
+        if self._open:
+            self._open[-1].check_hookable(tensor)
 
     @contextmanager
     def _gradients_apart(self, given: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, Held]]:
@@ -258,7 +205,7 @@ class Recorder:
         results = [Variable(f"{stem}.{at}", *spec) for at, spec in enumerate(specs)]
         results += [Tape(f"{stem}.{len(specs)}", (), UINT8)] if taped else []
         self._append(op, inputs, {}, tuple(results), tuple(blocks))
-        self.main._backward.written.update(_last_writes(self.main._instructions[-1]))
+        self.main._backward.written.update(last_writes(self.main._instructions[-1]))
         return tuple(results)
 
     def check_loop(self, since: int) -> None:
@@ -335,7 +282,7 @@ class Recorder:
     def _give_causes(self, start: int, gradients: Sequence[Tensor]) -> None:
         """Have the latest ops skipped in a run that has none of these gradients."""
         steps, causes = self.main._instructions, tuple(map(source_of, gradients))
-        steps[start:] = (_caused(step, causes) for step in steps[start:])
+        steps[start:] = (caused(step, causes) for step in steps[start:])
 
     def end_walk(
         self, loss: Tensor, reached: list[Tensor], began: int, used_up: Sequence[Origin]

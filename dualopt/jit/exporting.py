@@ -13,8 +13,8 @@ from dualopt.eager.parameter import Parameter
 from dualopt.eager.shapes import FreeDim, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
+from dualopt.graph.drafts import Draft
 from dualopt.graph.nests import flatten, rebuild
-from dualopt.graph.recorder import Draft
 from dualopt.graph.recording import data
 from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable, source_of

@@ -13,10 +13,11 @@ from dualopt.eager.origins import Origin
 from dualopt.eager.parameter import living_parameters
 from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor
+from dualopt.graph.drafts import Draft
 from dualopt.graph.instruction import Instruction
 from dualopt.graph.nests import Outline, flatten, rebuild
 from dualopt.graph.program import Program
-from dualopt.graph.recorder import Draft, Recorder
+from dualopt.graph.recorder import Recorder
 from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable
 from dualopt.jit.attributes import AttributeLog

@@ -13,8 +13,9 @@ from dualopt.eager.tensor import Tensor, tick
 from dualopt.graph.control.forms import check_predicate, is_true, joined
 from dualopt.graph.control.gradients import Passage
 from dualopt.graph.control.recorded import Recorded
+from dualopt.graph.drafts import Draft
 from dualopt.graph.instruction import Block
-from dualopt.graph.recorder import Draft, Recorder
+from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import Variable
 
 Branch = Callable[[], Sequence[Tensor]]

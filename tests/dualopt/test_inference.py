@@ -77,7 +77,8 @@ def test_every_op_survives_the_round_trip(case, tmp_path):
 
 def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
     import_module("dualopt.nn.utils")  # which makes an op of its own
-    unsaved = {name for name, op in OPS.items() if not op.trains and not name.endswith("_grad")}
+    derived = ("_grad", "_key")  # `recompute` makes the latter as it meets random ops
+    unsaved = {name for name, op in OPS.items() if not op.trains and not name.endswith(derived)}
     assert unsaved - set(FORMS) == {
         "attention_with_dropout",
         "fused_sums",

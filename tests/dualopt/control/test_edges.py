@@ -12,6 +12,8 @@ from dualopt.static.nn import cond, while_loop
 from tests.bits import assert_same_bits
 from tests.dualopt.control.modes import assert_modes_agree, begin, free_batch
 
+pytestmark = pytest.mark.not_emulated
+
 
 def either(m, x, n):
     return cond(n > 1, lambda: m.a(x), lambda: m.b(x)).square().mean()
@@ -164,7 +166,7 @@ def test_gradients_that_a_branch_has_used_and_cleared_are_gone_after_an_error():
 
     step(do.ones([2, 4]), do.to_tensor(0))
     with pytest.raises(IndexError):
-        step(do.ones([2, 4]), do.to_tensor(7))
+        step(do.ones([2, 4]), do.to_tensor(7)).numpy()
     assert m.a.bias.grad.tolist() == [0, 0, 0, 0]
 
 
