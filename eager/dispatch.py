@@ -50,8 +50,8 @@ class Mode(Protocol):
     def note_read(self, gradient: Tensor) -> None:
         """Note that `.grad` has given the user a gradient."""
 
-    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
-        """Check that the user can set `.grad` to a gradient, after what has been read."""
+    def replace_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Make `.grad` the very tensor that the user has set it to."""
 
     def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
         """Have a program raise in a run that lacks a gradient, unless it lacks all of `if_any`."""
@@ -206,8 +206,8 @@ class _Eager:
     def note_read(self, gradient: Tensor) -> None:
         pass
 
-    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
-        pass
+    def replace_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        self.set_gradient(tensor, gradient)
 
     def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
         pass

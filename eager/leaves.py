@@ -133,9 +133,9 @@ def set_grad(tensor: Tensor, value: Any) -> None:
     if value is None:
         clear_gradient(tensor, set_to_zero=False)
         return
-    mode.get().check_replaced(tensor, gradient := fitting(tensor, value))
+    gradient = fitting(tensor, value)
     if not gradient.stop_gradient:
         gradient = gradient.detach()
     if gradient._memory.holds_parameter:  # a step would read it while writing it
         gradient = clone(gradient)
-    mode.get().set_gradient(tensor, gradient)
+    mode.get().replace_gradient(tensor, gradient)

@@ -243,10 +243,11 @@ class Recorder:
         if self.main._backward.has_blocks:
             self._read.add(gradient)
 
-    def check_replaced(self, tensor: Tensor, gradient: Tensor) -> None:
+    def replace_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
         for old_or_new in (self.main._backward.gradients.get(tensor, gradient), gradient):
             if old_or_new in self._read:
                 self.require(old_or_new, CHANGED)
+        self.main._backward.gradients[tensor] = gradient
 
     def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:
         if self.main._backward.has_blocks:

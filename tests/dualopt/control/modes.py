@@ -28,8 +28,7 @@ def batches(numbers=(2, 0, 3, 1, 2, 0)):
 
 
 def state(model, opt):
-    tensors = [x for x in opt.state_dict().values() if isinstance(x, do.Tensor)]
-    return [*model.state_dict().values(), *tensors, do.get_rng_state()["draws"]]
+    return [*model.state_dict().values(), opt.state_dict()["state"], do.get_rng_state()["draws"]]
 
 
 def called(function, wrap=lambda f: f, outside=False):

@@ -123,6 +123,18 @@ def test_a_gradient_that_eager_code_reads_as_none_or_as_zeros_cannot_be_changed(
     step(do.ones([2, 4]), do.to_tensor(2))
 
 
+def test_a_gradient_that_is_set_after_a_branch_shares_its_memory():
+    def step(m, opt, x, n):
+        loss, square = either(m, x, n), x.T @ x
+        m.c.weight.grad = square.T
+        square.add_(1)
+        opt.step()
+        opt.clear_grad()
+        return loss
+
+    assert_modes_agree(step)
+
+
 def test_cleared_zeros_become_a_gradient_only_if_the_branch_that_writes_them_runs():
     def step(m, opt, x, n):
         m.a(x).sum().backward()
