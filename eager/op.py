@@ -126,7 +126,7 @@ class Op:
 OPS: dict[str, Op] = {}
 """Every op, by its name."""
 
-_COPIES = ("cast", "transfer", "concat", "take", "row_sums", "untake", "unslice")
+_COPIES = ("cast", "transfer", "concat", "take", "untake", "unslice")
 
 
 def like_input(x: Spec, *others: Spec, **attrs: Any) -> Inferred:

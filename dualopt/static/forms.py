@@ -71,6 +71,6 @@ FORMS = {
     **_rows("gumbel_scores", 2),
     **_rows("cond while_loop", 1, "arguments blocks", most=_MANY),
     **_rows("checked_repeats", 2, "size"),
-    **_rows("row_sums", 2, "to"),
+    **_rows("untake", 2, "to", most=_MANY),
     **_rows("log2 log10", 1),
 }

@@ -13,11 +13,11 @@ from dualopt.eager.ops.layout import held_to, reshape_to, transpose
 from dualopt.eager.ops.lookups import bind_index_checks, bind_row_sums, bind_rows
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import SLICE, WHOLE
-from dualopt.eager.shapes import FreeDim, Spec, as_axis, as_int
+from dualopt.eager.shapes import FreeDim, Shape, Spec, as_axis, as_int
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
-from dualopt.kernels.dtypes import BOOL, INT64, INTEGERS
+from dualopt.kernels.dtypes import BOOL, FLOATS, INT64, INTEGERS
 from dualopt.kernels.launch import Array
 
 
@@ -29,9 +29,19 @@ def _bind_take(device: Device, out: Array, x: Array, *indices: Array) -> Call:
     return in_turn(bind_index_checks(device, x.shape, indices), bind_rows(device, out, x, *indices))
 
 
+def _infer_untake(g: Spec, *indices: Spec, to: Shape) -> Inferred:
+    wanted, _ = _infer_take(Spec(to, g.dtype), *indices)
+    fits = len(to) >= len(indices) and len(wanted) == len(g.shape)
+    if not fits or any(map(shapes.differ, wanted, g.shape)):
+        raise ValueError(f"values of shape {g.shape} do not fit {wanted}, the named rows of {to}")
+    if g.dtype not in FLOATS or any(index.dtype != INT64 for index in indices):
+        raise ValueError("it adds up floats, at positions that are int64")
+    return to, g.dtype
+
+
 UNTAKE: Op = Op(
     "untake",
-    lambda g, *indices, to: (to, g.dtype),
+    _infer_untake,
     bind=bind_row_sums,
     gradient=lambda k, g, out, rows, *indices, to: apply(TAKE, g, *indices),
 )

@@ -9,34 +9,23 @@ from typing import Any
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import without_casts
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op
 from dualopt.eager.ops.arithmetic import maximum, minimum, where
 from dualopt.eager.ops.creation import cast, checked_cast, constant, ones_like, place_of
-from dualopt.eager.ops.indexing import TAKE, along_axis, as_index, by_last_axis, positions_along
+from dualopt.eager.ops.indexing import (
+    TAKE,
+    UNTAKE,
+    along_axis,
+    as_index,
+    by_last_axis,
+    positions_along,
+)
 from dualopt.eager.ops.layout import EXPAND, flatten, held_to, move_axis, reshape_to
-from dualopt.eager.ops.lookups import bind_row_sums
 from dualopt.eager.ops.operands import Operand
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.ops.sorting import argsort
-from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, count, differ, is_known
+from dualopt.eager.shapes import Dim, as_axis, count, is_known
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64
-
-
-def _infer_sums(values: Spec, rows: Spec, *, to: Shape) -> Inferred:
-    wanted = (*rows.shape, *to[1:])
-    fits = to and len(wanted) == len(values.shape) and not any(map(differ, wanted, values.shape))
-    if not fits or values.dtype not in FLOATS or rows.dtype != INT64:
-        raise ValueError(f"values of shape {values.shape} do not fit rows {rows.shape} of {to}")
-    return to, values.dtype
-
-
-_ROW_SUMS = Op(
-    "row_sums",
-    _infer_sums,
-    bind=bind_row_sums,
-    gradient=lambda k, g, out, values, rows, to: apply(TAKE, g, rows),
-)
 
 _Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 _COMBINE: dict[str, _Combine] = {
@@ -54,7 +43,7 @@ def _by_row(column: Tensor, like: Tensor) -> Tensor:
 
 def _hits(x: Tensor, rows: Tensor) -> Tensor:
     """Return how often each row of `x` is named, in a shape that broadcasts to that of `x`."""
-    return _by_row(apply(_ROW_SUMS, ones_like(rows, FLOAT64), rows, to=x._shape[:1]), x)
+    return _by_row(apply(UNTAKE, ones_like(rows, FLOAT64), rows, to=x._shape[:1]), x)
 
 
 def _running(values: Tensor, rows: Tensor, combine: _Combine, longest: Dim) -> Tensor:
@@ -79,7 +68,7 @@ def _replaced(
     following = minimum(at + 1, rows._shape[0] - 1)
     is_last = (following == at) | (apply(TAKE, rows, following) != rows)
     # Only one term of each sum is not 0: the winner's number, counted from 1.
-    winners = apply(_ROW_SUMS, cast(where(is_last, order + 1, 0), FLOAT64), rows, to=(size,))
+    winners = apply(UNTAKE, cast(where(is_last, order + 1, 0), FLOAT64), rows, to=(size,))
     source = where(winners > 0, cast(winners, INT64) + (size - 1), positions_along(size, x))
     return apply(TAKE, concat([x, values]), source)
 
@@ -96,7 +85,7 @@ def _reduced(
         mean = total / terms if wide == FLOAT64 else total // terms
         return cast(mean, x._dtype)
     if reduce == "add" and x._dtype in FLOATS:
-        sums = apply(_ROW_SUMS, values, rows, to=x._shape)
+        sums = apply(UNTAKE, values, rows, to=x._shape)
         return x + sums if include_self else where(_hits(x, rows) > 0, sums, x)
     found = _replaced(x, rows, values, _COMBINE[reduce], longest)
     return _COMBINE[reduce](x, found, _hits(x, rows) > 0) if include_self else found

@@ -87,7 +87,7 @@ def test_each_op_can_be_saved_unless_only_training_or_a_pass_makes_it():
         *("hook", "py_layer", "undifferentiable", "recompute"),
         *("attention_dropout_mask", "sparse_sums"),
         *("global_norm", "finite_norm", "clip_by_value", "clip_by_norm"),
-        *("sum_to", "untake", "unslice", "when_training", "fused", "transfer"),
+        *("sum_to", "unslice", "when_training", "fused", "transfer"),
     }
     assert set(FORMS) <= set(OPS)
 
