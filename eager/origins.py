@@ -44,8 +44,8 @@ class Origin:
     reached: list[Tensor] | None = None
     """The leaves that a reverse walk from here has given gradients."""
     hooks: dict[int, Callable[[Tensor], Any]] | None = None
-    retains: weakref.ref[Tensor] | None = None
-    """The tensor itself, if it is to keep its gradient."""
+    retains: tuple[weakref.ref[Tensor], int] | None = None
+    """The tensor itself, if it is to keep its gradient, and since when."""
     dropped: Dropped | None = None
 
     def contributions(
