@@ -9,7 +9,7 @@ from typing import Any
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import policy
 from dualopt.eager.dispatch import Mode, mode
-from dualopt.eager.hooks import retain, run_leaf_hooks, through_hooks
+from dualopt.eager.hooks import run_hooks, run_leaf_hooks
 from dualopt.eager.leaves import add_earlier, add_share, fitting
 from dualopt.eager.ops.creation import clone, ones_like
 from dualopt.eager.origins import Origin
@@ -33,16 +33,8 @@ class _Pending(dict[Origin, Tensor]):
 
     def pop(self, origin: Origin, /) -> Tensor:  # type: ignore[override]
         gradient = dict.pop(self, origin)
-        if origin.hooks:
-            if origin in (hooked := running_walk().hooked):
-                raise RuntimeError(
-                    "a tensor with a hook is used outside the branch or the loop's turn that "
-                    "computed it, so the hook would get its gradient in parts. Return it instead."
-                )
-            hooked.add(origin)
-            gradient = through_hooks(origin.hooks, gradient)
-        if origin.retains is not None:
-            retain(origin.retains(), gradient)
+        if origin.hooks or origin.retains:
+            gradient = run_hooks(origin, gradient)
         if origin in (asked := self._asked):
             # A tensor that has escaped from a region gets a sum inside it, and one outside.
             asked[origin] = gradient if (earlier := asked[origin]) is None else earlier + gradient

@@ -1,7 +1,7 @@
 """Hooks: the user's functions that see a tensor's whole gradient, and may replace it."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,10 +10,10 @@ from dualopt.eager.capturing import depend_on, refuse_in_capture, watcher
 from dualopt.eager.dispatch import mode
 from dualopt.eager.leaves import add_share, fitting
 from dualopt.eager.ops.creation import clone
-from dualopt.eager.origins import undifferentiable
+from dualopt.eager.origins import Origin, undifferentiable
 from dualopt.eager.sparse import rows_of
 from dualopt.eager.tensor import Tensor, exports, tick
-from dualopt.eager.tracking import creating_graph, running_walk, tracked
+from dualopt.eager.tracking import creating_graph, running_walk
 from dualopt.kernels.dtypes import FLOATS
 
 Hook: TypeAlias = Callable[[Tensor], Any]
@@ -105,7 +105,7 @@ def register_hook(tensor: Tensor, hook: Hook) -> HookHandle:
 def retain_grads(tensor: Tensor) -> None:
     """Have a computed tensor keep, as `.grad`, its gradient from the latest backward pass.
 
-    Leaves keep theirs anyway.
+    That is the gradient as the hooks registered so far leave it. Leaves keep theirs anyway.
 
     >>> y = dualopt.to_tensor([3.0], stop_gradient=False) * 2
     >>> y.retain_grads()
@@ -115,10 +115,10 @@ def retain_grads(tensor: Tensor) -> None:
     """
     if tensor._origin is not None:
         _check_has_gradient(tensor, "retain_grads()")
-        tensor._origin.retains = weakref.ref(tensor)
+        tensor._origin.retains = tensor._origin.retains or (weakref.ref(tensor), tick())
 
 
-def retain(tensor: Tensor | None, gradient: Tensor) -> None:
+def _retain(tensor: Tensor | None, gradient: Tensor) -> None:
     """Note a gradient that the running walk is to leave with a tensor, if that still lives."""
     if tensor is None:
         return
@@ -127,8 +127,7 @@ def retain(tensor: Tensor | None, gradient: Tensor) -> None:
             "retain_grads() was called inside a to_static function, but backward() outside it. "
             "Call both inside, or use register_hook()."
         )
-    with tracked(False):
-        add_share(retained, tensor, clone(gradient))
+    add_share(retained, tensor, clone(gradient))
 
 
 def _replaced(hook: Hook, gradient: Tensor) -> Tensor:
@@ -147,16 +146,32 @@ def _replaced(hook: Hook, gradient: Tensor) -> Tensor:
     return result
 
 
-def through_hooks(hooks: Mapping[int, Hook], gradient: Tensor) -> Tensor:
+def through_hooks(hooks: Sequence[Hook], gradient: Tensor) -> Tensor:
     """Return a gradient as some hooks leave it."""
-    if rows_of(gradient) is not None:
+    if hooks and rows_of(gradient) is not None:
         raise RuntimeError(
             "a hook would make a sparse gradient dense. Register it on the embedding's output, "
             "or use sparse=False."
         )
-    for hook in list(hooks.values()):  # a hook may remove itself
+    for hook in hooks:
         gradient = mode.get().call_hook(partial(_replaced, hook), gradient)
     return gradient
+
+
+def run_hooks(origin: Origin, gradient: Tensor) -> Tensor:
+    """Put a computed tensor's gradient through its hooks. `retain_grads` takes its turn in them."""
+    if hooks := dict(origin.hooks or {}):  # a copy, since a hook may remove itself
+        if origin in (hooked := running_walk().hooked):
+            raise RuntimeError(
+                "a tensor with a hook is used outside the branch or the loop's turn that "
+                "computed it, so the hook would get its gradient in parts. Return it instead."
+            )
+        hooked.add(origin)
+    if origin.retains is not None:
+        tensor, since = origin.retains
+        gradient = through_hooks([hooks.pop(key) for key in list(hooks) if key < since], gradient)
+        _retain(tensor(), gradient)
+    return through_hooks(list(hooks.values()), gradient)
 
 
 def run_leaf_hooks(leaves: dict[Tensor, Tensor]) -> None:
@@ -168,4 +183,4 @@ def run_leaf_hooks(leaves: dict[Tensor, Tensor]) -> None:
                 depend_on(_OnLeaf(leaf), "hooks")
     for leaf, gradient in leaves.items():
         if hooks := getattr(leaf, "_hooks", None):
-            leaves[leaf] = through_hooks(hooks, gradient)
+            leaves[leaf] = through_hooks(list(hooks.values()), gradient)

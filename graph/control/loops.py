@@ -201,7 +201,7 @@ def _whole(variable: Tensor, gradient: Tensor | None) -> Tensor:
         return no_gradient(variable)
     if variable._origin is not None and variable._origin.retains is not None:
         raise retained_error()
-    return through_hooks(hooks, gradient) if (hooks := hooks_of(variable)) else gradient
+    return through_hooks(list(hooks_of(variable).values()), gradient)
 
 
 class _Turns(Recorded):

@@ -51,13 +51,21 @@ def test_a_hook_may_remove_itself():
     assert x.grad.item() == 6
 
 
-def test_retain_grads_keeps_the_latest_gradient_after_the_hooks():
-    h = leaf(2.0) * 3
-    h.retain_grads()
+def test_retain_grads_keeps_the_latest_gradient_after_the_earlier_hooks():
+    h = (x := leaf(2.0)) * 3
     h.register_hook(lambda g: g * 2)
+    h.retain_grads()
+    h.register_hook(lambda g: g * 10)
     for factor in (1, 5):
         (h * factor).backward(retain_graph=True)
         assert h.gradient() == 2 * factor
+    assert x.grad.item() == 360
+
+
+def test_a_gradient_retained_under_create_graph_can_be_differentiated():
+    (h := (x := leaf(2.0)) * 3).retain_grads()
+    do.grad(h * h, x, create_graph=True)
+    assert do.grad(h.grad + x, x)[0].item() == 7
 
 
 @pytest.mark.parametrize(
