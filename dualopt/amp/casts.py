@@ -13,7 +13,8 @@ from dualopt.kernels.dtypes import FLOAT32, HALVES, DType, DTypeLike, as_dtype
 
 _PRODUCTS = frozenset({"matmul", "linear"})
 _WHITE = _PRODUCTS | {"conv2d"}
-_BLACK = frozenset({"exp", "expm1", "log", "log1p", "pow", "sum", "mean", "softmax", "log_softmax"})
+_BLACK = frozenset({"exp", "expm1", "log", "log1p", "log2", "log10", "pow"})
+_BLACK |= {"sum", "mean", "cumsum", "cumprod", "softmax", "log_softmax"}
 _MASKED = "masked_softmax"  # attention's softmax, which goes by the plain one's name
 _BY_OTHER_NAMES = frozenset({"affine", "attention", "attention_with_dropout", _MASKED})
 _BY_OTHER_NAMES |= {"batch_norm", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
@@ -90,9 +91,9 @@ def auto_cast(
 ) -> AbstractContextManager[None]:
     """Run or record the body's matrix products in half precision, and sensitive ops in float32.
 
-    `matmul`, `linear` and `conv2d` are white-listed. Exponentials, logarithms, powers, sums, means
-    and the softmax are black-listed. Other ops take their inputs' widest dtype, and float64 is
-    never cast. A loss is computed and returned in float32.
+    `matmul`, `linear` and `conv2d` are white-listed. Exponentials, logarithms, powers, sums, means,
+    norms, `cumsum`, `cumprod`, `prod` and the softmax are black-listed. Other ops take their
+    inputs' widest dtype, and float64 is never cast. A loss is computed and returned in float32.
 
     Args:
         custom_white_list, custom_black_list: Names of ops, as a program prints them.
