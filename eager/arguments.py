@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
+from dualopt.eager.tensor import Tensor
+
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
 Sizes: TypeAlias = Annotated[Any, "a list of integers, or the integers as separate arguments"]
@@ -39,6 +41,17 @@ def _check(owner: str, parameter: str, value: Any) -> None:
         raise TypeError(f"{owner}(): {parameter} must be True or False, got {value!r}")
 
 
+def _check_tensors(owner: str, call: inspect.BoundArguments, lacking: object) -> None:
+    """Explain a missing attribute, if the object that lacks it was given in place of a tensor."""
+    for parameter, value in call.arguments.items():
+        wants_tensor = call.signature.parameters[parameter].annotation in (Tensor, "Tensor")
+        if wants_tensor and value is lacking and not isinstance(value, Tensor):
+            raise TypeError(
+                f"{owner}(): {parameter} must be a tensor, got {type(value).__name__}. "
+                "Convert it with dualopt.to_tensor."
+            ) from None
+
+
 def _read_signature(target: Callable[..., Any]) -> _Checks:
     """Return the names to check, their positions, that of `Sizes`, and how many need no check."""
     listed = list(inspect.signature(target).parameters.values())
@@ -57,7 +70,7 @@ def checked(target: _Target) -> _Target:
 
     `name` takes a string or None, so that one argument too many does not vanish into it. A `bool`
     takes True, False, 1, 0 or None, so that "False" is not true. `Sizes` may come one by one. A
-    call that passes none of these pays for one comparison.
+    call that passes none of these pays for one comparison. A `Tensor` is checked only on a failure.
     """
     if isinstance(target, type):
         target.__init__ = checked(target.__init__)  # type: ignore[misc]
@@ -77,11 +90,15 @@ def checked(target: _Target) -> _Target:
             for at, parameter in positions:
                 if at < len(args) and args[at] is not None:
                     _check(owner, parameter, args[at])
-        if not kwargs:
-            return target(*args)
-        for parameter, value in kwargs.items():
-            if parameter in guarded and value is not None:
-                _check(owner, parameter, value)
-        return target(*args, **kwargs)
+        try:
+            if not kwargs:
+                return target(*args)
+            for parameter, value in kwargs.items():
+                if parameter in guarded and value is not None:
+                    _check(owner, parameter, value)
+            return target(*args, **kwargs)
+        except AttributeError as error:
+            _check_tensors(owner, inspect.signature(target).bind(*args, **kwargs), error.obj)
+            raise
 
     return cast(_Target, call)

@@ -24,6 +24,7 @@ def numel(x: Tensor, name: str | None = None) -> Tensor:
     return apply(FULL, on=x._device, shape=(), dtype=INT64, value=x.size)
 
 
+@checked
 def shape(input: Tensor) -> Tensor:
     """Return the sizes of the axes, as an int64 tensor.
 

@@ -21,6 +21,7 @@ def chunk(x: Tensor, chunks: int, axis: int = 0, name: str | None = None) -> lis
     return split(x, as_int(chunks, "chunks"), axis)
 
 
+@checked
 def unbind(input: Tensor, axis: int = 0) -> list[Tensor]:
     """Return a view for each position along an axis, without that axis.
 
@@ -30,6 +31,7 @@ def unbind(input: Tensor, axis: int = 0) -> list[Tensor]:
     return unstack(input, axis)
 
 
+@checked
 def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
     """Do `unbind`. `num` is the size of the axis, for a program that declares it None."""
     axis = as_axis(axis, x.ndim)
@@ -45,6 +47,7 @@ def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
     return [reshape_to(part, rest) for part in split(x, [1] * count, axis)] if count else []
 
 
+@checked
 def slice(input: Tensor, axes: Sequence[int], starts: Any, ends: Any) -> Tensor:
     """Return the view that runs from `starts[i]` up to `ends[i]` along each of `axes[i]`.
 
