@@ -61,6 +61,14 @@ def as_index(index: Any, beside: Tensor) -> Tensor:
     return cast(tensor, INT64)
 
 
+def as_rows(index: Any, beside: Tensor, user: str) -> Tensor:
+    """Return an index that is one number or a vector, which may come as a column."""
+    rows = as_index(index, beside)
+    if rows.ndim > 2 or (rows.ndim == 2 and shapes.differ(rows._shape[1], 1)):
+        raise ValueError(f"{user} takes a vector as its index, got shape {rows.shape}")
+    return reshape_to(rows, rows._shape[:1]) if rows.ndim == 2 else rows
+
+
 def _items(x: Tensor, key: Any) -> list[Any]:
     """Return a key's items, with arrays as index tensors and masks as the positions they mark."""
     items: list[Any] = []
@@ -134,6 +142,11 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 @checked
 def gather(x: Tensor, index: Any, axis: int | None = None, name: str | None = None) -> Tensor:
     """Return the slices of `x` that a list of indices names, along the first axis by default."""
+    if isinstance(index, int) and isinstance(axis, Tensor) and axis.ndim > 1:
+        raise TypeError(
+            "gather takes the index before the axis. For PyTorch's gather(axis, index), use "
+            "take_along_axis(index, axis)."
+        )
     indices = as_index(index, x)
     if indices.ndim == 2 and indices._shape[1] == 1:
         indices = reshape_to(indices, indices._shape[:1])
@@ -170,6 +183,7 @@ def take_along_axis(arr: Tensor, indices: Any, axis: int, broadcast: bool = True
     return apply(TAKE, arr, *along_axis(arr, indices, axis, broadcast=broadcast))
 
 
+@checked
 def index_sample(x: Tensor, index: Any) -> Tensor:
     """Return `out[i, j] = x[i, index[i, j]]`."""
     index = as_index(index, x)
@@ -180,8 +194,14 @@ def index_sample(x: Tensor, index: Any) -> Tensor:
 
 @checked
 def index_select(x: Tensor, index: Any, axis: int = 0, name: str | None = None) -> Tensor:
-    """Return `gather(x, index, axis)`."""
-    return gather(x, index, axis)
+    """Return the slices of `x` along an axis that a vector of indices names.
+
+    >>> dualopt.arange(6).reshape(2, 3).index_select([2, 0], axis=1).tolist()
+    [[2, 0], [5, 3]]
+    """
+    if isinstance(index, int) and isinstance(axis, Tensor):
+        raise TypeError(f"index_select takes the index before the axis. Pass axis={index}.")
+    return gather(x, as_rows(index, x, "index_select"), axis)
 
 
 def by_last_axis(x: Tensor, index: Any) -> list[Tensor]:

@@ -12,7 +12,7 @@ from dualopt.eager.ops.layout import EXPAND, flatten
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.shapes import as_axis, broadcast
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import BOOL, DTypeLike, compute_dtype
+from dualopt.kernels.dtypes import BOOL, INTEGERS, DTypeLike, as_dtype, compute_dtype
 
 
 @checked
@@ -66,6 +66,8 @@ def unique(
     >>> [part.tolist() for part in dualopt.to_tensor([5, 2, 5]).unique(return_counts=True)]
     [[2, 5], [1, 2]]
     """
+    if as_dtype(dtype) not in INTEGERS:
+        raise TypeError(f"unique's dtype must be an integer type, got {as_dtype(dtype).name}")
     wide = x.numpy().astype(compute_dtype(x._dtype))
     along = None if axis is None else as_axis(axis, x.ndim)
     found, *rest = np.unique(wide, True, True, True, along, equal_nan=False)

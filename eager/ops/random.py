@@ -8,7 +8,7 @@ import numpy as np
 from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, as_given
-from dualopt.eager.ops.creation import FULL, cast, float_dtype
+from dualopt.eager.ops.creation import cast, float_dtype
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.placing import placed
 from dualopt.eager.ops.ranges import check_number
@@ -144,18 +144,18 @@ def normal(
 ) -> Tensor:
     """Return values from a normal distribution, in the default dtype.
 
-    If `mean` or `std` is a tensor, it returns `mean + std * noise` in their dtype, with a draw for
-    each element of the shape to which they and `shape` broadcast.
+    Without a `shape`, `mean` and `std` may be tensors. It then returns `mean + std * noise` in
+    their dtype, with a draw for each element of the shape to which they broadcast.
     """
     sizes = as_shape(() if shape is None else shape)
-    if not (given := [x for x in (mean, std) if isinstance(x, Tensor)]):
+    given = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if sizes and any(x.size != 1 for x in given):
+        raise ValueError("normal takes its shape from a tensor of means or stds. Leave shape out.")
+    if sizes or not given:
         return truncated_normal(sizes, None, float(mean), float(std))
     if not isinstance(std, Tensor) and not 0 <= std < math.inf:
         raise ValueError(f"std must be at least 0, got {std}")
-    spread = as_float(given[0].detach() + given[-1].detach())
-    if sizes:
-        spread = spread + apply(FULL, on=spread._device, shape=sizes, dtype=spread._dtype, value=0)
-    return mean + std * randn_like(spread)
+    return mean + std * randn_like(as_float(given[0].detach() + given[-1].detach()))
 
 
 @placed

@@ -16,6 +16,7 @@ from dualopt.eager.ops.indexing import (
     UNTAKE,
     along_axis,
     as_index,
+    as_rows,
     by_last_axis,
     positions_along,
 )
@@ -167,14 +168,9 @@ def scatter(
     >>> dualopt.scatter(dualopt.ones([3]), [2, 2], dualopt.to_tensor([4.0, 5.0]), False).tolist()
     [1.0, 1.0, 9.0]
     """
-    rows = as_index(index, x)
-    if rows.ndim == 2 and rows._shape[1] == 1:
-        rows = flatten(rows)
-    if rows.ndim > 1 or not x.ndim:
-        raise ValueError(
-            f"scatter needs a list of rows of x, got shapes {rows.shape} and {x.shape}"
-        )
-    values = _as_values(updates, x)
+    if not x.ndim:
+        raise ValueError("scatter needs rows to replace, got a 0-d tensor")
+    rows, values = as_rows(index, x, "scatter"), _as_values(updates, x)
     if rows.ndim and values.ndim:  # as in Paddle, there may be updates to spare
         values = values[: rows._shape[0]]
     values = held_to(values, rows._shape + x._shape[1:], "scatter")

@@ -78,6 +78,37 @@ def test_a_norm_does_not_overflow_on_the_way_nor_hide_a_nan():
     assert do.to_tensor([1.0, np.inf]).norm(3).item() == np.inf
 
 
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("p", [3, np.inf])
+def test_the_norm_of_no_elements_is_zero(p):
+    empty = np.ones((2, 0), "float32")
+    assert do.to_tensor(empty).norm(p, 1).tolist() == [0, 0]
+    assert run_free(lambda x: x.norm(p, 1), empty).tolist() == [0, 0]
+
+
+@pytest.mark.not_emulated
+def test_an_index_may_be_a_column_whose_width_is_free():
+    x, column = np.arange(6.0).reshape(3, 2), np.array([[2], [0]])
+    assert_same_bits(run_free(do.index_select, x, column), x[[2, 0]])
+    assert_same_bits(run_free(do.scatter, x, column, x[:2]), x[[1, 1, 0]])
+    with pytest.raises(ValueError, match="cannot become"):
+        run_free(do.index_select, x, column.T)
+
+
+def test_with_a_shape_normal_reads_tensors_as_numbers():
+    drawn = do.normal(do.to_tensor([5.0], "float64", stop_gradient=False), 0.0, [2])
+    assert (drawn.tolist(), drawn.dtype, drawn.stop_gradient) == ([5, 5], "float32", True)
+
+
+@pytest.mark.not_emulated
+def test_auto_cast_keeps_scans_from_overflowing():
+    x = do.full([2], 2.0**15, "float16")
+    with do.amp.auto_cast():
+        found = x.cumsum()[-1], x.cumprod()[-1], x.prod(), x.log2()[0], x.log10()[0]
+    assert [part.item() for part in found[:4]] == [2**16, 2**30, 2**30, 15]
+    assert all(part.dtype == "float32" for part in found)
+
+
 @pytest.mark.host_only
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduce", ["assign", "add", "mul", "amax", "amin"])
@@ -201,6 +232,13 @@ def test_masks_give_positions_and_elements():
         (lambda x: x.gather_nd([[0, 0, 0]]), ValueError, "from 1 to 2"),
         (lambda x: x.put_along_axis([[0]], 1, 0, "max"), ValueError, "reduce must be one of"),
         (lambda x: x[:1].put_along_axis([[0], [1]], 1, 1), ValueError, "does not broadcast"),
+        (lambda x: x.index_select(1, do.to_tensor([0])), TypeError, "index before the axis"),
+        (lambda x: x.gather(1, do.to_tensor([[0]])), TypeError, "use take_along_axis"),
+        (lambda x: x.index_select([[0, 1]]), ValueError, "takes a vector as its index"),
+        (lambda x: x.unique(dtype="float32"), TypeError, "must be an integer type"),
+        (lambda x: do.cumsum([1, 2]), TypeError, "x must be a tensor, got list"),
+        (lambda x: x.expand_as(np.ones(3)), TypeError, "y must be a tensor, got ndarray"),
+        (lambda x: do.normal(x, 1.0, [2, 3]), ValueError, "Leave shape out"),
         (lambda x: do.where(x > 0, x), TypeError, "both x and y"),
         (lambda x: do.normal(x, -1.0), ValueError, "std must be at least 0"),
     ],
