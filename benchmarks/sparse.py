@@ -44,10 +44,11 @@ class WithDualopt:
         self._gradient = dualopt.to_tensor(job.gradient)
         self._captured = dualopt.jit.to_static(self._step)
 
-    def _step(self, ids: dualopt.Tensor) -> None:
-        self.layer(ids).backward(self._gradient)
+    def _step(self, ids: dualopt.Tensor) -> dualopt.Tensor:
+        (rows := self.layer(ids)).backward(self._gradient)
         self._optimizer.step()
         self._optimizer.clear_grad()
+        return rows  # or a program would leave the lookup out
 
     def step(self) -> None:
         """Take the next step eagerly."""

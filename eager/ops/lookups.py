@@ -18,6 +18,7 @@ from dualopt.kernels.ir.trace import Value, index, typed, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.kernels.tables import Table, Whole
+from dualopt.kernels.take_rows import bind_take_rows
 
 
 def _out_of_range(size: int, found: int) -> Exception:
@@ -43,13 +44,20 @@ def _take_now(out: Array, x: Array, indices: tuple[Array, ...]) -> None:
     out[...] = x[indices]
 
 
+def _are_runs(out: Array, x: Array, indices: tuple[Array, ...]) -> bool:
+    """Return whether whole rows of a matrix are looked up, and nothing has gaps."""
+    is_plain = (x.ndim, len(indices), indices[0].dtype) == (2, 1, INT64)
+    return is_plain and all(array.flags.c_contiguous for array in (out, x, *indices))
+
+
 def bind_rows(device: Device, out: Array, x: Array, *indices: Array) -> Call:
     """Return the call that fills `out` with `x[indices]`. A bad index reads the nearest row."""
     if not x.size or not out.size:
         return bind_fill(device, out, 0)
     leading, copy = len(indices), in_turn()
-    many_rows = x.ndim == leading + 1 and out.size >= device.library_limit
-    if runs_on_host_now(device) and not many_rows:  # NumPy would copy those twice
+    if device.is_host and out.size >= device.library_limit and _are_runs(out, x, indices):
+        return bind_take_rows(device, as_bits(out), as_bits(x), indices[0])
+    if runs_on_host_now(device):
         return partial(_take_now, out, x, indices)
     if x.ndim == leading:
         return bind_pointwise(device, _looked_up, as_bits(out), Whole(as_bits(x)), *indices)

@@ -460,3 +460,14 @@ def test_a_recomputed_or_loaded_layer_gives_rows(way, tmp_path):
     (opt := Nudge(0.5, layer.parameters(), lazy_mode=True)).minimize(rows.sum())
     (state,) = everything(opt)["state"].values()
     assert np.flatnonzero(state["visits"][:, 0]).tolist() == [2, 4]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("mode", ["eager", "to_static"])
+def test_a_lookup_of_many_rows_copies_each(mode):
+    weight = table(37, "bfloat16")
+    ids = np.random.default_rng(0).integers(-ROWS, ROWS, (3, 700))
+    look_up = weight.__getitem__ if mode == "eager" else to_static(lambda ids: weight[ids])
+    assert_same_bits(look_up(dualopt.to_tensor(ids)), weight.numpy()[ids])
+    with pytest.raises(IndexError, match="11"):
+        look_up(dualopt.to_tensor(ids + 1))
