@@ -18,6 +18,7 @@ from dualopt.eager.sparse import Held, held, rows_of
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.absent import CHANGED, REQUIRE, Reason
+from dualopt.graph.aliases import Aliases
 from dualopt.graph.drafts import Draft, caused, last_writes
 from dualopt.graph.hooks import record_hook
 from dualopt.graph.instruction import Block, Instruction, Line
@@ -45,6 +46,7 @@ class Recorder:
         """When each op was visited by a reverse walk, since the program's first block."""
         self._read: set[Tensor] = set()
         """The gradients that the user has got from `.grad` since then."""
+        self._aliases = Aliases()
         self._open: list[Draft] = []
 
     def _check_readable(self, reader: str, tensors: Iterable[Tensor]) -> None:
@@ -70,6 +72,7 @@ class Recorder:
         self._check_readable(op.name, inputs)
         if self.main._backward.has_blocks:
             self._check_readable(op.name, size_sources(tuple(attrs.values())))
+            self._aliases.check(inputs, self.main._backward.written)
         sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
         line = _users_line()
         self.main._append(Instruction(op, sources, attrs, results, line, tick(), dtypes, blocks))
@@ -165,7 +168,7 @@ class Recorder:
         changes: dict[Tensor, Held] = {}
         put_back = self._save_gradients()
         try:
-            self.put_gradients(given)
+            self.main._backward.gradients.update(given)
             yield changes
             after = self.held_gradients(self._with_gradients())
         finally:
@@ -220,9 +223,16 @@ class Recorder:
         listed = list(tensors)
         return dict(zip(listed, map(held, self.gradients(listed)), strict=True))
 
-    def put_gradients(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Give tensors the gradients that an op with blocks left."""
+    def put_gradients(
+        self,
+        gradients: Mapping[Tensor, Tensor],
+        sources: Sequence[Mapping[Tensor, Held]],
+        since: int,
+    ) -> None:
+        """Give tensors the copies that an op with blocks has made, of one of the `sources`."""
         self.main._backward.gradients.update(gradients)
+        for leaf, copy in gradients.items():
+            self._aliases.copied(copy, (x for found in sources for x in found.get(leaf, ())), since)
 
     def last_write(self, memory: Memory) -> int:
         return self.main._backward.written.get(memory, 0)
@@ -240,6 +250,7 @@ class Recorder:
             self.main._backward.gradients.pop(tensor, None)
 
     def note_read(self, gradient: Tensor) -> None:
+        self._aliases.expose(gradient)
         if self.main._backward.has_blocks:
             self._read.add(gradient)
 
@@ -247,6 +258,7 @@ class Recorder:
         for old_or_new in (self.main._backward.gradients.get(tensor, gradient), gradient):
             if old_or_new in self._read:
                 self.require(old_or_new, CHANGED)
+        self._aliases.expose(gradient)
         self.main._backward.gradients[tensor] = gradient
 
     def require(self, gradient: Tensor, why: str, if_any: Sequence[Tensor] = ()) -> None:

@@ -70,7 +70,7 @@ def _record(recorder: Recorder, predicates: list[Tensor], branches: list[Branch]
     differentiable = sorted({at for inside in insides for at in inside.results})
     all_specs = [*specs, *passage.specs]
     results = recorder.control(COND, predicates, blocks, all_specs, taped=bool(differentiable))
-    recorder.put_gradients(passage.unpacked(results[len(specs) :]))
+    recorder.put_gradients(passage.unpacked(results[len(specs) :]), left, since=tick())
     paths.join([draft.state for draft in drafts])
     if differentiable:
         region = _Branches(results[-1], blocks, insides)

@@ -12,7 +12,7 @@ from dualopt.eager.ops.creation import clone
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.regions import Inside, Region, Shares, enclose, has_gradient
 from dualopt.eager.shapes import Spec
-from dualopt.eager.sparse import added, held
+from dualopt.eager.sparse import Held, added, held
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.graph.absent import no_gradient
 from dualopt.graph.control.forms import check_predicate, is_true, joined, spec_of
@@ -90,8 +90,8 @@ class _Turn(NamedTuple):
     inside: Inside
     found: _Carried
     """What the next turn begins with."""
-    changed: set[Tensor]
-    """The tensors whose `.grad` it changes."""
+    changes: dict[Tensor, Held]
+    """What it leaves in each `.grad` that it changes."""
 
 
 class _EarlierTurns(Region):
@@ -153,7 +153,7 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
             "this loop would never end: its condition is Python's True, and depends on no tensor. "
             "Keep what it tests in loop_vars, or write a Python loop, which a program unrolls."
         )
-    return _Turn(test.block, turn.block, inside, found, set(turn.gradients))
+    return _Turn(test.block, turn.block, inside, found, turn.gradients)
 
 
 def _settled(record: Callable[[_Carried], _Turn], carried: _Carried) -> tuple[_Carried, _Turn]:
@@ -163,7 +163,7 @@ def _settled(record: Callable[[_Carried], _Turn], carried: _Carried) -> tuple[_C
         before, carried = carried, turn.found
         turn = record(carried)
         # If the body has not met the new leaves again, it makes others in each turn.
-        if before.covers(carried.only({*before.gradients.is_sparse, *turn.changed})):
+        if before.covers(carried.only({*before.gradients.is_sparse, *turn.changes})):
             break
     return carried, turn
 
@@ -175,11 +175,14 @@ def _record(
     assumed, began = _Carried(list(map(spec_of, initial)), wanted, Passage({})), tick()
     carried, turn = _settled(partial(_record_turn, recorder, condition, body), assumed)
     passage, blocks = carried.gradients, [turn.condition, turn.body]
-    inputs = [*initial, *passage.packed(recorder.held_gradients(passage.is_sparse))]
+    before = recorder.held_gradients(passage.is_sparse)
+    inputs = [*initial, *passage.packed(before)]
     specs, taped = [*carried.specs, *passage.specs], bool(carried.differentiable)
     results = recorder.control(WHILE_LOOP, inputs, blocks, specs, taped=taped)
     recorder.check_loop(began)
-    recorder.put_gradients(passage.unpacked(results[len(initial) :]))
+    left = passage.unpacked(results[len(initial) :])
+    recorder.put_gradients(left, [before], since=began)  # the first turn has a copy already
+    recorder.put_gradients(left, [turn.changes], since=tick())
     if taped:
         ends = {at: _Ends(initial[at], results[at].detach()) for at in carried.differentiable}
         region = _Turns(results[-1], turn, ends)

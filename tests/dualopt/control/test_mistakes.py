@@ -76,6 +76,23 @@ def retaining(choose):
     return lambda m, opt, x: once(body, m.a(x))[1].sum().backward()
 
 
+def writing_an_earlier_gradient(m, opt, x):
+    m.a(x).sum().backward()
+    earlier = m.a.bias.grad
+    once(lambda x: (m.a(x).sum().backward(), x)[1], x)
+    earlier.scale_(2)
+    opt.step()
+
+
+def writing_a_shared_gradient(m, opt, x):
+    def share():
+        m.a.bias.grad = m.b.bias.grad = x.sum(0)
+
+    cond(x.sum() > 0, share)
+    m.a.bias.grad.scale_(2)
+    opt.step()
+
+
 def writing_what_is_absent(m, opt, x):
     cond(x.sum() < 0, lambda: m.a(x), lambda: m.b(x)).sum().backward()
     m.a.bias.grad.add_(1)
@@ -109,6 +126,8 @@ def writing_what_is_absent(m, opt, x):
         (stale_graph_in_a_loop, RuntimeError, "was changed.*an op before the loop"),
         (changed_by_a_later_turn, RuntimeError, "was changed.*multiply"),
         (read_before_a_later_turn_writes, RuntimeError, "and then reads its values"),
+        (writing_an_earlier_gradient, RuntimeError, "is a copy after it"),
+        (writing_a_shared_gradient, RuntimeError, "is a copy after it"),
         (writing_what_is_absent, RuntimeError, "a gradient that the run does not have"),
     ],
 )
