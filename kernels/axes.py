@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.ir.access import FIRST, block, load, row, store, word
 from dualopt.kernels.ir.nodes import BAND, ROW_SIZE, Kernel, Level, Node, Slot, Store
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.shaped import Extent, Shape, Shaped, size_of
-from dualopt.kernels.ir.trace import FIRST, Value, block, load, quotient, row, store, where, word
+from dualopt.kernels.ir.trace import Value, quotient, where
 from dualopt.kernels.launch import count_blocks
 from dualopt.kernels.pipeline import Pass
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 
 from dualopt.kernels.dtypes import INT64, DType
+from dualopt.kernels.ir.access import block, load, row, size, store, whole_size, word
 from dualopt.kernels.ir.nodes import (
     BLOCK,
     ROW_SIZE,
@@ -21,19 +22,7 @@ from dualopt.kernels.ir.nodes import (
     node,
     ordered,
 )
-from dualopt.kernels.ir.trace import (
-    Value,
-    block,
-    load,
-    minimum,
-    row,
-    size,
-    store,
-    typed,
-    where,
-    whole_size,
-    word,
-)
+from dualopt.kernels.ir.trace import Value, minimum, typed, where
 from dualopt.kernels.pipeline import Pass, Pipeline, Sum
 
 IDS, COUNT = Slot("listed ids", INT64), Slot("listed count", INT64)

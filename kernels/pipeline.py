@@ -10,10 +10,10 @@ import numpy as np
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.ir.access import FIRST, WHOLE_SIZE, load, store
 from dualopt.kernels.ir.nodes import BLOCK, Kernel, Level, Slot
 from dualopt.kernels.ir.reductions import fold
 from dualopt.kernels.ir.shaped import Extent
-from dualopt.kernels.ir.trace import FIRST, WHOLE_SIZE, load, store
 from dualopt.kernels.launch import Array, Column, Launch, Words, count_blocks
 
 _SUMS = load(Slot("sums", FLOAT64), Level.BLOCK)

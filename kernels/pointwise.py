@@ -21,11 +21,12 @@ from dualopt.kernels.calls import Call, holding
 from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.device import Device, LineLauncher
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
+from dualopt.kernels.ir.access import index, word
 from dualopt.kernels.ir.lines import LineKernel
 from dualopt.kernels.ir.native import for_gpu
 from dualopt.kernels.ir.nodes import Level, Node, Slot, node
 from dualopt.kernels.ir.reductions import combined
-from dualopt.kernels.ir.trace import Value, index, minimum, quotient, typed, where, word
+from dualopt.kernels.ir.trace import Value, minimum, quotient, typed, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.settings import Scope
 from dualopt.kernels.tables import Table, TableForm, Whole

@@ -15,9 +15,10 @@ from typing import Any
 from dualopt.kernels import axes
 from dualopt.kernels.axes import Summed
 from dualopt.kernels.dtypes import BOOL, FLOAT64
+from dualopt.kernels.ir.access import load
 from dualopt.kernels.ir.nodes import Kernel, Level, Node, Slot, Store, depths, ordered
 from dualopt.kernels.ir.shaped import Extent, Shaped, array, extents
-from dualopt.kernels.ir.trace import Value, load
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.pipeline import Apply, Join, Pass, Pipeline, Sum
 
 _SLOW_OPS = frozenset({"div", "rem", "sqrt", "powi", "serial_sum"})

@@ -5,9 +5,10 @@ from functools import cache
 from dualopt.kernels.calls import Call, holding
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import INT64, DType
+from dualopt.kernels.ir.access import store, word
 from dualopt.kernels.ir.lines import LineKernel, item_at, line
 from dualopt.kernels.ir.nodes import Level, Slot
-from dualopt.kernels.ir.trace import clip, store, where, word
+from dualopt.kernels.ir.trace import clip, where
 from dualopt.kernels.launch import Array
 
 

@@ -18,10 +18,11 @@ from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, INTEGERS, compute_dtype
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.elementary import exp, log
 from dualopt.kernels.ir.native import quick_exp
 from dualopt.kernels.ir.reductions import line_max, line_sum
-from dualopt.kernels.ir.trace import Value, index, maximum, where
+from dualopt.kernels.ir.trace import Value, maximum, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise
 

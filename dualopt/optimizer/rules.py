@@ -6,6 +6,7 @@ Beside these, traced values have arithmetic, `**`, `abs`, comparisons, and `&`, 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from dualopt.kernels.ir.access import whole_size as size
 from dualopt.kernels.ir.angles import atan2, cos, sin
 from dualopt.kernels.ir.elementary import exp, lerp, log, rsqrt, tanh
 from dualopt.kernels.ir.trace import (
@@ -19,7 +20,6 @@ from dualopt.kernels.ir.trace import (
     sqrt,
     where,
 )
-from dualopt.kernels.ir.trace import whole_size as size
 from dualopt.optimizer.language.debugging import interpreted, parameter_name
 from dualopt.optimizer.language.matrices import matrix
 from dualopt.optimizer.language.shapes import (

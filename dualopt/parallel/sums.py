@@ -9,8 +9,9 @@ import numpy as np
 from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.device import Device, HostArray
 from dualopt.kernels.dtypes import FLOAT64, FLOATS, INT64, DType, compute_dtype
+from dualopt.kernels.ir.access import word
 from dualopt.kernels.ir.nodes import Kernel, Slot
-from dualopt.kernels.ir.trace import typed, where, word
+from dualopt.kernels.ir.trace import typed, where
 from dualopt.kernels.launch import Array, Launch, Live, Runner
 
 

@@ -35,7 +35,8 @@ from dualopt.kernels.dtypes import (
     DTypeLike,
     as_dtype,
 )
-from dualopt.kernels.ir.trace import Value, index
+from dualopt.kernels.ir.access import index
+from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
 from dualopt.kernels.places import PlaceLike, device_at, device_of_dlpack
 from dualopt.kernels.pointwise import bind_pointwise

@@ -14,7 +14,8 @@ from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.copies import as_bits, bind_fill, bind_into, dense, runs_on_host_now
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import INT64, compute_dtype
-from dualopt.kernels.ir.trace import Value, index, typed, where
+from dualopt.kernels.ir.access import index
+from dualopt.kernels.ir.trace import Value, typed, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.kernels.tables import Table, Whole

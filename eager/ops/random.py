@@ -20,6 +20,7 @@ from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, INTEGERS, DType, DTypeLike, as_dtype
 from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.elementary import normal_quantile
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
@@ -30,7 +31,7 @@ def _random_op(name: str, formula: Formula, *, trains: bool = False) -> Op:
     """Return the op that gives each element `formula(u, *numbers)`, for a uniform `u`."""
 
     def keyed(key: Value, *numbers: Value) -> Value:
-        return formula(unit_interval(key, trace.index()), *numbers)  # type: ignore[no-any-return]
+        return formula(unit_interval(key, index()), *numbers)  # type: ignore[no-any-return]
 
     def bind(
         device: Device, out: Array, *, key: int | Array, numbers: tuple[float, ...], **attrs: Any

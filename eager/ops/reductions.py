@@ -35,6 +35,7 @@ from dualopt.kernels.dtypes import (
     as_dtype,
 )
 from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.reductions import line_fold
 from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
@@ -198,7 +199,7 @@ def _position(which: str) -> Callable[..., Tensor]:
     def formula(x: Value) -> Value:
         rank = as_rank(fold, x + 0.0 if x.dtype.kind == "f" else x)  # the zeros tie
         hits = rank == line_fold(fold, rank)
-        return line_fold("min", trace.where(hits, trace.index(), np.iinfo(INT64).max))
+        return line_fold("min", trace.where(hits, index(), np.iinfo(INT64).max))
 
     def bind(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
         column = out.reshape(_reduced(x.shape, axes, keepdim=True))

@@ -14,8 +14,9 @@ from dualopt.kernels.codecs.noise import derive
 from dualopt.kernels.cuda.cudnn import ALIGNMENT, Graph, Layout, find_graph, is_usable
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, INT64, UINT64, DType
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.reductions import line_max
-from dualopt.kernels.ir.trace import Value, index, maximum, typed, where
+from dualopt.kernels.ir.trace import Value, maximum, typed, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise, unchanged
 from dualopt.kernels.scratch import SharedScratch

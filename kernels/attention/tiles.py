@@ -17,9 +17,10 @@ from dualopt.kernels.calls import Call, Joinable, in_turn, parts
 from dualopt.kernels.codecs.noise import unit_interval
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, INT64, compute_dtype
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.elementary import exp
 from dualopt.kernels.ir.reductions import line_max, line_sum
-from dualopt.kernels.ir.trace import Value, index, where
+from dualopt.kernels.ir.trace import Value, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import Formula, bind_pointwise, unchanged
 from dualopt.kernels.scratch import SharedScratch

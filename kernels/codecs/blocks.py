@@ -9,8 +9,9 @@ import numpy as np
 
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.dtypes import DType
+from dualopt.kernels.ir.access import load, size, store, word
 from dualopt.kernels.ir.nodes import BLOCK, ROW_SIZE, Level, Slot, Store
-from dualopt.kernels.ir.trace import Operand, Value, load, quotient, size, store, word
+from dualopt.kernels.ir.trace import Operand, Value, quotient
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,10 @@ from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.logarithmic import OCTAVE, Logarithmic
 from dualopt.kernels.codecs.noise import dither
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32
+from dualopt.kernels.ir.access import load, size
 from dualopt.kernels.ir.nodes import Level, Nibbles, node
 from dualopt.kernels.ir.reductions import fold
-from dualopt.kernels.ir.trace import (
-    Operand,
-    Value,
-    load,
-    maximum,
-    minimum,
-    size,
-    sqrt,
-    typed,
-    where,
-)
+from dualopt.kernels.ir.trace import Operand, Value, maximum, minimum, sqrt, typed, where
 
 RANGE4, SCALE = ".range4", ".scale"
 """Added to the name of an array of codes, each names what one codec keeps for its blocks."""

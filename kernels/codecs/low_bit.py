@@ -11,8 +11,9 @@ from typing import Any
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.logarithmic import OCTAVE, Logarithmic
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT8, UINT32
+from dualopt.kernels.ir.access import load, size
 from dualopt.kernels.ir.nodes import Level, Slot, node
-from dualopt.kernels.ir.trace import Operand, Value, load, maximum, minimum, size, typed, where
+from dualopt.kernels.ir.trace import Operand, Value, maximum, minimum, typed, where
 
 RANGE = ".range"
 """Added to the name of an array of codes, it names the ranges."""

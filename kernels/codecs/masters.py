@@ -7,8 +7,9 @@ from typing import Self
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.dtypes import FLOAT32, INT32, UINT32
+from dualopt.kernels.ir.access import load, store
 from dualopt.kernels.ir.nodes import Level, Slot, Store
-from dualopt.kernels.ir.trace import Operand, Value, clip, isnan, load, store, typed, where
+from dualopt.kernels.ir.trace import Operand, Value, clip, isnan, typed, where
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Self
 from dualopt.kernels.codecs import halves
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.dtypes import HALVES, UINT16, DType, compute_dtype
+from dualopt.kernels.ir.access import load, size, store
 from dualopt.kernels.ir.nodes import Level, Slot, Store
 from dualopt.kernels.ir.shaped import array
-from dualopt.kernels.ir.trace import Operand, Value, load, size, store, typed
+from dualopt.kernels.ir.trace import Operand, Value, typed
 
 
 @dataclass(frozen=True)

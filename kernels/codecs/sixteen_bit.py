@@ -8,8 +8,9 @@ from dualopt.kernels.codecs import halves
 from dualopt.kernels.codecs.codec import ArraySpec
 from dualopt.kernels.codecs.plain import Plain
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT64, DType
+from dualopt.kernels.ir.access import size, store
 from dualopt.kernels.ir.nodes import Store
-from dualopt.kernels.ir.trace import Operand, Value, size, store, typed, where
+from dualopt.kernels.ir.trace import Operand, Value, typed, where
 
 _LEAST = 2.0**-133
 """The smallest positive bfloat16."""

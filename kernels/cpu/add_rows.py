@@ -5,9 +5,10 @@ from functools import cache
 from dualopt.kernels.calls import Call, holding, in_turn
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import INT64, DType
+from dualopt.kernels.ir.access import index, store, word
 from dualopt.kernels.ir.lines import LineKernel, item_at, line
 from dualopt.kernels.ir.nodes import Level, Slot, node
-from dualopt.kernels.ir.trace import Value, index, maximum, minimum, store, where, word
+from dualopt.kernels.ir.trace import Value, maximum, minimum, where
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
 

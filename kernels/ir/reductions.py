@@ -9,17 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.ir.access import whole_size
 from dualopt.kernels.ir.nodes import Level, Slot, node
-from dualopt.kernels.ir.trace import (
-    Operand,
-    TraceError,
-    Value,
-    isfinite,
-    sqrt,
-    typed,
-    where,
-    whole_size,
-)
+from dualopt.kernels.ir.trace import Operand, TraceError, Value, isfinite, sqrt, typed, where
 
 _HUGE = 2.0**400
 _SHRINK = 2.0**-600

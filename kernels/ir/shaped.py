@@ -20,8 +20,9 @@ from typing import TypeAlias
 import numpy as np
 
 from dualopt.kernels.dtypes import BOOL, FLOAT64, DType
+from dualopt.kernels.ir.access import load
 from dualopt.kernels.ir.nodes import FOLDS, Level, Node, Slot, node, ordered
-from dualopt.kernels.ir.trace import Operand, TraceError, Value, load, typed
+from dualopt.kernels.ir.trace import Operand, TraceError, Value, typed
 
 Shape: TypeAlias = tuple[int, ...]
 Extent: TypeAlias = Shape | None

@@ -10,8 +10,8 @@ from dualopt.kernels.cpu.device import CpuDevice
 from dualopt.kernels.cpu.line_launcher import line_launcher
 from dualopt.kernels.cpu.runner import CpuRunner
 from dualopt.kernels.cpu.target import host
+from dualopt.kernels.ir.access import load, store
 from dualopt.kernels.ir.nodes import ROW_SIZE, Level, Slot
-from dualopt.kernels.ir.trace import load, store
 from dualopt.kernels.launch import Live
 from dualopt.kernels.reference import ReferenceRunner, run_lines
 from dualopt.kernels.staging import stage

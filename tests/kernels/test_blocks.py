@@ -5,9 +5,10 @@ import pytest
 
 import dualopt
 from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.ir.access import store, word
 from dualopt.kernels.ir.nodes import BLOCK, Level, Slot
 from dualopt.kernels.ir.reductions import fold, mean, norm, serial_sum, total
-from dualopt.kernels.ir.trace import sqrt, store, word
+from dualopt.kernels.ir.trace import sqrt
 from dualopt.kernels.launch import count_blocks
 from dualopt.kernels.staging import stage
 from tests.bits import assert_same_bits

@@ -5,8 +5,8 @@ import pytest
 
 from dualopt.kernels.codecs.low_bit import EightBit
 from dualopt.kernels.codecs.plain import Plain
-from dualopt.kernels.ir.trace import index
-from dualopt.kernels.ir.trace import row as row_number
+from dualopt.kernels.ir.access import index
+from dualopt.kernels.ir.access import row as row_number
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, run_against_reference
 

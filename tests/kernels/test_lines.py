@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import dualopt
 from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.ir.elementary import exp
 from dualopt.kernels.ir.reductions import line_max, line_sum
-from dualopt.kernels.ir.trace import index, where
+from dualopt.kernels.ir.trace import where
 from dualopt.kernels.pointwise import bind_pointwise
 from tests.bits import assert_same_bits
 from tests.kernels.harness import REFERENCE

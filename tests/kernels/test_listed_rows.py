@@ -5,8 +5,8 @@ import pytest
 
 from dualopt.kernels import listed_rows
 from dualopt.kernels.dtypes import UINT32
+from dualopt.kernels.ir.access import WHOLE_SIZE
 from dualopt.kernels.ir.nodes import ROW_SIZE
-from dualopt.kernels.ir.trace import WHOLE_SIZE
 from dualopt.kernels.launch import Launch
 from tests.kernels.harness import REFERENCE
 

@@ -8,8 +8,8 @@ import pytest
 
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT32
 from dualopt.kernels.ir import trace
+from dualopt.kernels.ir.access import index, size, store, word
 from dualopt.kernels.ir.nodes import Level, Slot
-from dualopt.kernels.ir.trace import store, word
 from tests.bits import assert_same_bits
 from tests.kernels.harness import all_pairs, awkward, evaluate, item, run_against_reference
 
@@ -96,7 +96,7 @@ def test_a_view_keeps_the_bits(device):
 
 
 def test_size_index_and_word_describe_the_row(device):
-    value = trace.index() + 1000 * trace.size() + word(Slot("shift", INT64))
+    value = index() + 1000 * size() + word(Slot("shift", INT64))
     rows = [{"out": np.zeros(n, "i8"), "shift": -n} for n in (3, 700)]
     results = run_against_reference(device, [store(item("out", "i8"), value)], [3, 700], rows)
     assert_same_bits(results, [{"out": np.arange(n) + 999 * n} for n in (3, 700)])

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from dualopt.kernels.ir.access import store
 from dualopt.kernels.ir.nodes import Level
 from dualopt.kernels.ir.reductions import norm, total
-from dualopt.kernels.ir.trace import store
 from tests.bits import assert_same_bits
 from tests.kernels.harness import EDGE_SIZES, item, run_against_reference
 

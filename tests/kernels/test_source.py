@@ -8,9 +8,10 @@ import pytest
 from dualopt.kernels.cpu.compiler import optimized
 from dualopt.kernels.cpu.render import render
 from dualopt.kernels.cpu.target import host
+from dualopt.kernels.ir.access import store
 from dualopt.kernels.ir.elementary import exp
 from dualopt.kernels.ir.nodes import Kernel
-from dualopt.kernels.ir.trace import sqrt, store
+from dualopt.kernels.ir.trace import sqrt
 from dualopt.kernels.launch import Launch
 from tests.kernels.harness import host_targets, item
 

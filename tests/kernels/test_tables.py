@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dualopt.kernels.dtypes import BFLOAT16
-from dualopt.kernels.ir.trace import index
+from dualopt.kernels.ir.access import index
 from dualopt.kernels.pointwise import bind_pointwise
 from dualopt.kernels.tables import Whole
 

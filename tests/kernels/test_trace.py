@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dualopt.kernels.dtypes import FLOAT32, FLOAT64, UINT32, as_dtype
+from dualopt.kernels.ir.access import index, store
 from dualopt.kernels.ir.nodes import Level, ordered
 from dualopt.kernels.ir.reductions import fold
-from dualopt.kernels.ir.trace import TraceError, index, store, typed, where
+from dualopt.kernels.ir.trace import TraceError, typed, where
 from tests.kernels.harness import item
 
 X, RATE = item("x", "f4"), item("rate", "f8", Level.TENSOR)

@@ -10,9 +10,10 @@ from typing import NamedTuple, Self
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64
+from dualopt.kernels.ir.access import store
 from dualopt.kernels.ir.nodes import Kernel, Slot
 from dualopt.kernels.ir.reductions import Squares, serial_sum
-from dualopt.kernels.ir.trace import Value, isfinite, store, where
+from dualopt.kernels.ir.trace import Value, isfinite, where
 from dualopt.optimizer.state.store import scalar
 from dualopt.optimizer.step import slots
 from dualopt.optimizer.step.slots import cell

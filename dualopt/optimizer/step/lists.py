@@ -5,8 +5,8 @@ import numpy as np
 from dualopt.kernels import listed_rows
 from dualopt.kernels.copies import as_bits
 from dualopt.kernels.dtypes import INT64
+from dualopt.kernels.ir.access import WHOLE_SIZE
 from dualopt.kernels.ir.nodes import ROW_SIZE
-from dualopt.kernels.ir.trace import WHOLE_SIZE
 from dualopt.kernels.launch import Array, Column, Launch, Live, Words
 from dualopt.optimizer.step.entries import Entries
 from dualopt.optimizer.step.gradients import SparseRows, misfit_error

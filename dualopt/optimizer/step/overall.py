@@ -11,9 +11,10 @@ import numpy as np
 
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import FLOAT64, INT64, DType
+from dualopt.kernels.ir.access import store
 from dualopt.kernels.ir.nodes import Kernel, Level, Slot, Store, depths, ordered
 from dualopt.kernels.ir.reductions import serial_sum
-from dualopt.kernels.ir.trace import TraceError, Value, store
+from dualopt.kernels.ir.trace import TraceError, Value
 from dualopt.kernels.launch import Column, Launch, Words, some_entries
 from dualopt.optimizer.state.layout import SHARED_STEP
 from dualopt.optimizer.state.store import State

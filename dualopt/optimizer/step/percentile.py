@@ -7,9 +7,10 @@ where sorting would take many.
 import math
 
 from dualopt.kernels.dtypes import FLOAT64, INT64
+from dualopt.kernels.ir.access import index, load, store
 from dualopt.kernels.ir.nodes import Kernel, Level, Slot
 from dualopt.kernels.ir.reductions import fold
-from dualopt.kernels.ir.trace import Value, index, isfinite, load, minimum, store, where
+from dualopt.kernels.ir.trace import Value, isfinite, minimum, where
 from dualopt.optimizer.step.slots import PERCENTILE_LIMIT
 
 KEPT = 100

@@ -4,8 +4,9 @@
 """
 
 from dualopt.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from dualopt.kernels.ir.access import load
 from dualopt.kernels.ir.nodes import Level, Slot
-from dualopt.kernels.ir.trace import Value, load
+from dualopt.kernels.ir.trace import Value
 
 # Their dtype is the parameter's, so only the names are fixed.
 PARAMETER, GRADIENT = "parameter", "gradient"

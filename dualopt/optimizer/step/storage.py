@@ -13,8 +13,9 @@ from dualopt.kernels.codecs.noise import derive, rounding_bits
 from dualopt.kernels.codecs.plain import OfShape, PerTensor, Plain
 from dualopt.kernels.codecs.sixteen_bit import SixteenBit
 from dualopt.kernels.dtypes import FLOAT64, INT64, UINT64, compute_dtype
+from dualopt.kernels.ir.access import FIRST, index, row, word
 from dualopt.kernels.ir.nodes import ROW_SIZE, Store
-from dualopt.kernels.ir.trace import FIRST, Operand, TraceError, Value, index, row, typed, word
+from dualopt.kernels.ir.trace import Operand, TraceError, Value, typed
 from dualopt.optimizer.declarations import Accumulator
 from dualopt.optimizer.definition import Definition
 from dualopt.optimizer.language.shapes import state_shape

@@ -10,18 +10,11 @@ from typing import Any, NamedTuple
 
 from dualopt.kernels.codecs.plain import PerTensor, Plain
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64, compute_dtype
+from dualopt.kernels.ir.access import store, word
 from dualopt.kernels.ir.nodes import Kernel, Level, Node, Store
 from dualopt.kernels.ir.reductions import Squares
 from dualopt.kernels.ir.shaped import extent_of, fits
-from dualopt.kernels.ir.trace import (
-    Operand,
-    TraceError,
-    Value,
-    store,
-    typed,
-    where,
-    word,
-)
+from dualopt.kernels.ir.trace import Operand, TraceError, Value, typed, where
 from dualopt.kernels.pipeline import Pipeline
 from dualopt.kernels.settings import Scope
 from dualopt.kernels.staging import stage
