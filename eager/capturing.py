@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
@@ -32,6 +32,9 @@ class Watcher(Protocol):
 
     def writes(self, owner: object, name: str, *, deletes: bool = False) -> None:
         """Note that an attribute is about to be set or deleted, as each call must leave it."""
+
+    def has_changed(self, item: object, names: Sequence[str]) -> bool:
+        """Return whether the function has set one of these attributes, or changed a container."""
 
     def has_written(self, tensor: Tensor) -> bool:
         """Return whether an op that was recorded so far changes a tensor."""

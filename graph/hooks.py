@@ -1,22 +1,24 @@
 """Gradient hooks in programs: a call on the host in each run, or else the hook's own ops."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from dualopt.eager import generator
 from dualopt.eager.autodiff import walking_as
+from dualopt.eager.capturing import watcher
 from dualopt.eager.dispatch import EAGER, apply_write, in_mode
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import clone
+from dualopt.eager.shapes import FreeDim
 from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import Walk, creating_graph
 from dualopt.graph.instruction import all_steps
+from dualopt.graph.mentions import Mentions, mentions
 from dualopt.graph.program import Program
-from dualopt.graph.variable import Variable
+from dualopt.graph.variable import NoValuesError, Variable
 from dualopt.kernels.device import Device
 from dualopt.kernels.launch import Array
 
@@ -52,62 +54,40 @@ HOOK = Op(
 )
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _needs_recording(found: Mentions, program: Program) -> bool:
+    """Return whether a hook mentions something that a call on the host would not find as it is."""
+    capture, gradients = watcher.get(), program._backward.gradients
+    reads_gradients = not {"grad", "gradient"}.isdisjoint(found.names)
+    return any(
+        isinstance(item, Variable | FreeDim)
+        or (reads_gradients and isinstance(item, Tensor) and item in gradients)
+        or (capture is not None and capture.has_changed(item, found.names))
+        for item in found.items
+    )
 
 
-def _filled(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # the name is bound only later
-            continue
+def _plain_values(found: Mentions) -> list[Any]:
+    return [item for item in found.items if isinstance(item, int | float | str | np.generic)]
 
 
-def _parts(item: Any, names: set[str]) -> list[Any]:
-    """Return what code can get from an item. `names` collects the attributes that code mentions."""
-    if isinstance(item, partial):
-        return [item.func, item.args, item.keywords]
-    if isinstance(item, MethodType):
-        return [item.__func__, item.__self__]
-    if isinstance(item, FunctionType):
-        if (item.__module__ or "").partition(".")[0] == "dualopt":
-            return []
-        names.update(own := set(_names(item.__code__)))
-        found = [item.__globals__.get(name) for name in own]
-        return [*found, *_filled(item), item.__defaults__, item.__kwdefaults__]
-    if isinstance(item, list | tuple | set | deque | dict):
-        return list(item.values() if isinstance(item, dict) else item)
-    if isinstance(item, Tensor | ModuleType | type):
-        return []
+def _recorded(hook: Callable[[Tensor], Tensor], gradient: Tensor, found: Mentions) -> Tensor:
+    cause = "runs under create_graph" if creating_graph() else "uses what the program computes"
+    why = f"a hook that {cause} is recorded as ops, and its Python code runs only then"
+    instead = "Do that in a hook of its own, which uses only its gradient, or use retain_grads()."
     try:
-        spaces = [object.__getattribute__(item, "__dict__"), *map(vars, type(item).__mro__)]
-    except AttributeError:
-        return []
-    return [space[name] for space in spaces for name in names if name in space]
-
-
-def _uses_variables(hook: Callable[[Tensor], Tensor]) -> bool:
-    """Return whether a hook's code mentions a variable, which has no values outside its program."""
-    names, known = {"__call__"}, 0
-    while known < len(names):
-        known, seen, waiting = len(names), dict[int, Any](), [hook]
-        while waiting:
-            if isinstance(item := waiting.pop(), Variable):
-                return True
-            if id(item) not in seen:
-                seen[id(item)] = item
-                waiting += _parts(item, names)
-    return False
+        result = hook(gradient)
+    except NoValuesError as error:
+        raise RuntimeError(f"{why}, so it cannot read a tensor's values. {instead}") from error
+    if _plain_values(mentions(hook)) != _plain_values(found):
+        raise RuntimeError(f"{why}, so it cannot count calls or change Python state. {instead}")
+    return result
 
 
 def record_hook(hook: Callable[[Tensor], Tensor], gradient: Tensor, program: Program) -> Tensor:
     """Have each run of `program` put a gradient through a hook."""
-    if creating_graph() or _uses_variables(hook):
-        return hook(gradient)
+    found = mentions(hook)
+    if creating_graph() or _needs_recording(found, program):
+        return _recorded(hook, gradient, found)
     copy = clone(gradient)
     apply_write(HOOK, [copy], call=_HostCall(hook, program, tick()))
     return copy

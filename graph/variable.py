@@ -10,6 +10,10 @@ from dualopt.eager.tensor import Memory, Tensor
 from dualopt.kernels.dtypes import DType
 
 
+class NoValuesError(RuntimeError):
+    """Code has asked for a variable's values."""
+
+
 class Variable(Tensor):
     """What an op gives while a program is recorded. Fetch it from a run to see its values."""
 
@@ -30,7 +34,7 @@ class Variable(Tensor):
 
     @property
     def _data(self) -> NoReturn:
-        raise RuntimeError(
+        raise NoValuesError(
             f"{self!r} belongs to a program, and has values only while that runs. So `if`, "
             "numpy(), item(), float(), a mask index and ops outside its program_guard cannot use "
             "it. Branch with static.nn.cond, loop with static.nn.while_loop, or choose between "

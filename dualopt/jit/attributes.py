@@ -5,7 +5,7 @@ What it reads becomes a guard. What it sets is undone after the recording, and d
 
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import compress, repeat
@@ -212,6 +212,13 @@ class AttributeLog:
             written.pop(name, None)
             written[name] = True
         written.setdefault(name, False)
+
+    def has_changed(self, item: object, names: Sequence[str]) -> bool:
+        """Return whether one of an older object's attributes was set, or a container changed."""
+        if (owner := self._owners.get(id(item))) is not None:
+            return bool(owner.before) and not owner.written.keys().isdisjoint(names)
+        _, first = self._containers.get(id(item), (None, None))
+        return first is not None and not same(_contents(item), first)
 
     def changes_from_now(self) -> Callable[[], list[str]]:
         """Return the call that names the attributes of older objects that have changed since."""

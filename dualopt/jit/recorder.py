@@ -67,6 +67,7 @@ class Capturer(Recorder):
         self.attributes, self.values = AttributeLog(), ValueLog()
         self.reads, self.writes = self.attributes.reads, self.attributes.writes
         self.lists, self.exposes = self.attributes.lists, self.attributes.exposes
+        self.has_changed = self.attributes.has_changed
         self._depended: dict[tuple[int, str], tuple[object, str]] = {}
         self.frozen_before: dict[Tensor, bool] = {p: p.stop_gradient for p in living_parameters()}
         """Each parameter's `stop_gradient` as the call began, and others' when first used."""

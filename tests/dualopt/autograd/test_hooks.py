@@ -221,6 +221,65 @@ def test_a_recorded_hook_follows_the_layers_attribute():
         y.backward()
 
 
+class Gating(nn.Layer):
+    """Its hook comes to a tensor of the forward pass through a property and a slot."""
+
+    class Box:
+        __slots__ = ("gate",)
+
+    @property
+    def gate(self):
+        return self.box.gate
+
+    def forward(self, x, strength):
+        self.box, self.strength = self.Box(), strength
+        self.box.gate = h = x * 1
+        h.register_hook(lambda g: g * self.gate)
+        h.register_hook(lambda g: g * self.strength)
+        return do.grad(h, x)[0]
+
+
+def test_a_hook_sees_what_this_call_has_put_in_attributes():
+    layer = do.jit.to_static(Gating())
+    found = [layer(leaf(x), strength).item() for x, strength in [(2.0, 1), (3.0, 10), (5.0, 1)]]
+    assert found == [2, 30, 5]
+
+
+def test_a_hook_may_use_a_free_size_and_a_gradient_of_the_program():
+    w = do.Parameter(1.0)
+    with static.program_guard(main := static.Program()):
+        count = (x := static.data("x", [None])).shape[0]
+        (w * 3).backward()
+        w.register_hook(lambda g: g / count)
+        w.register_hook(lambda g: g * w.grad)
+        (w * x).sum().backward()
+        total = w.grad
+    assert static.Executor().run(main, {"x": np.float32([1, 3])}, [total])[0] == 3 + 2 * 3
+
+
+def test_a_method_is_not_taken_for_a_global_variable_of_its_name(monkeypatch):
+    w, seen = do.Parameter(1.0), []
+    w.register_hook(lambda g: seen.append(g.mean().item()))
+    with static.program_guard(main := static.Program()):
+        monkeypatch.setitem(globals(), "mean", loss := w * static.data("x", []))
+        loss.backward()
+    static.Executor().run(main, {"x": 4.0})
+    assert seen == [4]
+
+
+@pytest.mark.parametrize(
+    ("note", "message"), [(len, "cannot count calls"), (float, "cannot read a tensor's values")]
+)
+def test_a_recorded_hook_is_refused_what_only_a_call_in_each_run_could_do(note, message):
+    def step(x):
+        (h := x * 1).register_hook(lambda g: seen.append(note(g * h)))
+        h.backward()
+
+    seen = []
+    with pytest.raises(RuntimeError, match=message):
+        do.jit.to_static(step)(leaf([1.0]))
+
+
 class Looking(nn.Layer):
     def __init__(self):
         super().__init__()
