@@ -156,8 +156,7 @@ def test_the_cases_reach_every_op_record():
     programs += [program.clone(for_test=True) for program in programs]
     reached = {step.op for program in [*programs, draws] for step in program._instructions}
     assert len(records) > 70
-    # tests/cuda has two devices, and tests/dualopt/autograd the PyLayers.
-    assert {op.name for op in records - reached} == {"transfer", "py_layer"}
+    assert {op.name for op in records - reached} == {"transfer"}  # tests/cuda has two devices
 
 
 def test_the_cases_name_every_public_op_and_method():
