@@ -100,7 +100,7 @@ def smooth_l1_loss(
     limit = real("delta", delta, above=0)
 
     def penalty(error: Tensor) -> Tensor:
-        size = abs(error)
+        size = where(error > 0, error, 0 - error)  # `abs` would lose the curvature at 0
         inner = where(size > limit, limit, size)
         huber: Tensor = inner * (size - inner * 0.5)
         return huber if is_huber else huber / limit

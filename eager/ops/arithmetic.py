@@ -18,6 +18,7 @@ from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.ops.ufuncs import bind_ufunc
 from dualopt.eager.shapes import Spec
 from dualopt.eager.tensor import Scalar, Tensor
+from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import BOOL, FLOATS, HALVES
 from dualopt.kernels.ir import trace
@@ -70,11 +71,16 @@ def _placed(operand: Tensor, beside: Tensor) -> Tensor:
 
 def _by_base(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
     y = _placed(y, g)
-    return where(equal(y, 0), 0, g * y * x ** (y - 1))
+    flat, lower = equal(y, 0), y - 1
+    if creating_graph():  # a second derivative also goes through the side that `where` leaves out
+        flat = flat if y.stop_gradient else where(flat, equal(_placed(x, g), 0), False)
+        lower = where(flat, 0, lower)
+    return where(flat, 0, g * y * x**lower)
 
 
 def _by_exponent(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return where(equal(out, 0), 0, g * out * apply(LOG, _placed(x, g)))
+    flat, x = equal(out, 0), _placed(x, g)
+    return where(flat, 0, g * out * apply(LOG, where(flat, 1, x) if creating_graph() else x))
 
 
 _same: Gradient = lambda g, *rest: g  # noqa: E731
