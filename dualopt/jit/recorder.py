@@ -10,7 +10,7 @@ from dualopt.eager.dispatch import EAGER, apply_write
 from dualopt.eager.op import Op
 from dualopt.eager.ops.creation import zeros_like
 from dualopt.eager.origins import Origin
-from dualopt.eager.parameter import living_parameters
+from dualopt.eager.parameter import Parameter, living_parameters
 from dualopt.eager.sparse import Rows, from_rows, rows_of
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.drafts import Draft
@@ -83,6 +83,8 @@ class Capturer(Recorder):
         self.frozen_when_written: dict[Tensor, bool] = {}
         self.walked: set[Tensor] = set()
         """The arguments whose hooks, if they had any, a reverse walk would have called."""
+        self.told_apart: set[tuple[Tensor, Tensor]] = set()
+        """Each argument and outside tensor that `grad` has taken for two different tensors."""
         self._zeros: dict[Tensor, Tensor] = {}
         self._hoisted: list[Instruction] = []
         """Ops that an open block asked for, and whose results must outlive it."""
@@ -216,6 +218,9 @@ class Capturer(Recorder):
                 self._refuse_computed("grad()", [leaf for leaf in leaves if leaf is not tensor])
             if tensor in self._arguments and not self._arguments[tensor].is_leaf:
                 self.walked.add(tensor)
+            for fed, held in (pair for x in leaves for pair in ((x, tensor), (tensor, x))):
+                if fed in self._arguments and not isinstance(held, Variable | Parameter):
+                    self.told_apart.add((fed, held))
         super().end_grad(inputs, leaves, began, used_up)
         self._free(used_up)
 

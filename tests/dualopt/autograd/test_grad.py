@@ -197,6 +197,14 @@ def test_a_captured_output_that_feeds_another_has_no_whole_gradient_outside():
     assert items(do.grad(y * y, y)) == [8]
 
 
+def test_a_captured_grad_refuses_an_argument_that_the_function_also_holds():
+    held, other = (do.to_tensor(value, stop_gradient=False) for value in (3.0, 5.0))
+    slope = do.jit.to_static(lambda x: do.grad(x * held, x)[0])
+    assert slope(other).item() == 3
+    with pytest.raises(RuntimeError, match="also uses it directly"):
+        slope(held)
+
+
 def test_a_captured_grad_that_could_miss_a_path_outside_is_an_error():
     w = do.Parameter(2.0)
     slope = do.jit.to_static(lambda x: do.grad(x * w, w))
