@@ -28,8 +28,8 @@ def walking_as(settings: Walk) -> Scope:
 class _Pending(dict[Origin, Tensor]):
     """The sums of the shares so far. A sum is whole when it is popped, and then meets its hooks."""
 
-    def __init__(self) -> None:
-        self._asked = running_walk().asked
+    def __init__(self, asked: dict[object, Tensor | None]) -> None:
+        self._asked = asked
 
     def pop(self, origin: Origin, /) -> Tensor:  # type: ignore[override]
         gradient = dict.pop(self, origin)
@@ -66,7 +66,8 @@ def _propagate(
     since: int = 0,
 ) -> list[Origin]:
     """Do `propagate`. `arrive` gets the time of each op before it is visited, and at last 0."""
-    pending, skipped, ends = _Pending(), running_walk().skipped, running_walk().ends
+    running = running_walk()
+    pending, skipped, ends = _Pending(running.asked), running.skipped, running.ends
     latest: list[tuple[int, Origin]] = []
     visited: list[Origin] = []
     contributions = seeds

@@ -167,6 +167,8 @@ class _Eager:
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
     ) -> tuple[Tensor, ...]:
         device = on or common_device(op.name, inputs)
+        if device.is_host:
+            return _compute_all(op, inputs, attrs, device)
         with device.active():
             return _compute_all(op, inputs, attrs, device)
 
@@ -184,8 +186,7 @@ class _Eager:
         with device.active():
             return op.forward(device, None, *arrays, **attrs)
 
-    def last_write(self, memory: Memory) -> int:
-        return memory.written
+    last_write = staticmethod(attrgetter("written"))  # called for each operand of a reverse walk
 
     def gradients(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
         return [t._grad if type(t._cleared) is bool else self._written_zeros(t) for t in tensors]
@@ -278,13 +279,14 @@ def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Te
         result = mode.get().run(op, inputs, attrs, on)
     else:
         (result,) = tape.run(op, inputs, attrs, on)
+    if not tracking.get():
+        return result
     if op.gradient is None:
-        return _without_gradient(op, inputs, result) if creating_graph() else result
-    if tracking.get():
-        wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
-        if True in wanted and result._dtype in FLOATS:
-            result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
-            result.stop_gradient = False
+        return _without_gradient(op, inputs, result)
+    wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
+    if True in wanted and result._dtype in FLOATS:
+        result._origin = Origin(op, inputs, attrs, wanted, result.detach(), tick())
+        result.stop_gradient = False
     return result
 
 
@@ -298,19 +300,19 @@ def apply_all(
         results = mode.get().run_all(op, inputs, attrs, on)
     else:
         results = tape.run(op, inputs, attrs, on)
+    if not tracking.get():
+        return results
     if op.gradients is None:
-        if creating_graph():
-            return tuple([_without_gradient(op, inputs, result) for result in results])
-    elif tracking.get():
-        wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
-        if True in wanted:
-            OneOfSeveral.note(op, inputs, attrs, wanted, results)
+        return tuple([_without_gradient(op, inputs, result) for result in results])
+    wanted = [not x.stop_gradient and x._dtype in FLOATS for x in inputs]
+    if True in wanted:
+        OneOfSeveral.note(op, inputs, attrs, wanted, results)
     return results
 
 
 def _without_gradient(op: Op, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
     """Keep a term of a second derivative from going missing."""
-    if op.constant or not tracking.get():
+    if op.constant or not creating_graph():
         return result
     return undifferentiable(result, inputs, f"{op.name} has no gradient")
 

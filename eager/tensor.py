@@ -80,6 +80,7 @@ class Tensor:
     )
     __array_ufunc__ = None  # so that `array * tensor` is ours to do
     __hash__ = object.__hash__
+    _hooks: dict[int, Callable[[Tensor], Any]]  # set only once a leaf is given one
 
     def __init__(self, data: Array, device: Device, memory: Memory | None = None) -> None:
         self._data = data
@@ -90,7 +91,6 @@ class Tensor:
         self._origin: Origin | None = None
         self._grad: Tensor | None = None
         self._cleared: Tensor | bool = False
-        self._hooks: dict[int, Callable[[Tensor], Any]]  # only once a leaf is given one
         self.stop_gradient = True
 
     def _rebind(self, data: Array, device: Device) -> None:
