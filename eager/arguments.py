@@ -102,3 +102,10 @@ def checked(target: _Target) -> _Target:
             raise
 
     return cast(_Target, call)
+
+
+def published(function: _Target, name: str, doc: str) -> _Target:
+    """Do `checked` on a function that a factory has made, under its public name and docstring."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return checked(function)

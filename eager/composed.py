@@ -8,7 +8,7 @@ from dualopt.eager.leaves import add_share
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import reshape_to
 from dualopt.eager.tensor import Tensor, tick
-from dualopt.kernels.dtypes import FLOATS, compute_dtype
+from dualopt.kernels.dtypes import compute_dtype
 
 
 def composed_gradients(
@@ -21,6 +21,6 @@ def composed_gradients(
     # One tensor may be several inputs, each of which has a gradient of its own.
     own = [reshape_to(x, x._shape) if w else x for x, w in zip(inputs, wanted, strict=True)]
     since, found = tick(), dict[Tensor, Tensor]()
-    result = formula(*(cast(x, compute_dtype(x._dtype)) if x._dtype in FLOATS else x for x in own))
+    result = formula(*(cast(x, compute_dtype(x._dtype)) for x in own))
     propagate([(result, cast(g, result._dtype))], partial(add_share, found), since)
     return [found.get(x) if w else None for x, w in zip(own, wanted, strict=True)]

@@ -139,6 +139,11 @@ def as_given(*inputs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> Inferre
     return shape, dtype
 
 
+def in_shape_to(x: Spec, *others: Spec, to: Shape, **attrs: Any) -> Inferred:
+    """Infer a result with the first input's dtype, whose shape is the attribute `to`."""
+    return to, x.dtype
+
+
 def each(*gradients: Gradient | None) -> Gradient:
     """Join one gradient function for each input. None marks an input that is never a float."""
 

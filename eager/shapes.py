@@ -144,6 +144,11 @@ def differ(a: Dim, b: Dim) -> bool:
     return type(a) is int and type(b) is int and a != b
 
 
+def shapes_differ(a: Shape, b: Shape) -> bool:
+    """Return whether two shapes are known to be different."""
+    return len(a) != len(b) or any(map(differ, a, b))
+
+
 def is_wildcard(dim: Dim) -> bool:
     """Return whether a size is the user's -1. A free size equals -1 too, but is not that."""
     return type(dim) is int and dim == -1
@@ -224,3 +229,10 @@ def broadcast(*shapes: Shape) -> Shape:
 def padded(shape: Shape, rank: int) -> Shape:
     """Return a shape with ones in front, up to `rank`."""
     return (1,) * (rank - len(shape)) + shape
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdim: bool = True) -> Shape:
+    """Return a shape with size 1 on some axes, or without those axes."""
+    return tuple(
+        [1 if at in axes else d for at, d in enumerate(shape) if keepdim or at not in axes]
+    )

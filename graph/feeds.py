@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dualopt.eager.shapes import differ
+from dualopt.eager.shapes import shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.variable import Variable
 from dualopt.kernels.device import Device
@@ -44,7 +44,7 @@ def _checked(name: str, value: Any, declared: Variable, device: Device) -> Array
             )
         with device.active():
             array = array.astype(declared._dtype)
-    if array.ndim != len(declared._shape) or any(map(differ, array.shape, declared._shape)):
+    if shapes_differ(array.shape, declared._shape):
         raise ValueError(
             f"feed {name!r} has shape {array.shape}, but the program expects {declared._shape}"
         )

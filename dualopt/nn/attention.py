@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, without_casts
-from dualopt.eager.dispatch import apply, apply_all
+from dualopt.eager.dispatch import apply_all
 from dualopt.eager.ops.attention import ATTENTION, DROPPING_ATTENTION
 from dualopt.eager.ops.attention_weights import (
     HEADS_FIRST,
@@ -15,7 +15,7 @@ from dualopt.eager.ops.attention_weights import (
     check_mask,
     repeated_heads,
 )
-from dualopt.eager.ops.creation import FULL, cast
+from dualopt.eager.ops.creation import cast, full_beside
 from dualopt.eager.ops.layout import flatten, reshape_to, transpose
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.operands import as_float, as_tensor, promoted
@@ -169,7 +169,7 @@ class MultiHeadAttention(Layer):
             raise ValueError(f"type must be this class's Cache or StaticCache, got {type!r}")
         if value is None:
             shape = (key._shape[0], self.num_heads, 0, self.head_dim)
-            key = value = apply(FULL, on=key._device, shape=shape, dtype=key._dtype, value=0)
+            key = value = full_beside(key, shape, 0)
         return self.Cache(key, value)
 
     def forward(

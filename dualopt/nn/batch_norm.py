@@ -20,9 +20,10 @@ from dualopt.nn.activations import activation_named
 from dualopt.nn.initializer import Constant
 from dualopt.nn.layer import Layer
 from dualopt.nn.parameters import AttrLike
+from dualopt.nn.windows import FORMATS
 from dualopt.options import fraction, one_of, positive, refuse
 
-_FORMATS = ("NC", "NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC")
+_FORMATS = ("NC", *FORMATS)
 
 
 @checked

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
-from dualopt.eager.ops.creation import FULL, float_dtype
+from dualopt.eager.ops.creation import float_dtype, full_beside
 from dualopt.eager.ops.gates import next_states
 from dualopt.eager.ops.layout import swap_last_axes
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import as_shape, differ, is_wildcard
+from dualopt.eager.shapes import as_shape, is_wildcard, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import as_dtype
 from dualopt.nn.initializer import Uniform
@@ -55,9 +54,7 @@ class RNNCellBase(Layer):
                 return type(sizes)(filled(*pair) for pair in zip(sizes, kinds, strict=True))
             own = as_shape(sizes[1:] if sizes and is_wildcard(sizes[0]) else sizes)
             dims = (batch_ref._shape[batch_dim_idx], *own)
-            return apply(
-                FULL, on=batch_ref._device, shape=dims, dtype=as_dtype(kind), value=init_value
-            )
+            return full_beside(batch_ref, dims, init_value, as_dtype(kind))
 
         return filled(self.state_shape if shape is None else shape, dtype)
 
@@ -66,7 +63,7 @@ def check_shape(what: str, given: Any, shape: tuple[Any, ...], meaning: str) -> 
     """Raise unless `given` is a tensor of this shape, in which None stands for any size."""
     if not isinstance(given, Tensor):
         raise TypeError(f"{what} must be a tensor of {meaning}, got {type(given).__name__}")
-    if given.ndim != len(shape) or any(map(differ, given._shape, shape)):
+    if shapes_differ(given._shape, shape):
         raise ValueError(f"{what} must be {meaning} = {list(shape)}, got shape {given.shape}")
 
 

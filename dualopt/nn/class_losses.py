@@ -12,7 +12,7 @@ from dualopt.eager.ops.layout import flatten, move_axis, reshape_to, squeeze, un
 from dualopt.eager.ops.normalizing import log_softmax
 from dualopt.eager.ops.operands import as_float, as_tensor
 from dualopt.eager.ops.pointwise import isinf, log
-from dualopt.eager.shapes import as_axis, as_int, differ
+from dualopt.eager.shapes import as_axis, as_int, differ, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, INT64, compute_dtype
 from dualopt.nn.labels import (
@@ -53,6 +53,11 @@ def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Te
     return losses.sum() / where(equal(total, 0), 1, total)
 
 
+def in_result_dtype(loss: Tensor, input: Tensor) -> Tensor:
+    """Round a loss to its input's dtype, except under `auto_cast`."""
+    return cast(loss, input._dtype) if policy.get() is None else loss
+
+
 def _class_weights(weight: Any, logp: Tensor) -> Tensor:
     tensor, classes = as_tensor(weight, logp), logp._shape[-1]
     if tensor.ndim != 1 or differ(tensor._shape[0], classes):
@@ -86,7 +91,7 @@ def _with_hard_labels(
 def _with_soft_labels(
     logp: Tensor, label: Tensor, weight: Tensor | None, reduction: str, smoothing: float
 ) -> Tensor:
-    if label.ndim != logp.ndim or any(map(differ, label._shape, logp._shape)):
+    if shapes_differ(label._shape, logp._shape):
         raise ValueError(f"soft labels need the input's shape {logp._shape}, got {label._shape}")
     # The reshape fails in a run whose free sizes differ, where a product might broadcast.
     target = reshape_to(cast(label, logp._dtype), logp._shape)
@@ -197,7 +202,7 @@ def nll_loss(
         raise ValueError(f"nll_loss needs an input of [batch, classes, ...], got {given._shape}")
     label = squeeze(label, 1) if label.ndim == given.ndim else label
     wanted = (given._shape[0], *given._shape[2:])
-    if label.ndim != len(wanted) or any(map(differ, label._shape, wanted)):
+    if shapes_differ(label._shape, wanted):
         raise ValueError(
             f"nll_loss: an input of shape {given._shape} has its classes on axis 1, and needs "
             f"labels of shape {wanted}, got {label._shape}"
@@ -206,4 +211,4 @@ def nll_loss(
         logp = move_axis(cast(given, compute_dtype(given._dtype)), 1, -1)
         weight = None if weight is None else _class_weights(weight, logp)
         loss = _with_hard_labels(logp, reshape_to(label, wanted), weight, ignored, reduction, 0.0)
-    return cast(loss, given._dtype) if policy.get() is None else loss
+    return in_result_dtype(loss, given)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.autocast import policy, without_casts
+from dualopt.eager.autocast import without_casts
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.arithmetic import equal, where
 from dualopt.eager.ops.binary_cross_entropy import BINARY_CROSS_ENTROPY
@@ -15,15 +15,11 @@ from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import as_float, as_tensor, promoted
 from dualopt.eager.ops.pointwise import exp, log, log1p
-from dualopt.eager.shapes import differ, padded
+from dualopt.eager.shapes import differ, padded, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import compute_dtype
-from dualopt.nn.class_losses import check_reduction, reduced
+from dualopt.nn.class_losses import check_reduction, in_result_dtype, reduced
 from dualopt.options import one_of, real
-
-
-def _rounded(loss: Tensor, like: Tensor) -> Tensor:
-    return cast(loss, like._dtype) if policy.get() is None else loss
 
 
 def _of_error(
@@ -43,7 +39,7 @@ def _of_error(
             )
         wide = compute_dtype(x._dtype)
         loss = reduced(penalty(cast(x, wide) - cast(y, wide)), reduction)
-    return _rounded(loss, x)
+    return in_result_dtype(loss, x)
 
 
 @checked
@@ -111,7 +107,7 @@ def smooth_l1_loss(
 def _target(owner: str, label: Any, x: Tensor) -> Tensor:
     """Return a label in the shape of `x`, and in the dtype of the loss. It gets no gradient."""
     y = as_tensor(label, x).detach()
-    if y.ndim != x.ndim or any(map(differ, y._shape, x._shape)):
+    if shapes_differ(y._shape, x._shape):
         raise ValueError(
             f"{owner}: the label must have the input's shape {x._shape}, got {y._shape}"
         )
@@ -158,7 +154,7 @@ def binary_cross_entropy(
     with without_casts():
         losses = apply(BINARY_CROSS_ENTROPY, p, _target("binary_cross_entropy", label, p))
         loss = reduced(_weighted(losses, "weight", weight), reduction)
-    return _rounded(loss, p)
+    return in_result_dtype(loss, p)
 
 
 @checked
@@ -189,7 +185,7 @@ def binary_cross_entropy_with_logits(
         size = where(positive, x, -x)  # `abs` would have no slope at 0
         losses = where(positive, miss, hit) * size + (hit + miss) * log1p(exp(-size))
         loss = reduced(_weighted(where(equal(y, -100), 0, losses), "weight", weight), reduction)
-    return _rounded(loss, given)
+    return in_result_dtype(loss, given)
 
 
 KL_REDUCTIONS = ("mean", "batchmean", "sum", "none")
@@ -227,4 +223,4 @@ def kl_div(
             loss = losses.sum() / (given._shape[0] if given.ndim else 1)
         else:
             loss = reduced(losses, reduction)
-    return _rounded(loss, given)
+    return in_result_dtype(loss, given)

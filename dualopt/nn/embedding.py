@@ -53,12 +53,7 @@ def _sparse_gradient(
     return TAKE.gradient(k, g, out, table, ids)
 
 
-_SPARSE_EMBEDDING = Op(
-    "sparse_embedding",
-    _infer,
-    gradient=_sparse_gradient,
-    bind=_bind,
-)
+_SPARSE_EMBEDDING = Op("sparse_embedding", _infer, gradient=_sparse_gradient, bind=_bind)
 
 
 def _check(max_norm: float | None, scale_grad_by_freq: bool) -> None:

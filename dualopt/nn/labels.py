@@ -12,7 +12,7 @@ from dualopt.eager.op import Bind, Inferred, Op, each, like_input
 from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.normalizing import log_softmax, softmax_of
 from dualopt.eager.ops.operands import as_tensor
-from dualopt.eager.shapes import Dim, Spec, as_int, differ, is_known
+from dualopt.eager.shapes import Dim, Spec, as_int, is_known, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
@@ -53,7 +53,7 @@ def _bind_check(device: Device, label: Array, *, classes: int, ignore_index: int
 def _infer_nll(scores: Spec, label: Spec, *, ignore_index: int | None, softmax: bool) -> Inferred:
     batch, given = scores.shape[:-1], label.shape
     wanted = (*batch, 1) if len(given) > len(batch) else batch
-    if len(given) != len(wanted) or any(map(differ, given, wanted)):
+    if shapes_differ(given, wanted):
         raise ValueError(
             f"scores of shape {scores.shape} need labels of shape {batch} or {(*batch, 1)}, "
             f"got {given}"

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import without_casts
-from dualopt.eager.dispatch import apply_all
-from dualopt.eager.ops.creation import cast
-from dualopt.eager.ops.layout import flatten, reshape_to
-from dualopt.eager.ops.normalizing import normalize
+from dualopt.eager.ops.layout import reshape_to
+from dualopt.eager.ops.normalizing import apply_norm, normalize
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.rms_norm import RMS_NORM
 from dualopt.eager.parameter import Parameter
-from dualopt.eager.shapes import Shape, as_shape, differ, is_known
-from dualopt.eager.tensor import Scalar, Tensor
-from dualopt.kernels.dtypes import DTypeLike, compute_dtype
+from dualopt.eager.shapes import Shape, as_shape, is_known, shapes_differ
+from dualopt.eager.tensor import Tensor
+from dualopt.kernels.dtypes import DTypeLike
 from dualopt.kernels.places import PlaceLike
 from dualopt.nn.initializer import Constant
 from dualopt.nn.layer import Layer
@@ -31,7 +29,7 @@ def _normalized(shape: int | Sequence[int]) -> Shape:
 def _ending_in(owner: str, x: Tensor, dims: Shape, **affine: Tensor | None) -> Tensor:
     """Return `x` with `dims` as its last sizes. Raise unless it and the affine tensors fit them."""
     own = x._shape[-len(dims) :]
-    if len(own) < len(dims) or any(map(differ, own, dims)):
+    if shapes_differ(own, dims):
         raise ValueError(f"{owner}: shape {x._shape} does not end in normalized_shape {dims}")
     for what, given in affine.items():
         if given is not None and given._shape not in (dims, (math.prod(dims),)):
@@ -103,15 +101,10 @@ class LayerNorm(Layer):
         return f"normalized_shape={list(self.normalized_shape)}, epsilon={self.epsilon}"
 
 
-def _rms_norm(x: Tensor, dims: Shape, weight: Tensor | None, epsilon: float) -> list[Tensor]:
+def _rms_norm(x: Tensor, dims: Shape, weight: Tensor | None, epsilon: float) -> Sequence[Tensor]:
     x = _ending_in("rms_norm", as_float(x), dims, weight=weight)
-    wide, is_flat = compute_dtype(x._dtype), len(dims) == 1
     with without_casts():
-        scale = Scalar(wide.type(1)) if weight is None else weight if is_flat else flatten(weight)
-        scale = scale if compute_dtype(scale._dtype) == wide else cast(scale, wide)
-        lines = x if is_flat else flatten(x, -len(dims))
-        out, factor = apply_all(RMS_NORM, lines, scale, epsilon=epsilon)
-        return [out if is_flat else reshape_to(out, x._shape), factor]
+        return apply_norm(RMS_NORM, x, len(dims), epsilon, weight)
 
 
 @checked

@@ -8,7 +8,7 @@ import numpy as np
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
-from dualopt.eager.ops.creation import FULL
+from dualopt.eager.ops.creation import full_beside
 from dualopt.eager.ops.indexing import gather, getitem
 from dualopt.eager.ops.layout import EXPAND, reshape_to
 from dualopt.eager.ops.operands import as_tensor
@@ -33,8 +33,7 @@ def _cut(x: Tensor, axis: int, part: slice) -> Tensor:
 def _margin(x: Tensor, axis: int, width: Dim, mode: str, value: float, *, leading: bool) -> Tensor:
     shape = (*x._shape[:axis], width, *x._shape[axis + 1 :])
     if mode == "constant":
-        filler = apply(FULL, on=x._device, shape=(), dtype=x._dtype, value=value)
-        return apply(EXPAND, filler, to=shape)
+        return apply(EXPAND, full_beside(x, (), value), to=shape)
     if mode == "replicate":
         return apply(EXPAND, _cut(x, axis, slice(0, 1) if leading else slice(-1, None)), to=shape)
     if mode == "reflect":

@@ -1,15 +1,13 @@
 """Stacks of recurrent layers, in one direction or in both."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import without_casts
 from dualopt.eager.capturing import attributes_of
-from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.arithmetic import where
-from dualopt.eager.ops.creation import FULL, cast
+from dualopt.eager.ops.creation import cast, full_beside
 from dualopt.eager.ops.indexing import positions_along
 from dualopt.eager.ops.layout import contiguous, reshape_to, swap_last_axes, transpose, unsqueeze
 from dualopt.eager.ops.operands import as_float, promoted
@@ -87,8 +85,7 @@ class _Stack(LayerList):
             (x._shape[1], *own) for own in (cell.state_shape if is_pair else [cell.state_shape])
         ]
         if given is None:
-            zeros = partial(apply, FULL, on=x._device, dtype=x._dtype, value=0)
-            return [[zeros(shape=shape) for shape in shapes]] * cells
+            return [[full_beside(x, shape, 0) for shape in shapes]] * cells
         parts = []
         for state, shape in zip(
             as_pair("initial_states", given) if is_pair else [given], shapes, strict=True
@@ -112,7 +109,7 @@ class _Stack(LayerList):
             x = contiguous(cast(x, compute_dtype(dtype)))
             steps, batch, _ = x._shape
             if sequence_length is None:
-                lengths = apply(FULL, on=x._device, shape=(batch,), dtype=INT64, value=steps)
+                lengths = full_beside(x, (batch,), steps, INT64)
             else:
                 lengths = as_lengths(sequence_length, steps, batch, x)
             first, last = iter(self._first_states(initial_states, x, layers[0][0])), []

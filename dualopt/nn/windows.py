@@ -80,7 +80,7 @@ def row_format(data_format: str) -> str:
     return one_of("data_format", data_format, "NCL", "NLC").replace("L", "HW")
 
 
-def as_row(x: Tensor, data_format: str = "NCL") -> tuple[Tensor, int]:
+def as_row(x: Tensor, data_format: str) -> tuple[Tensor, int]:
     """Return sequences as images, and the axis that this adds."""
     (axis,) = spatial_axes(x, one_of("data_format", data_format, "NCL", "NLC"))
     return unsqueeze(x, axis), axis
@@ -94,7 +94,7 @@ def row_size(name: str, given: Size) -> tuple[int, int]:
     return 1, positive(name, sizes[0])
 
 
-def row_padding(padding: Padding, data_format: str = "NCL") -> Padding:
+def row_padding(padding: Padding, data_format: str) -> Padding:
     """Return the image's padding."""
     if isinstance(padding, str):
         return padding

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import shapes
-from dualopt.eager.arguments import checked
+from dualopt.eager.arguments import checked, published
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Forward, Gradient, Inferred, Op, like_input, widened
 from dualopt.eager.ops.creation import CAST, cast, checked_cast, clone, host_array
@@ -139,9 +139,7 @@ def _binary(op: Op, doc: str, **promotion: bool) -> Callable[..., Tensor]:
             return apply(op, x, y)
         return apply(op, *promoted(x, y, **promotion))
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = doc
-    return checked(function)
+    return published(function, op.name, doc)
 
 
 def _truth(name: str, formula: Formula, small: str, doc: str) -> Callable[..., Tensor]:

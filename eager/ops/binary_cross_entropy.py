@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 from ml_dtypes import finfo
 
 from dualopt.eager.op import Inferred, Op, each
 from dualopt.eager.ops.arithmetic import maximum
 from dualopt.eager.ops.creation import cast
-from dualopt.eager.shapes import Spec, differ
+from dualopt.eager.ops.ranges import float_from_bits
+from dualopt.eager.shapes import Spec, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
@@ -29,13 +29,13 @@ def _loss(p: Value, label: Value) -> tuple[Value, Value]:
 
 def _not_a_probability(bits: int) -> Exception:
     return ValueError(
-        f"binary_cross_entropy takes probabilities in [0, 1], got {np.int64(bits).view(FLOAT64)}. "
+        f"binary_cross_entropy takes probabilities in [0, 1], got {float_from_bits(bits)}. "
         "For logits, use binary_cross_entropy_with_logits."
     )
 
 
 def _infer(p: Spec, label: Spec) -> Inferred:
-    if len(p.shape) != len(label.shape) or any(map(differ, p.shape, label.shape)):
+    if shapes_differ(p.shape, label.shape):
         raise ValueError(f"the label must have the input's shape {p.shape}, got {label.shape}")
     return p.shape, compute_dtype(p.dtype)
 

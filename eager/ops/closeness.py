@@ -1,12 +1,11 @@
 """Comparing whole tensors. Each result is a bool tensor, so that a program can hold it."""
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
 from dualopt.eager.ops import pointwise, reductions
 from dualopt.eager.ops.arithmetic import equal
-from dualopt.eager.ops.creation import FULL, cast
+from dualopt.eager.ops.creation import cast, full_beside
 from dualopt.eager.ops.layout import flatten, held_to
-from dualopt.eager.shapes import differ, is_known
+from dualopt.eager.shapes import is_known, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import BOOL, FLOAT64, INT64
 
@@ -59,10 +58,10 @@ def equal_all(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     >>> bool(dualopt.equal_all(dualopt.ones([2]), dualopt.ones([1, 2])))
     False
     """
-    if x.ndim != y.ndim or any(map(differ, x._shape, y._shape)):
-        return apply(FULL, on=x._device, shape=(), dtype=BOOL, value=False)
+    if shapes_differ(x._shape, y._shape):
+        return full_beside(x, (), False, BOOL)
     same = reductions.all(equal(flatten(x)[: y.size], flatten(y)[: x.size]))
     for a, b in zip(x._shape, y._shape, strict=True):
         if not is_known(a, b):
-            same &= equal(apply(FULL, on=x._device, shape=(), dtype=INT64, value=a - b), 0)
+            same &= equal(full_beside(x, (), a - b, INT64), 0)
     return same

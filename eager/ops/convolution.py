@@ -3,7 +3,7 @@
 from typing import Any
 
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.op import Inferred, Op, each, in_shape_to
 from dualopt.eager.ops.layout import reshape_to, sum_to
 from dualopt.eager.ops.windows import Geometry, image_shape, image_sizes, slides_of, window_counts
 from dualopt.eager.shapes import Shape, Spec, differ
@@ -80,10 +80,6 @@ def _bind_by_weight(device: Device, out: Array, g: Array, x: Array, **attrs: Any
     return _bind(device, Wanted.WEIGHT_GRADIENT, (x, out, g), **attrs)
 
 
-def _infer_gradient(g: Spec, other: Spec, *, to: Shape, **attrs: Any) -> Inferred:
-    return to, g.dtype
-
-
 def _by_input(
     g: Tensor, out: Tensor, x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any
 ) -> Tensor:
@@ -121,10 +117,10 @@ def _of_weight_gradient(
 
 
 _BY_INPUT: Op = Op(
-    "conv2d_input_grad", _infer_gradient, gradient=_of_input_gradient, bind=_bind_by_input
+    "conv2d_input_grad", in_shape_to, gradient=_of_input_gradient, bind=_bind_by_input
 )
 _BY_WEIGHT: Op = Op(
-    "conv2d_weight_grad", _infer_gradient, gradient=_of_weight_gradient, bind=_bind_by_weight
+    "conv2d_weight_grad", in_shape_to, gradient=_of_weight_gradient, bind=_bind_by_weight
 )
 CONV2D: Op = Op("conv2d", _infer, gradient=each(_by_input, _by_weight, _by_bias), bind=_bind_output)
 """Takes images, a weight of `[out, in / groups, height, width]`, and perhaps a bias."""

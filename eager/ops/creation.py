@@ -173,6 +173,12 @@ def _full(shape: Any, value: Any, dtype: DType, device: Device | None = None) ->
     return apply(FULL, on=device, shape=as_shape(shape), dtype=dtype, value=number)
 
 
+def full_beside(x: Tensor, shape: Shape, value: Any, dtype: DType | None = None) -> Tensor:
+    """Return one number in a shape, on the device of `x` and by default in its dtype."""
+    dtype = x._dtype if dtype is None else dtype
+    return apply(FULL, on=x._device, shape=shape, dtype=dtype, value=value)
+
+
 @placed
 def full(
     shape: Any, fill_value: Any, dtype: DTypeLike | None = None, name: str | None = None

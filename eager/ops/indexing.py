@@ -13,7 +13,7 @@ from dualopt.eager.ops.layout import held_to, reshape_to, transpose
 from dualopt.eager.ops.lookups import bind_index_checks, bind_row_sums, bind_rows
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.ops.slicing import SLICE, WHOLE
-from dualopt.eager.shapes import FreeDim, Shape, Spec, as_axis, as_int
+from dualopt.eager.shapes import FreeDim, Shape, Spec, as_axis, as_int, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call, in_turn
 from dualopt.kernels.device import Device
@@ -31,8 +31,7 @@ def _bind_take(device: Device, out: Array, x: Array, *indices: Array) -> Call:
 
 def _infer_untake(g: Spec, *indices: Spec, to: Shape) -> Inferred:
     wanted, _ = _infer_take(Spec(to, g.dtype), *indices)
-    fits = len(to) >= len(indices) and len(wanted) == len(g.shape)
-    if not fits or any(map(shapes.differ, wanted, g.shape)):
+    if len(to) < len(indices) or shapes_differ(wanted, g.shape):
         raise ValueError(f"values of shape {g.shape} do not fit {wanted}, the named rows of {to}")
     if g.dtype not in FLOATS or any(index.dtype != INT64 for index in indices):
         raise ValueError("it adds up floats, at positions that are int64")

@@ -10,7 +10,7 @@ from dualopt.eager import shapes
 from dualopt.eager.arguments import Separate, Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.lines import LineForm
-from dualopt.eager.op import Inferred, Op, each, like_input
+from dualopt.eager.op import Inferred, Op, each, in_shape_to, like_input
 from dualopt.eager.shapes import (
     Axes,
     Shape,
@@ -23,6 +23,7 @@ from dualopt.eager.shapes import (
     is_wildcard,
     listed,
     on_guess,
+    shapes_differ,
 )
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
@@ -80,7 +81,7 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
 
 def held_to(x: Tensor, shape: Shape, user: str) -> Tensor:
     """Return `x`, which must have this shape. Free sizes are checked when the program runs."""
-    if x.ndim != len(shape) or any(map(differ, x._shape, shape)):
+    if shapes_differ(x._shape, shape):
         raise ValueError(f"{user} needs an operand of shape {list(shape)} here, got {x.shape}")
     for at, size in enumerate(shape):  # one at a time, or [2, 3] would pass for [3, 2]
         if size is not x._shape[at] and not is_known(size, x._shape[at]):
@@ -249,7 +250,7 @@ def _column_sums(x: Spec, *, to: Shape) -> LineForm | None:
 
 SUM_TO = Op(
     "sum_to",
-    lambda x, to: (to, x.dtype),
+    in_shape_to,
     gradient=each(lambda g, out, x, to: apply(EXPAND, g, to=x._shape)),
     view=lambda device, shape, x, to: x if x.shape == shape else None,
     bind=_bind_sum_to,

@@ -226,22 +226,29 @@ Op(
 )
 
 
-def _number(value: float, x: Tensor) -> Tensor:
-    return Scalar(compute_dtype(x._dtype).type(value))
+def apply_norm(
+    op: Op, x: Tensor, axes: int, epsilon: float, *affine: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Apply an op that normalizes one axis to the last `axes` axes. Its statistics come flat.
+
+    Args:
+        affine: The weight, and the bias if the op takes one. None leaves the values as they are.
+    """
+    wide = compute_dtype(x._dtype)
+
+    def operand(given: Tensor | None, neutral: float) -> Tensor:
+        if given is None:
+            return Scalar(wide.type(neutral))
+        flat = given if axes == 1 else flatten(given)
+        return flat if compute_dtype(flat._dtype) == wide else cast(flat, wide)
+
+    lines = x if axes == 1 else flatten(x, -axes)
+    results = apply_all(op, lines, *map(operand, affine, (1, -0.0)), epsilon=epsilon)
+    return results if axes == 1 else (reshape_to(results[0], x._shape), *results[1:])
 
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, axes: int, epsilon: float
 ) -> Tensor:
     """Return `(x - mean) / sqrt(variance + epsilon) * weight + bias` over the last `axes` axes."""
-
-    def operand(given: Tensor | None, absent: float) -> Tensor:
-        if given is None:
-            return _number(absent, x)
-        flat = given if axes == 1 else flatten(given)
-        wide = compute_dtype(x._dtype)
-        return flat if compute_dtype(flat._dtype) == wide else cast(flat, wide)
-
-    lines = x if axes == 1 else flatten(x, -axes)
-    result = apply_all(_NORM, lines, operand(weight, 1), operand(bias, -0.0), epsilon=epsilon)[0]
-    return result if axes == 1 else reshape_to(result, x._shape)
+    return apply_norm(_NORM, x, axes, epsilon, weight, bias)[0]

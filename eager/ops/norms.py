@@ -7,14 +7,13 @@ from typing import Any
 
 from dualopt.eager.arguments import checked
 from dualopt.eager.autocast import cast_for, without_casts
-from dualopt.eager.dispatch import apply
 from dualopt.eager.ops import pointwise, reductions
 from dualopt.eager.ops.arithmetic import equal, not_equal, where
-from dualopt.eager.ops.creation import FULL, cast, float_dtype
+from dualopt.eager.ops.creation import cast, float_dtype, full_beside
 from dualopt.eager.ops.factorizations import svd
 from dualopt.eager.ops.layout import merged_last, reshape_to, transpose
 from dualopt.eager.ops.slicing import concat
-from dualopt.eager.shapes import Axes, Shape, as_axes, as_axis, is_known, listed
+from dualopt.eager.shapes import Axes, as_axes, as_axis, is_known, listed, reduced_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import FLOATS, DTypeLike, compute_dtype
 
@@ -27,16 +26,12 @@ def _except_at_zero(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return where(is_zero, 0, function(where(is_zero, 1, x)))
 
 
-def _kept(x: Tensor, axes: Sequence[int]) -> Shape:
-    return tuple(1 if at in axes else size for at, size in enumerate(x._shape))
-
-
 def _largest(sizes: Tensor, axes: Sequence[int]) -> Tensor:
     """Return the largest magnitude, which is 0 where there is none."""
     if all(is_known(x := sizes._shape[at]) and x > 0 for at in axes):
         return reductions.max(sizes, axes)
     rows = merged_last(sizes, axes)
-    zero = apply(FULL, on=rows._device, shape=(*rows._shape[:-1], 1), dtype=rows._dtype, value=0)
+    zero = full_beside(rows, (*rows._shape[:-1], 1), 0)
     return reductions.max(concat([zero, rows], -1), -1)
 
 
@@ -54,7 +49,7 @@ def _of_vectors(x: Tensor, p: float, axes: Sequence[int]) -> Tensor:
     # Dividing by the extreme keeps a large power from overflowing.
     unit = extreme(sizes.detach(), axes)
     divisor = where(pointwise.isfinite(unit) & (unit > 0), unit, 1)
-    scaled = sizes / reshape_to(divisor, _kept(x, axes))
+    scaled = sizes / reshape_to(divisor, reduced_shape(x._shape, axes))
     total = reductions.sum(_except_at_zero(lambda y: y**p, scaled), axes)
     root = _except_at_zero(lambda y: y ** (1 / p), total) * divisor
     return where(equal(unit, 0) | pointwise.isinf(unit), unit, root)
@@ -78,7 +73,7 @@ def _norm(
     (x,) = cast_for("sum", x)
     with without_casts():
         found = cast(of(cast(x, compute_dtype(x._dtype)), p, axes), x._dtype)
-    return reshape_to(found, _kept(x, axes)) if keepdim else found
+    return reshape_to(found, reduced_shape(x._shape, axes)) if keepdim else found
 
 
 @checked

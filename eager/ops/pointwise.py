@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dualopt.eager.arguments import checked
+from dualopt.eager.arguments import checked, published
 from dualopt.eager.autocast import casting
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Gradient, Op, each, like_input
@@ -31,9 +31,7 @@ def _unary(op: Op, doc: str, convert: Callable[[Operand], Tensor] = as_float) ->
     def function(x: Operand, name: str | None = None) -> Tensor:
         return apply(op, convert(x))
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = doc
-    return checked(function)
+    return published(function, op.name, doc)
 
 
 def _library_op(name: str, gradient: Gradient, function: str | None = None) -> Op:
@@ -56,9 +54,7 @@ def _rounding(name: str, doc: str, ufunc: str | None = None) -> Function:
         tensor = as_tensor(x)
         return apply(op, tensor) if tensor._dtype in FLOATS else clone(tensor)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{doc} Integers stay as they are."
-    return checked(function)
+    return published(function, name, f"{doc} Integers stay as they are.")
 
 
 def _exact_op(name: str, formula: Formula, gradient: Gradient, ufunc: str | None = None) -> Op:

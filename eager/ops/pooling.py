@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dualopt.eager.dispatch import apply
-from dualopt.eager.op import Inferred, Op, each
+from dualopt.eager.op import Inferred, Op, each, in_shape_to
 from dualopt.eager.ops.indexing import take_along_axis
 from dualopt.eager.ops.layout import flatten, reshape_to
 from dualopt.eager.ops.windows import Geometry, image_shape, image_sizes, slides_of, window_counts
@@ -22,10 +22,6 @@ def _infer(x: Spec, *, geometry: Geometry, channels_last: bool, **counting: Any)
     batch, channels, *sizes = image_sizes(x, channels_last)
     counts = window_counts(geometry, tuple(sizes))
     return image_shape(batch, channels, counts, channels_last), x.dtype
-
-
-def _infer_gradient(g: Spec, *winners: Spec, to: Shape, **attrs: Any) -> Inferred:
-    return to, g.dtype
 
 
 def _sliding(
@@ -73,7 +69,7 @@ def _at_winners(
     return reshape_to(take_along_axis(planes, places, axis), first._shape)
 
 
-_MAX_GRAD = Op("max_pool2d_grad", _infer_gradient, gradient=_at_winners, bind=_bind_max_gradient)
+_MAX_GRAD = Op("max_pool2d_grad", in_shape_to, gradient=_at_winners, bind=_bind_max_gradient)
 MAX_POOL = Op(
     "max_pool2d", _infer_max, bind=_bind_max, several=True, saves=1, gradients=_max_gradients
 )
@@ -92,7 +88,7 @@ def _mean_op(
         return pooling.mean_gradient(out, g, divisor)
 
     second = each(lambda g, out, first, to, **attrs: apply(op, g, **attrs))
-    slope = Op(f"{name}_grad", _infer_gradient, gradient=second, bind=bind_gradient)
+    slope = Op(f"{name}_grad", in_shape_to, gradient=second, bind=bind_gradient)
     gradient = each(lambda g, out, x, **attrs: apply(slope, g, to=x._shape, **attrs))
     op: Op = Op(name, infer, gradient=gradient, bind=bind)
     return op

@@ -8,7 +8,7 @@ from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.operands import promoted
 from dualopt.eager.shapes import differ
 from dualopt.eager.tensor import Tensor
-from dualopt.kernels.dtypes import FLOATS, compute_dtype
+from dualopt.kernels.dtypes import compute_dtype
 
 
 @checked
@@ -42,7 +42,7 @@ def dot(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     if x.ndim not in (1, 2):
         raise ValueError(f"dot takes vectors, or matrices with one in each row, got {x.shape}")
     x, y = promoted(x, held_to(y, x._shape, "dot"))
-    wide = compute_dtype(x._dtype) if x._dtype in FLOATS else x._dtype
+    wide = compute_dtype(x._dtype)
     return cast(reductions.sum(cast(x, wide) * cast(y, wide), -1), x._dtype)
 
 

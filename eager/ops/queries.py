@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
-from dualopt.eager.ops.creation import FULL, float_dtype
+from dualopt.eager.ops.creation import float_dtype, full_beside
 from dualopt.eager.ops.slicing import concat
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.dtypes import INT64, INTEGERS, DTypeLike, as_dtype
@@ -21,7 +20,7 @@ def is_tensor(x: object) -> bool:
 @checked
 def numel(x: Tensor, name: str | None = None) -> Tensor:
     """Return the number of elements, as a 0-d int64 tensor. `x.size` is the same as a number."""
-    return apply(FULL, on=x._device, shape=(), dtype=INT64, value=x.size)
+    return full_beside(x, (), x.size, INT64)
 
 
 @checked
@@ -34,7 +33,7 @@ def shape(input: Tensor) -> Tensor:
     [2, 3]
     """
     parts = [((0,), 0), *(((1,), size) for size in input._shape)]
-    return concat([apply(FULL, on=input._device, shape=s, dtype=INT64, value=v) for s, v in parts])
+    return concat([full_beside(input, s, v, INT64) for s, v in parts])
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,13 @@ def _bits_unless_inside(x: Value, low: Value, beyond: Value) -> Value:
     return where(inside, 0, wide.view(INT64))
 
 
+def float_from_bits(bits: int) -> float:
+    """Return the float that a range check, which takes only integers, has reported by its bits."""
+    return float(np.int64(bits).view(FLOAT64))
+
+
 def _float_does_not_fit(dtype: DType, bits: int) -> Exception:
-    return _does_not_fit(dtype, float(np.int64(bits).view(FLOAT64)))
+    return _does_not_fit(dtype, float_from_bits(bits))
 
 
 def bind_fit_check(device: Device, x: Array, dtype: DType) -> Call:

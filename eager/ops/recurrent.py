@@ -15,13 +15,13 @@ from dualopt.eager.composed import composed_gradients
 from dualopt.eager.dispatch import apply, apply_all
 from dualopt.eager.op import Inferred, Op, like_input
 from dualopt.eager.ops import arithmetic
-from dualopt.eager.ops.creation import FULL
+from dualopt.eager.ops.creation import full_beside
 from dualopt.eager.ops.gates import CELLS, TRACED, Cell, next_states
 from dualopt.eager.ops.layout import EXPAND, flatten, sum_to, unsqueeze
 from dualopt.eager.ops.matmul import matmul
 from dualopt.eager.ops.sections import unbind
 from dualopt.eager.ops.slicing import concat, stack
-from dualopt.eager.shapes import Spec, differ, is_known
+from dualopt.eager.shapes import Spec, differ, is_known, shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import creating_graph
 from dualopt.kernels.calls import Call, in_turn
@@ -82,9 +82,8 @@ def _infer(
     cell, (steps, batch, width), size = CELLS[kind], x.shape, weight.shape[-1]
     wanted = [(cell.gates * size, size), (width,), (batch,), *[(batch, size)] * cell.states]
     given = [spec.shape for spec in (weight, bias, lengths, *states)]
-    if list(map(len, given)) != list(map(len, wanted)) or any(
-        map(differ, (width, *sum(given, ())), (cell.gates * size, *sum(wanted, ())))
-    ):
+    fits = len(given) == len(wanted) and not differ(width, cell.gates * size)
+    if not fits or any(map(shapes_differ, given, wanted)):
         raise ValueError(f"the weight, bias, lengths and states must be {wanted}, got {given}")
     dtypes = {spec.dtype for spec in (x, weight, bias, *states)}
     if dtypes not in ({FLOAT32}, {FLOAT64}) or lengths.dtype != INT64:
@@ -215,10 +214,7 @@ def _gradients(
     reverse: bool,
 ) -> list[Tensor | None]:
     def or_zeros(g: Tensor | None, out: Tensor) -> Tensor:
-        if g is not None:
-            return g
-        zero = apply(FULL, on=x._device, shape=(), dtype=x._dtype, value=0)
-        return apply(EXPAND, zero, to=out._shape)
+        return apply(EXPAND, full_beside(x, (), 0), to=out._shape) if g is None else g
 
     states = len(first)
     given, saved = list(map(or_zeros, grads, outs[: 1 + states])), outs[1 + states :]

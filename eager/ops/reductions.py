@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dualopt.eager import shapes
-from dualopt.eager.arguments import checked
+from dualopt.eager.arguments import checked, published
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Bind, Inferred, Op, each
 from dualopt.eager.ops.arithmetic import divide, equal, where
@@ -18,7 +18,7 @@ from dualopt.eager.ops.layout import EXPAND, flatten, reshape_to
 from dualopt.eager.ops.operands import as_float
 from dualopt.eager.ops.pointwise import exp, isfinite, log, sqrt
 from dualopt.eager.ops.ranges import check_number
-from dualopt.eager.shapes import Axes, Shape, Spec, as_axes, as_axis
+from dualopt.eager.shapes import Axes, Spec, as_axes, as_axis, reduced_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import Call
 from dualopt.kernels.device import Device
@@ -45,14 +45,8 @@ from dualopt.kernels.reducing import bind_reduction
 _Axes = tuple[int, ...]
 
 
-def _reduced(shape: Shape, axes: _Axes, keepdim: bool) -> Shape:
-    return tuple(
-        [1 if at in axes else d for at, d in enumerate(shape) if keepdim or at not in axes]
-    )
-
-
 def _infer(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
-    return _reduced(x.shape, axes, keepdim), x.dtype
+    return reduced_shape(x.shape, axes, keepdim), x.dtype
 
 
 def _infer_extreme(x: Spec, *, axes: _Axes, keepdim: bool) -> Inferred:
@@ -106,7 +100,7 @@ def _bind_extreme(fold: str) -> Bind:
 
 
 def _with_axes(reduced: Tensor, x: Tensor, axes: _Axes) -> Tensor:
-    return reshape_to(reduced, _reduced(x._shape, axes, keepdim=True))
+    return reshape_to(reduced, reduced_shape(x._shape, axes))
 
 
 def _spread(g: Tensor, out: Tensor, x: Tensor, *, axes: _Axes, keepdim: bool) -> Tensor:
@@ -170,9 +164,7 @@ def _reduction(op: Op, doc: str, dtype: DTypeLike | None = None) -> Callable[...
     ) -> Tensor:
         return _reduce(op, x if dtype is None else cast(x, dtype), axis, keepdim)
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = doc
-    return checked(function)
+    return published(function, op.name, doc)
 
 
 MAX = Op("max", _infer_extreme, gradient=each(_share_among_ties), bind=_bind_extreme("max"))
@@ -202,7 +194,7 @@ def _position(which: str) -> Callable[..., Tensor]:
         return line_fold("min", trace.where(hits, index(), np.iinfo(INT64).max))
 
     def bind(device: Device, out: Array, x: Array, *, axes: _Axes, keepdim: bool) -> Call:
-        column = out.reshape(_reduced(x.shape, axes, keepdim=True))
+        column = out.reshape(reduced_shape(x.shape, axes))
         return bind_pointwise(device, formula, column, x, along=axes[0])
 
     op = Op(which, lambda x, **attrs: (_infer_extreme(x, **attrs)[0], INT64), bind=bind)
@@ -222,9 +214,8 @@ def _position(which: str) -> Callable[..., Tensor]:
         found = cast(_reduce(op, flatten(x), 0, keepdim=False), dtype)
         return reshape_to(found, (1,) * x.ndim) if keepdim else found
 
-    function.__name__ = function.__qualname__ = which
-    function.__doc__ = f"Return the first position of the {which[3:]} along an axis, or of all."
-    return checked(function)
+    doc = f"Return the first position of the {which[3:]} along an axis, or of all."
+    return published(function, which, doc)
 
 
 argmax, argmin = _position("argmax"), _position("argmin")
@@ -264,4 +255,4 @@ def logsumexp(
     largest = max(x.detach(), axis, keepdim=True)
     shift = where(isfinite(largest), largest, 0)
     total = log(sum(exp(x - shift), axis, keepdim=True)) + shift
-    return reshape_to(total, _reduced(x._shape, as_axes(axis, x.ndim), keepdim))
+    return reshape_to(total, reduced_shape(x._shape, as_axes(axis, x.ndim), keepdim))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dualopt.eager.arguments import Sizes, checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.ops.arithmetic import maximum
-from dualopt.eager.ops.creation import FULL, clone
+from dualopt.eager.ops.creation import clone, full_beside
 from dualopt.eager.ops.indexing import gather, positions_along
 from dualopt.eager.ops.layout import flatten, reshape_to, transpose
 from dualopt.eager.ops.slicing import SLICE, WHOLE, concat
@@ -58,7 +58,7 @@ def flip(x: Tensor, axis: int | Sequence[int], name: str | None = None) -> Tenso
 def _rolled(x: Tensor, shift: Dim, axis: int) -> Tensor:
     size = x._shape[axis]
     if not is_known(size, shift):
-        length = maximum(apply(FULL, on=x._device, shape=(), dtype=INT64, value=size), 1)
+        length = maximum(full_beside(x, (), size, INT64), 1)
         return reshape_to(gather(x, (positions_along(size, x) - shift) % length, axis), x._shape)
     before, cut = (slice(None),) * axis, -shift % max(size, 1)
     return concat([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], axis)

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Op, like_input
@@ -11,6 +9,7 @@ from dualopt.eager.ops import reductions
 from dualopt.eager.ops.creation import cast
 from dualopt.eager.ops.elementwise import elementwise
 from dualopt.eager.ops.random import unit_draws
+from dualopt.eager.ops.ranges import float_from_bits
 from dualopt.eager.ops.scans import cumsum
 from dualopt.eager.ops.sorting import searchsorted, top_positions
 from dualopt.eager.shapes import Dim, as_int, is_known
@@ -34,7 +33,7 @@ def _inspected(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _bad_weight(bits: int) -> Exception:
-    found = float(np.int64(bits).view(FLOAT64))
+    found = float_from_bits(bits)
     return ValueError(f"multinomial needs finite probabilities of at least 0, got {found}")
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply
 from dualopt.eager.op import Bind, Op, each, like_input
-from dualopt.eager.ops.creation import FULL, cast, clone, full_like
+from dualopt.eager.ops.creation import cast, clone, full_beside, full_like
 from dualopt.eager.ops.layout import flatten, merged_last, reshape_to
-from dualopt.eager.ops.slicing import SLICE, WHOLE, concat
-from dualopt.eager.shapes import Axes, Dim, as_axes, as_axis
+from dualopt.eager.ops.slicing import concat, sliced
+from dualopt.eager.shapes import Axes, as_axes, as_axis, reduced_shape
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.calls import NOTHING, Call, in_turn
 from dualopt.kernels.copies import bind_copy, bind_into
@@ -73,18 +73,14 @@ def _bind_recurrence(
     return bind_into(device, out, FLOAT64, scan) if out.size else NOTHING
 
 
-def _cut(x: Tensor, axis: int, item: Dim) -> Tensor:
-    return apply(SLICE, x, key=tuple(item if at == axis else WHOLE for at in range(x.ndim)))
-
-
 def _reversed(x: Tensor, axis: int) -> Tensor:
-    return _cut(x, axis, (None, None, -1))
+    return sliced(x, axis, (None, None, -1))
 
 
 def _delayed(x: Tensor, axis: int, first: int) -> Tensor:
     """Return `x` moved one place along an axis, with a number in the first place."""
-    start = full_like(_cut(x, axis, (None, 1, None)), first)
-    return reshape_to(concat([start, _cut(x, axis, (None, -1, None))], axis), x._shape)
+    start = full_like(sliced(x, axis, (None, 1, None)), first)
+    return reshape_to(concat([start, sliced(x, axis, (None, -1, None))], axis), x._shape)
 
 
 def _carried_back(g: Tensor, factors: Tensor, axis: int) -> Tensor:
@@ -178,7 +174,6 @@ def prod(
     """
     axes = as_axes(axis, x.ndim)
     rows = merged_last(x, axes)
-    one = apply(FULL, on=x._device, shape=(*rows._shape[:-1], 1), dtype=x._dtype, value=1)
-    product = clone(_cut(cumprod(concat([one, rows], -1), -1, dtype), rows.ndim - 1, -1))
-    kept = tuple(1 if at in axes else size for at, size in enumerate(x._shape))
-    return reshape_to(product, kept) if keepdim else product
+    one = full_beside(x, (*rows._shape[:-1], 1), 1)
+    product = clone(sliced(cumprod(concat([one, rows], -1), -1, dtype), rows.ndim - 1, -1))
+    return reshape_to(product, reduced_shape(x._shape, axes)) if keepdim else product

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from dualopt.eager import shapes
 from dualopt.eager.arguments import checked
 from dualopt.eager.dispatch import apply, apply_all
-from dualopt.eager.op import Inferred, Op, each
-from dualopt.eager.ops.creation import FULL
+from dualopt.eager.op import Inferred, Op, each, in_shape_to
+from dualopt.eager.ops.creation import full_beside
 from dualopt.eager.ops.layout import EXPAND, unsqueeze
 from dualopt.eager.ops.operands import Operand, as_tensor, promoted
 from dualopt.eager.shapes import Dim, Shape, Spec, as_axis, as_int, differ, is_known, is_wildcard
@@ -63,7 +63,7 @@ def _bind_unslice(device: Device, out: Array, g: Array, *, key: Key, to: Shape) 
 
 UNSLICE: Op = Op(
     "unslice",
-    lambda g, key, to: (to, g.dtype),
+    in_shape_to,
     gradient=each(lambda g, out, x, key, to: apply(SLICE, g, key=key)),
     bind=_bind_unslice,
 )
@@ -75,8 +75,9 @@ SLICE: Op = Op(
 )
 
 
-def _along(x: Tensor, axis: int, start: Dim, stop: Dim) -> Key:
-    return tuple((start, stop, None) if at == axis else WHOLE for at in range(x.ndim))
+def sliced(x: Tensor, axis: int, item: Any) -> Tensor:
+    """Return the view that one item of a key names along an axis."""
+    return apply(SLICE, x, key=tuple(item if at == axis else WHOLE for at in range(x.ndim)))
 
 
 def _infer_concat(*parts: Spec, axis: int) -> Inferred:
@@ -101,7 +102,7 @@ def _bind_concat(device: Device, out: Array, *parts: Array, axis: int) -> Call:
 
 def _concat_gradient(k: int, g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Tensor:
     start = shapes.total([part._shape[axis] for part in parts[:k]])
-    return apply(SLICE, g, key=_along(g, axis, start, start + parts[k]._shape[axis]))
+    return sliced(g, axis, (start, start + parts[k]._shape[axis], None))
 
 
 CONCAT = Op("concat", _infer_concat, gradient=_concat_gradient, bind=_bind_concat)
@@ -157,7 +158,7 @@ def _sections_gradient(
 ) -> list[Tensor]:
     def zeros(size: Dim) -> Tensor:
         shape = (*x._shape[:axis], size, *x._shape[axis + 1 :])
-        return apply(EXPAND, apply(FULL, on=x._device, shape=(), dtype=x._dtype, value=0), to=shape)
+        return apply(EXPAND, full_beside(x, (), 0), to=shape)
 
     axis = attrs["axis"]
     sized = zip(grads, attrs["sizes"], strict=True)

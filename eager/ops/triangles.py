@@ -1,10 +1,9 @@
 """The diagonals of matrices, and their lower and upper triangles, as for causal masks."""
 
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import apply
 from dualopt.eager.ops import reductions
 from dualopt.eager.ops.arithmetic import masked_fill, where
-from dualopt.eager.ops.creation import FULL, cast
+from dualopt.eager.ops.creation import cast, full_beside
 from dualopt.eager.ops.indexing import positions_along
 from dualopt.eager.ops.layout import transpose, unsqueeze
 from dualopt.eager.ops.slicing import concat
@@ -83,7 +82,7 @@ def diag(x: Tensor, offset: int = 0, padding_value: float = 0, name: str | None 
     if x.ndim != 1:
         raise ValueError(f"diag takes a vector or a matrix, got shape {x.shape}")
     offset = as_int(offset, "offset")
-    spare = apply(FULL, on=x._device, shape=(abs(offset),), dtype=x._dtype, value=0)
+    spare = full_beside(x, (abs(offset),), 0)
     line = concat([spare, x] if offset > 0 else [x, spare])
     at = positions_along(line._shape[0], x)
     return masked_fill(line, at - unsqueeze(at, 1) != offset, padding_value)

@@ -25,6 +25,8 @@ from dualopt.kernels.ir.trace import Value
 from dualopt.kernels.launch import Array
 from dualopt.kernels.pointwise import bind_pointwise
 
+_READ_ONLY = "this tensor's memory is read-only. Write to a clone() of it."
+
 
 def _write_at(device: Device, target: Array, value: Array, positions: Array) -> None:
     device.wait()  # the positions mean nothing if their range check has failed
@@ -44,7 +46,7 @@ def _bind_write(
     device: Device, out: None, target: Array, value: Array, *positions: Array, guarded: bool = False
 ) -> Call:
     if not device.is_writable(target):
-        raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
+        raise ValueError(_READ_ONLY)
     if positions:
         return partial(_write_at, device, target, value, *positions)
     if not target.size or runs_on_host_now(device):
@@ -128,7 +130,7 @@ def check_value(x: Tensor, value: Any) -> None:
     if may_overflow(given.dtype, x._dtype):
         check_array(np.asarray(given), x._dtype)
     if not x._device.is_writable(data):
-        raise ValueError("this tensor's memory is read-only. Write to a clone() of it.")
+        raise ValueError(_READ_ONLY)
 
 
 def set_value(x: Tensor, value: Any) -> None:

@@ -118,12 +118,12 @@ def specialize(
     routine: Routine,
     shapes: Mapping[str, Shape],
     known: Mapping[Tensor, Tensor],
-    written: Set[Memory] = frozenset(),
+    written: Set[Memory],
 ) -> Routine:
     """Return the routine for feeds of these shapes, on variables of its own.
 
     Args:
-        written: The memory that the program changes, if the routine is only a part of it.
+        written: The memory that the whole program changes. The routine may be only a part of it.
     """
     state = _Specializer(routine.device, list(shapes), known, written)
     feeds = {name: state.declare(routine.feeds[name], shape) for name, shape in shapes.items()}
