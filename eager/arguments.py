@@ -13,6 +13,7 @@ Sizes: TypeAlias = Annotated[Any, "a list of integers, or the integers as separa
 
 _Checks: TypeAlias = tuple[set[str], list[tuple[int, str]], int | None, int]
 _FLAGS = (bool, bool | None, "bool", "bool | None")
+_TENSORS, _OPTIONAL = (Tensor, "Tensor"), (Tensor | None, "Tensor | None")
 
 
 class Separate(tuple[Any, ...]):
@@ -44,7 +45,8 @@ def _check(owner: str, parameter: str, value: Any) -> None:
 def _check_tensors(owner: str, call: inspect.BoundArguments, lacking: object) -> None:
     """Explain a missing attribute, if the object that lacks it was given in place of a tensor."""
     for parameter, value in call.arguments.items():
-        wants_tensor = call.signature.parameters[parameter].annotation in (Tensor, "Tensor")
+        annotation = call.signature.parameters[parameter].annotation
+        wants_tensor = annotation in _TENSORS or (annotation in _OPTIONAL and value is not None)
         if wants_tensor and value is lacking and not isinstance(value, Tensor):
             raise TypeError(
                 f"{owner}(): {parameter} must be a tensor, got {type(value).__name__}. "

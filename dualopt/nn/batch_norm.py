@@ -58,7 +58,7 @@ def batch_norm(
     channels = running_mean.size
     for tensor in (running_mean, running_var, weight, bias):
         if differ(given._shape[axis], channels) or not (
-            tensor is None or tensor.shape == [channels]
+            tensor is None or tensor._shape == (channels,)
         ):
             raise ValueError(
                 f"batch_norm: shape {given._shape} in {data_format} has {given._shape[axis]} "

@@ -72,3 +72,17 @@ def test_normalize_neither_overflows_float16_nor_divides_zeros_by_0():
     F.normalize(zeros, epsilon=0.25).sum().backward()
     assert zeros.grad.tolist() == [[4, 4]]
     assert_gradient_matches_differences(lambda x: F.normalize(x, 1, -1, 2.0), X[0])
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda x, array: F.rms_norm(x, 3, array), "weight"),
+        (lambda x, array: F.layer_norm(x, 3, bias=array), "bias"),
+        (lambda x, array: F.group_norm(x, 1, weight=array), "weight"),
+        (lambda x, array: F.batch_norm(x, x[0], x[1], array), "weight"),
+    ],
+)
+def test_an_array_in_the_place_of_an_optional_tensor_is_named(call, name):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor, got ndarray"):
+        call(dualopt.ones([2, 3]), np.ones(3, "float32"))
