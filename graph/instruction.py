@@ -11,6 +11,7 @@ from dualopt.eager.op import Op
 from dualopt.eager.shapes import size_sources
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.variable import Variable, source_of
+from dualopt.kernels.caller import users_frame
 from dualopt.kernels.dtypes import DType
 
 
@@ -22,6 +23,12 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
+
+
+def users_line() -> Line:
+    """Return the line of the user's code that is running."""
+    frame, _ = users_frame()
+    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 @dataclass(frozen=True, eq=False)

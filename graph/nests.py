@@ -1,7 +1,7 @@
 """Nests: tuples, lists, dicts and dataclasses, taken apart into leaves and put together again."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -71,7 +71,19 @@ def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
     return nest
 
 
+def leaves_of(nest: Any) -> list[Any]:
+    """Return a nest's leaves."""
+    flatten(nest, leaves := list[Any]())
+    return leaves
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
     """Return the tensors among a nest's leaves."""
-    flatten(nest, leaves := list[Any]())
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_of(nest) if isinstance(leaf, Tensor)]
+
+
+def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest with a function's result in the place of each leaf."""
+    leaves: list[Any] = []
+    outline = flatten(nest, leaves)
+    return rebuild(outline, map(function, leaves))

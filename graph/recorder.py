@@ -21,18 +21,12 @@ from dualopt.graph.absent import CHANGED, REQUIRE, Reason
 from dualopt.graph.aliases import Aliases
 from dualopt.graph.drafts import Draft, caused, last_writes
 from dualopt.graph.hooks import record_hook
-from dualopt.graph.instruction import Block, Instruction, Line
+from dualopt.graph.instruction import Block, Instruction, users_line
 from dualopt.graph.program import Initialization, Program
 from dualopt.graph.variable import Tape, Variable, foreign, source_of
-from dualopt.kernels.caller import users_frame
 from dualopt.kernels.device import Device
 from dualopt.kernels.dtypes import UINT8
 from dualopt.kernels.settings import Scope
-
-
-def _users_line() -> Line:
-    frame, _ = users_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 class Recorder:
@@ -74,7 +68,7 @@ class Recorder:
             self._check_readable(op.name, size_sources(tuple(attrs.values())))
             self._aliases.check(inputs, self.main._backward.written)
         sources, dtypes = tuple(map(source_of, inputs)), tuple(t._dtype for t in inputs)
-        line = _users_line()
+        line = users_line()
         self.main._append(Instruction(op, sources, attrs, results, line, tick(), dtypes, blocks))
 
     def _next_name(self) -> str:

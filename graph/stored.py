@@ -160,22 +160,21 @@ class _Reader:
                 f"{name} has {len(operands)} inputs, and attributes {list(attributes)}"
             )
         inputs = [self._operand(operand) for operand in operands]
-        attrs = (
-            {}
-            if op in _CONTROLS
-            else {key: self._attribute(value) for key, value in attributes.items()}
-        )
         if op in _CONTROLS:
             self._control(op, inputs, **attributes)
-        elif op.writes is None:
-            for result in self._recorder.run_all(op, inputs, attrs, None):
-                _checked_shape(result._shape)
-                _dtype(result._dtype.name)
-                self.values.append(result)
         else:
-            self._recorder.write(op, inputs, attrs)
+            self._plain(op, inputs, {key: self._attribute(x) for key, x in attributes.items()})
         steps = self.program._instructions
         steps[-1] = replace(steps[-1], line=Line(str(line[0]), int(line[1])))
+
+    def _plain(self, op: Op, inputs: list[Tensor], attrs: dict[str, Any]) -> None:
+        if op.writes is not None:
+            self._recorder.write(op, inputs, attrs)
+            return
+        for result in self._recorder.run_all(op, inputs, attrs, None):
+            _checked_shape(result._shape)
+            _dtype(result._dtype.name)
+            self.values.append(result)
 
     def _control(self, op: Op, inputs: list[Tensor], arguments: Any, blocks: Any) -> None:
         recorder, read = self._recorder, list[Block]()

@@ -42,6 +42,12 @@ class Arguments(NamedTuple):
     signature: Hashable
 
 
+def check_input_spec(input_spec: Any) -> None:
+    """Raise unless an `input_spec` is a list or None."""
+    if not isinstance(input_spec, list | tuple | None):
+        raise TypeError(f"input_spec must be a list with an item per argument, got {input_spec!r}")
+
+
 def as_specs(given: Any) -> Any:
     """Return an `input_spec` with a description in the place of each example tensor."""
     if isinstance(given, Tensor):

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualopt.eager.tensor import Tensor
-from dualopt.graph.nests import flatten, rebuild
+from dualopt.graph.nests import leaves_of, mapped, rebuild
 from dualopt.graph.spec import InputSpec
-from dualopt.jit.arguments import Input
-from dualopt.jit.exporting import mapped
+from dualopt.jit.arguments import Input, check_input_spec
 from dualopt.jit.function import StaticFunction
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -46,11 +45,6 @@ def unused(stem: str, taken: set[str]) -> str:
     return name
 
 
-def _leaves(nest: Any) -> list[Any]:
-    flatten(nest, leaves := list[Any]())
-    return leaves
-
-
 def _named(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Call:
     signature = inspect.signature(function)
     try:
@@ -60,7 +54,7 @@ def _named(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> C
     names = [name for name, p in signature.parameters.items() if p.kind in _POSITIONAL]
     names += [f"args[{at}]" for at in range(len(args) - len(names))]
     arguments = dict(zip(names, bound.args, strict=False)) | bound.kwargs
-    taken = {x.name for x in _leaves(arguments) if isinstance(x, InputSpec) and x.name}
+    taken = {x.name for x in leaves_of(arguments) if isinstance(x, InputSpec) and x.name}
     declared = set(taken)
 
     def described(leaf: Any, argument: str) -> Any:
@@ -78,7 +72,7 @@ def _named(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> C
 
 
 def _describes_all(function: StaticFunction) -> bool:
-    if function._input_spec is None or any(x is None for x in _leaves(function._input_spec)):
+    if function._input_spec is None or any(x is None for x in leaves_of(function._input_spec)):
         return False
     try:
         inspect.signature(function).bind(*function._input_spec)
@@ -89,8 +83,7 @@ def _describes_all(function: StaticFunction) -> bool:
 
 def call_to_save(function: Callable[..., Any], input_spec: Any) -> Call:
     """Return the call that `input_spec` describes, or else `to_static`'s, or else its last."""
-    if not isinstance(input_spec, list | tuple | None):
-        raise TypeError(f"input_spec must be a list with an item per argument, got {input_spec!r}")
+    check_input_spec(input_spec)
     if input_spec is not None:
         return _named(function, input_spec, {})
     if isinstance(function, StaticFunction) and (trace := function._latest()) is not None:
@@ -99,7 +92,7 @@ def call_to_save(function: Callable[..., Any], input_spec: Any) -> Call:
             for x in trace.call.leaves
         )
         call = _named(function, *rebuild(trace.call.outline, leaves))
-        specs = [x for x in _leaves(call.arguments) if isinstance(x, InputSpec) and x.shape]
+        specs = [x for x in leaves_of(call.arguments) if isinstance(x, InputSpec) and x.shape]
         if function._input_spec is not None or not specs:
             return call
         return call._replace(batch=specs[0].shape[0])

@@ -14,7 +14,7 @@ from dualopt.eager.shapes import FreeDim, Spec
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import is_grad_enabled
 from dualopt.graph.drafts import Draft
-from dualopt.graph.nests import flatten, rebuild
+from dualopt.graph.nests import mapped
 from dualopt.graph.recording import data
 from dualopt.graph.spec import InputSpec
 from dualopt.graph.variable import Variable, source_of
@@ -154,10 +154,3 @@ class Exporter(Capturer):
                     tensor.stop_gradient = frozen
         self.values.check_shared(self.main._backward.written)
         return fed, result
-
-
-def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Return a nest with a function's result in the place of each leaf."""
-    leaves: list[Any] = []
-    outline = flatten(nest, leaves)
-    return rebuild(outline, map(function, leaves))

@@ -19,7 +19,13 @@ from dualopt.graph.plan import Timing
 from dualopt.graph.profile import Profile, tabulate
 from dualopt.graph.program import Program
 from dualopt.graph.recent import KEPT, Recent
-from dualopt.jit.arguments import as_specs, as_tensors, plain_signature, read_arguments
+from dualopt.jit.arguments import (
+    as_specs,
+    as_tensors,
+    check_input_spec,
+    plain_signature,
+    read_arguments,
+)
 from dualopt.jit.frames import Frames, Runnable
 from dualopt.jit.guards import Guard
 from dualopt.jit.trace import Trace
@@ -55,9 +61,7 @@ class StaticFunction:
         self._dropped = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not _enabled or mode.get() is not EAGER
-        ):  # a program that is being recorded takes its ops
+        if not _enabled or mode.get() is not EAGER:  # a program being recorded takes its ops
             return self.dygraph_function(*args, **kwargs)
         if not kwargs and self._input_spec is None and (trace := self._self_contained(args)):
             return trace.run_on_values(self._frames[trace.device], args)
@@ -195,8 +199,7 @@ def to_static(
             "full_graph must be True: a function is traced whole, with no fall back to eager mode. "
             "Branch and loop on tensors with static.nn.cond and static.nn.while_loop."
         )
-    if not isinstance(input_spec, list | tuple | None):
-        raise TypeError(f"input_spec must be a list with an item per argument, got {input_spec!r}")
+    check_input_spec(input_spec)
     specs = as_specs(input_spec)
 
     def decorate(target: Any) -> Any:

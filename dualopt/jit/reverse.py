@@ -13,7 +13,7 @@ from dualopt.eager.dispatch import Mode, in_mode
 from dualopt.eager.origins import FreedGraphError, Origin, changed_error, node_of, undifferentiable
 from dualopt.eager.regions import Region, Shares
 from dualopt.eager.sparse import Parts
-from dualopt.eager.tensor import Memory, Tensor, tick
+from dualopt.eager.tensor import Tensor, tick
 from dualopt.eager.tracking import Walk, creating_graph
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.program import Program
@@ -105,10 +105,8 @@ class Reverse:
         """Return the program for the gradients of the outputs at these positions."""
         if seeded not in self._programs:
             forward, program = self._forward, Program()
-            program._variables, program._left_out = (
-                set(forward._variables),
-                len(forward) + forward._left_out,
-            )
+            program._variables = set(forward._variables)
+            program._left_out = len(forward) + forward._left_out
             program._backward.written = forward._backward.written
             found: list[tuple[Tensor, Tensor]] = []
             recording = in_mode(Recorder(program, Program()))
@@ -130,7 +128,7 @@ class Reverse:
         return self._programs[seeded]
 
 
-class Call(Region):
+class ForwardRun(Region):
     """One run of a forward program. Its saved values stay in its frame for as long as it lives."""
 
     def __init__(
@@ -155,11 +153,9 @@ class Call(Region):
         return [*self.sources(), *self._reverse.backward(self._reverse.usable).reads]
 
     def _check_unchanged(self, reads: Sequence[Tensor], current: Mode) -> None:
-        changed: dict[Memory, Tensor] = {
-            t._memory: t for t in reads if current.last_write(t._memory) > self._time
-        }
-        for tensor in changed.values():
-            raise changed_error(tensor, "a to_static function")
+        for tensor in reads:
+            if current.last_write(tensor._memory) > self._time:
+                raise changed_error(tensor, "a to_static function")
 
     def check_whole(self, position: int, asker: str) -> None:
         if position in self._reverse.inner:
@@ -210,7 +206,4 @@ class Failed(Region):
         raise copy.copy(self._error)
 
     def sources(self) -> list[Tensor]:
-        return []
-
-    def uses(self) -> list[Tensor]:
         return []

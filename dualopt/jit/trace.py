@@ -28,7 +28,7 @@ from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.hooks import HookDuties
 from dualopt.jit.recorder import Capturer
-from dualopt.jit.reverse import Call, Failed, Reverse
+from dualopt.jit.reverse import Failed, ForwardRun, Reverse
 from dualopt.kernels.launch import Array
 from dualopt.nn.layer import watching_layers
 
@@ -277,7 +277,7 @@ class Trace:
         first = len(self._outputs)
         self._leave(copies[first:], fed, actual, {at - first for at in staged.absent})
         if self._reverse.usable:
-            call = Call(self._reverse, frames, frame, staged, dict(actual))
+            call = ForwardRun(self._reverse, frames, frame, staged, dict(actual))
         else:
             frames.give_back(frame)
         for at, variable, tensor in zip(count(), self._outputs, copies):

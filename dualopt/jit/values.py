@@ -3,9 +3,8 @@
 from functools import partial
 
 from dualopt.eager.tensor import Memory, Tensor, tick
-from dualopt.graph.instruction import Line
+from dualopt.graph.instruction import Line, users_line
 from dualopt.jit.guards import Guard
-from dualopt.kernels.caller import users_frame
 
 
 def described(tensor: Tensor) -> str:
@@ -40,8 +39,7 @@ class ValueLog:
         if written:
             raise _unknown_error(tensor)
         self._last_read[tensor] = tick()
-        frame, _ = users_frame()
-        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        line = users_line()
         if tensor not in self.guards:
             what = f"the value of {described(tensor)}, read at {line}"
             self.guards[tensor] = Guard(partial(_bytes, tensor), _bytes(tensor), what)

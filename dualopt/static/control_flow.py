@@ -13,7 +13,7 @@ from dualopt.eager.shapes import FreeDim, Guess
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.control.branches import branch
 from dualopt.graph.control.loops import loop
-from dualopt.graph.nests import flatten, leaves_like, rebuild
+from dualopt.graph.nests import flatten, leaves_like, mapped, rebuild
 from dualopt.kernels.dtypes import INTEGERS
 
 Function = Callable[[], Any]
@@ -63,8 +63,7 @@ class _Word(str):
 
 
 def _sketch(nest: Any) -> str:
-    outline = flatten(nest, leaves := list[Any]())
-    return repr(rebuild(outline, (_Word("tensor") if isinstance(x, Tensor) else x for x in leaves)))
+    return repr(mapped(lambda x: _Word("tensor") if isinstance(x, Tensor) else x, nest))
 
 
 def _check_callable(name: str, function: Any) -> None:

@@ -50,7 +50,7 @@ def _sizes(
     device.write(out, Windows(*slides_of(geometry), *of).sizes(padded).astype(dtype))
 
 
-# A loaded program is not differentiated, so these have no gradients.
+# Files that hold these load for inference only, so they need no gradients.
 RETIRED = (
     Op("unfold", _infer_unfold, _unfold),
     Op(
