@@ -3,24 +3,19 @@
 What it reads becomes a guard. What it sets is undone after the recording, and done by each run.
 """
 
-from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, repeat
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualopt.eager.capturing import attributes_of
 from dualopt.eager.tensor import Tensor
+from dualopt.jit.containers import MISSING, contents_of, has_slots, held_tensors, is_record, refill
 from dualopt.jit.guards import Guard, same
-from dualopt.nn.layer import Layer
-
-MISSING: Any = object()
-"""The value of an attribute that is not there."""
 
 
 class Attribute(NamedTuple):
@@ -70,72 +65,6 @@ def _names(attributes: dict[str, Any], kind: type) -> tuple[str, ...]:
     return tuple(compress(attributes, map(isinstance, attributes.values(), repeat(kind))))
 
 
-def _has_slots(value: Any) -> bool:
-    """Return whether a value is a dataclass that keeps its fields in slots."""
-    return hasattr(type(value), "__dataclass_fields__") and not hasattr(value, "__dict__")
-
-
-def _contents(container: Any) -> tuple[Any, ...]:
-    if isinstance(container, dict):
-        return (*container, *container.values())
-    if isinstance(container, np.ndarray):
-        data = tuple(container.flat) if container.dtype == object else (container.tobytes(),)
-        return container.shape, container.dtype, *data
-    if _has_slots(container):
-        return tuple(getattr(container, f.name, MISSING) for f in fields(container))
-    return tuple(container)
-
-
-def _refill(container: Any, *contents: Any) -> None:
-    """Give a container the contents that `_contents` returned."""
-    if isinstance(container, np.ndarray):
-        shape, dtype, *data = contents
-        flat = np.fromiter(data, object) if dtype == np.object_ else np.frombuffer(data[0], dtype)
-        container[...] = flat.reshape(shape)
-    elif _has_slots(container):
-        for slot, value in zip(fields(container), contents, strict=True):
-            if value is not MISSING:
-                object.__setattr__(container, slot.name, value)  # it may be frozen
-            elif hasattr(container, slot.name):
-                object.__delattr__(container, slot.name)
-    elif isinstance(container, deque):
-        container.clear()
-        container.extend(contents)
-    elif isinstance(container, list):
-        container[:] = contents
-    else:
-        container.clear()
-        if isinstance(container, set):
-            container.update(contents)
-            return
-        half = len(contents) // 2
-        for key, value in zip(contents[:half], contents[half:], strict=True):
-            container[key] = value
-
-
-def _is_record(value: Any) -> bool:
-    """Return whether a value is a plain bundle of settings."""
-    plain = isinstance(value, SimpleNamespace | Namespace) or hasattr(
-        type(value), "__dataclass_fields__"
-    )
-    return plain and not isinstance(value, Layer) and hasattr(value, "__dict__")
-
-
-def _tensors(value: Any, earlier: dict[int, tuple[Any, tuple[Any, ...]]]) -> Iterator[Tensor]:
-    """Yield the tensors in a value, taking a container's contents from `earlier` if it is there."""
-    pending, seen = [value], set()
-    while pending:
-        if isinstance(item := pending.pop(), Tensor):
-            yield item
-        elif _is_record(item):
-            pending.append(vars(item))
-        elif id(item) not in seen and (
-            isinstance(item, tuple | list | dict | set | deque) or _has_slots(item)
-        ):
-            seen.add(id(item))
-            pending += earlier[id(item)][1] if id(item) in earlier else _contents(item)
-
-
 class AttributeLog:
     """Is told of each attribute before it is read or written."""
 
@@ -179,14 +108,14 @@ class AttributeLog:
         elif isinstance(value, tuple):
             for item in value:
                 self.watch(item, what)
-        elif _is_record(value):
+        elif is_record(value):
             self.watch(vars(value), what)
         elif id(value) not in self._containers and (
-            isinstance(value, list | dict | set | deque | np.ndarray) or _has_slots(value)
+            isinstance(value, list | dict | set | deque | np.ndarray) or has_slots(value)
         ):
-            contents = _contents(value)
+            contents = contents_of(value)
             self._containers[id(value)] = value, contents
-            read = tuple if type(value) is list else _contents
+            read = tuple if type(value) is list else contents_of
             self.guards.append(Guard(partial(read, value), contents, what))
             self.watch(contents, what)
 
@@ -218,12 +147,12 @@ class AttributeLog:
         if (owner := self._owners.get(id(item))) is not None:
             return bool(owner.before) and not owner.written.keys().isdisjoint(names)
         _, first = self._containers.get(id(item), (None, None))
-        return first is not None and not same(_contents(item), first)
+        return first is not None and not same(contents_of(item), first)
 
     def changes_from_now(self) -> Callable[[], list[str]]:
         """Return the call that names the attributes of older objects that have changed since."""
         owners = {key: dict(attributes_of(owner.itself)) for key, owner in self._owners.items()}
-        contents = {key: _contents(container) for key, (container, _) in self._containers.items()}
+        contents = {key: contents_of(container) for key, (container, _) in self._containers.items()}
 
         def changed() -> list[str]:
             found = []
@@ -233,7 +162,7 @@ class AttributeLog:
                     if not same(now.get(name, MISSING), then.get(name, MISSING)):
                         found.append(str(Attribute(owner.itself, name)))
             for key, (container, first) in self._containers.items():
-                if not same(_contents(container), contents.get(key, first)):
+                if not same(contents_of(container), contents.get(key, first)):
                     found.append(f"a {type(container).__name__} in an attribute")
             return found
 
@@ -249,8 +178,8 @@ class AttributeLog:
         for owner in self._owners.values():
             for name in owner.read & owner.before.keys():
                 attribute = Attribute(owner.itself, name)
-                kept = set(_tensors(attribute.get(), {}))
-                held = _tensors(owner.before[name], self._containers)
+                kept = set(held_tensors(attribute.get(), {}))
+                held = held_tensors(owner.before[name], self._containers)
                 yield from ((str(attribute), tensor) for tensor in held if tensor not in kept)
 
     def undo(self) -> tuple[list[Change], list[Change]]:
@@ -273,7 +202,7 @@ class AttributeLog:
                 for name, value in before.items():
                     _put(attributes, name, True, value)
         for container, contents in self._containers.values():
-            if not same(now := _contents(container), contents):
-                changes.append(Change(partial(_refill, container), now))
-                _refill(container, *contents)
+            if not same(now := contents_of(container), contents):
+                changes.append(Change(partial(refill, container), now))
+                refill(container, *contents)
         return changes, given

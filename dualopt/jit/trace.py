@@ -1,9 +1,9 @@
-"""A trace: one recording of a function, when it still holds, and how a call goes through it."""
+"""A trace: one recording of a function, and how a call goes through it."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
-from itertools import count, repeat
-from operator import attrgetter, is_
+from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,17 @@ from dualopt.eager.dispatch import EAGER, common_device, in_mode, mark_written
 from dualopt.eager.ops.operands import as_tensor
 from dualopt.eager.regions import used_up
 from dualopt.eager.shapes import FreeDim
-from dualopt.eager.sparse import Parts, parts_of, rows_among, rows_of
-from dualopt.eager.tensor import Memory, Revision, Tensor
+from dualopt.eager.sparse import Parts, parts_of, rows_of
+from dualopt.eager.tensor import Memory, Tensor
 from dualopt.graph.layouts import copy_alike
 from dualopt.graph.nests import flatten, rebuild
 from dualopt.graph.plan import Timing
-from dualopt.graph.recording import data
 from dualopt.graph.variable import Variable, foreign, source_of
-from dualopt.jit.arguments import Arguments, Input
+from dualopt.jit.arguments import Arguments
+from dualopt.jit.assumptions import IncomingGradients, UsedTensors
 from dualopt.jit.attributes import Attribute
 from dualopt.jit.changes import Changes
-from dualopt.jit.clearing import has_had_gradient
+from dualopt.jit.feeds import carry, declare, feed_form
 from dualopt.jit.frames import Frame, Frames, Runnable
 from dualopt.jit.guards import Guard, Guards
 from dualopt.jit.hooks import HookDuties
@@ -32,39 +32,7 @@ from dualopt.jit.reverse import Failed, ForwardRun, Reverse
 from dualopt.kernels.launch import Array
 from dualopt.nn.layer import watching_layers
 
-_is_frozen = attrgetter("stop_gradient")
 _memory_of = attrgetter("_memory")
-_kind = attrgetter("_dtype", "_device", "_memory.conversions")  # the last, for a detached one
-
-
-def _declare(arguments: Arguments, stand_ins: dict[Tensor, Tensor]) -> Iterator[Any]:
-    """Yield the leaves with a feed in the place of each `Input`, and note what it stands for."""
-    feeds: dict[int, Variable] = {}
-    for leaf in arguments.leaves:
-        if isinstance(leaf, Input) and leaf.position not in feeds:
-            feed = data(leaf.name or f"x{leaf.position}", leaf.shape, leaf.dtype)
-            feed.stop_gradient = leaf.stop_gradient
-            feeds[leaf.position], stand_ins[feed] = feed, arguments.tensors[leaf.position]
-        yield feeds[leaf.position] if isinstance(leaf, Input) else leaf
-
-
-def _feed_form(attribute: Attribute) -> tuple[Any, ...] | None:
-    """Return what a program assumes of an attribute that it is fed, if it can be fed."""
-    x = attribute.get()
-    if type(x) is not Tensor or (x.is_leaf and not x.stop_gradient):
-        return None
-    return x._shape, x._dtype, x._device, x.stop_gradient
-
-
-def _carry(attribute: Attribute, recorder: Capturer, stand_ins: dict[Tensor, Tensor]) -> Guard:
-    """Put a feed in an attribute for as long as the function is recorded."""
-    guard = Guard(partial(_feed_form, attribute), _feed_form(attribute), str(attribute))
-    tensor = attribute.get()
-    feed = data(f"{attribute} {len(stand_ins)}", tensor.shape, tensor.dtype)
-    feed.stop_gradient, stand_ins[feed] = tensor.stop_gradient, tensor
-    recorder.writes(*attribute)
-    capturing.attributes_of(attribute.owner)[attribute.name] = feed
-    return guard
 
 
 def _in_place(array: Array) -> Array:
@@ -92,11 +60,11 @@ class Trace:
         stand_ins: dict[Tensor, Tensor] = {}
         recorder, results = Capturer(stand_ins), list[Any]()
         distinct = {(id(a.owner), a.name): a for a in carried}
-        self._carried = [a for a in distinct.values() if _feed_form(a) is not None]
+        self._carried = [a for a in distinct.values() if feed_form(a) is not None]
         with in_mode(recorder):
             try:
-                args, kwargs = rebuild(arguments.outline, _declare(arguments, stand_ins))
-                forms = [_carry(attribute, recorder, stand_ins) for attribute in self._carried]
+                args, kwargs = rebuild(arguments.outline, declare(arguments, stand_ins))
+                forms = [carry(attribute, recorder, stand_ins) for attribute in self._carried]
                 with watching_layers():
                     capturing.watcher.set(recorder)
                     self._outline = flatten(function(*args, **kwargs), results)
@@ -121,8 +89,8 @@ class Trace:
         self.rebound = [*self._carried, *rebound]
         """The attributes that a later trace should carry."""
         captured = self.program._captured()
-        self._note_tensors(recorder, captured, stand_ins)
-        self._note_gradients(recorder)
+        self._used = UsedTensors(recorder, [*captured, *self._outgoing], stand_ins)
+        self._incoming = IncomingGradients(recorder, self._arguments)
         self._note_traffic(recorder)
         self._guards = Guards([*guards, *self._reverse.guards])
         usable = bool(self._reverse.usable)
@@ -135,7 +103,7 @@ class Trace:
     def _needs_only_values(self) -> bool:
         touched = {*self._variables_left(), *self._clearings.leaves}
         return (
-            not (self._carried or self._flipped or self._arguments_have_gradients)
+            not (self._carried or self._used.flipped or self._incoming.of_arguments)
             and not (self._reverse.usable or self._reverse.failures or self._hook_duties)
             and touched.isdisjoint(self._arguments)
             and (len(self._feeds), len(self._fetches)) == (len(self._arguments), len(self._outputs))
@@ -144,32 +112,6 @@ class Trace:
     def _variables_left(self) -> list[Variable]:
         """Return the variables that the function returned, or put in attributes."""
         return [x for x in (*self._results, *self._changes.variables) if isinstance(x, Variable)]
-
-    def _note_tensors(
-        self, recorder: Capturer, captured: list[Tensor], stand_ins: dict[Tensor, Tensor]
-    ) -> None:
-        """Note the dtypes, devices and `stop_gradient` of the tensors that the function met."""
-        if any(t.stop_gradient != was for t, was in recorder.frozen_when_written.items()):
-            raise RuntimeError(
-                "a to_static function froze or unfroze a parameter after a step on it, which its "
-                "later runs would not repeat. Do that outside it, or use detach()."
-            )
-        read = (*captured, *recorder.attributes.tensors, *recorder.values.guards)
-        met = dict.fromkeys([*read, *recorder.incoming, *recorder.read_as_zeros, *self._outgoing])
-        self._met = [tensor for tensor in met if not isinstance(tensor, Variable)]
-        self._kinds, self._revision = list(map(_kind, self._met)), Revision.number
-        self._frozen = [recorder.frozen_before.get(t, t.stop_gradient) for t in self._met]
-        before = [*zip(self._met, self._frozen, strict=True)]
-        before += [(feed, tensor.stop_gradient) for feed, tensor in stand_ins.items()]
-        self._flipped = {t: t.stop_gradient for t, was in before if t.stop_gradient != was}
-
-    def _note_gradients(self, recorder: Capturer) -> None:
-        self._incoming = list(recorder.incoming)
-        self._without_gradient = [feed is None for feed in recorder.incoming.values()]
-        self._with_rows = {at for at, t in enumerate(self._incoming) if t in recorder.incoming_rows}
-        self._read_as_zeros = recorder.read_as_zeros
-        asked = (*recorder.incoming, *recorder.read_as_zeros)
-        self._arguments_have_gradients = any(isinstance(leaf, Variable) for leaf in asked)
 
     def _note_traffic(self, recorder: Capturer) -> None:
         """Note what a run is fed, and what it fetches: results, gradients and changed arguments."""
@@ -208,38 +150,18 @@ class Trace:
         """Return an assumption about an attribute or a value that no longer holds, if any."""
         return self._guards.broken()
 
-    def _outside(self, leaves: list[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return leaves with this call's tensors in the places of the arguments' variables."""
-        if not self._arguments_have_gradients:
-            return leaves
-        actual = dict(zip(self._arguments, tensors, strict=True))
-        return list(map(actual.get, leaves, leaves))
-
     def holds(self, tensors: list[Tensor]) -> bool:
         """Return whether the function would record the same again."""
-        if self._revision != (revision := Revision.number):
-            if list(map(_kind, self._met)) != self._kinds:
-                return False
-            self._revision = revision
-        if self._guards.broken() is not None:
-            return False
-        tensors = self._with_carried(tensors)
-        if self._read_as_zeros:
-            leaves = self._outside(list(self._read_as_zeros), tensors)
-            if list(map(has_had_gradient, leaves)) != list(self._read_as_zeros.values()):
-                return False
-        found = EAGER.gradients(self._outside(self._incoming, tensors))
-        without = list(map(is_, found, repeat(None)))
         return (
-            without == self._without_gradient
-            and rows_among(found).keys() == self._with_rows
-            and self._frozen == list(map(_is_frozen, self._met))
+            self._used.hold()
+            and self._guards.broken() is None
+            and self._incoming.hold(self._with_carried(tensors))
         )
 
     def _fed(self, tensors: list[Tensor]) -> list[Tensor]:
         fed = tensors
         if len(self._feeds) > len(tensors):
-            found = EAGER.gradients(self._outside(self._incoming, tensors))
+            found = self._incoming.current(tensors)
             fed = [*tensors, *(part for g in found if g is not None for part in parts_of(g))]
         memories, shared = list(map(_memory_of, fed)), False
         for at in self._changed:
@@ -267,7 +189,10 @@ class Trace:
         device, fed = self.device, self._fed(tensors)
         actual = dict(zip(self._arguments, tensors, strict=True))
         end = None if self._hook_duties is None else self._hook_duties.begin(actual)
-        for tensor, frozen in self._flipped.items():  # before the run, whose updates look at them
+        for (
+            tensor,
+            frozen,
+        ) in self._used.flipped.items():  # before the run, whose updates look at them
             actual.get(tensor, tensor).stop_gradient = frozen
         arrays, frame = [tensor._data for tensor in fed], frames.take()
         with device.active():
