@@ -15,6 +15,7 @@ from dualopt.torch import from_bitsandbytes, masters, options, state_dicts
 from dualopt.torch.averaging import swapped
 from dualopt.torch.bridge import Bridge
 from dualopt.torch.capture import check_capture
+from dualopt.torch.gradients import may_overflow_unseen
 from dualopt.torch.in_backward import InBackward, scaler_error
 from dualopt.torch.options import ANY_RATE
 from dualopt.torch.speaker import NEED_NEW_BRIDGE, Speaker
@@ -167,7 +168,10 @@ class Optimizer(Speaker):
             raise scaler_error()
         if asker is not torch.amp.GradScaler.step.__code__ or not self._is_step_plain():
             return False
-        return not self._has_hooks() and self.defaults.get("fused") is not False
+        if self._has_hooks() or self.defaults.get("fused") is False:
+            return False
+        found = (p.grad for group in self.param_groups for p in group["params"])
+        return not may_overflow_unseen([gradient for gradient in found if gradient is not None])
 
     def _is_step_plain(self) -> bool:
         """Return whether `step` is ours, or ours inside a scheduler's counter of calls."""
@@ -253,8 +257,12 @@ class Optimizer(Speaker):
 
     def explain(self) -> str:
         """Return a report of a step's launches, its bytes per element, and the state's size."""
-        parts = self._new_bridge(self.param_groups).parts
-        reports = {place: report.explain(part.engine) for place, part in parts.items()}
+        bridge, groups = self._bridge, self.param_groups  # it knows which gradients were sparse
+        pairs = zip(self._seen, groups, strict=False)
+        changed = {name for seen, group in pairs for name in seen.changed(group)} - {"lr"}
+        if bridge is None or changed or not bridge.fits(groups, self.state):
+            bridge = self._new_bridge(groups)
+        reports = {place: report.explain(part.engine) for place, part in bridge.parts.items()}
         if len(reports) == 1:
             return next(iter(reports.values()))
         return "\n".join(f"on {place}, {text}" for place, text in reports.items())

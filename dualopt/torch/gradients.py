@@ -82,21 +82,41 @@ class Reader:
         return found
 
 
-def _bad_index(link: Link, rows: int, found: int) -> Exception:
-    return IndexError(f"the sparse gradient of {link.key!r} has row {found}, not in [0, {rows})")
+def may_overflow_unseen(gradients: Sequence[torch.Tensor]) -> bool:
+    """Return whether adding up a row's scaled repeats may overflow after `GradScaler`'s check.
+
+    It adds them up itself only in float16, whose range also keeps the scale far from the others'.
+    """
+    has_sparse = any(gradient.is_sparse for gradient in gradients)
+    return has_sparse and all(gradient.dtype != torch.float16 for gradient in gradients)
+
+
+def _bad_index(link: Link, axis: int, found: int) -> Exception:
+    return IndexError(
+        f"the sparse gradient of {link.key!r} has index {found} on axis {axis}, not in "
+        f"[0, {link.shape[axis]})"
+    )
+
+
+def _row_numbers(link: Link, indices: torch.Tensor) -> torch.Tensor:
+    """Return the row that each column of indices names. Where there is none, it is out of range."""
+    if (device := device_of(link.place)).is_host:  # torch never asks a GPU for our errors
+        for axis, given in enumerate(from_torch(indices)._data):
+            device.range_check(given, 0, link.shape[axis], partial(_bad_index, link, axis))()
+    flat = indices[0] if len(indices) else indices.new_zeros(indices.shape[1])
+    for axis in range(1, len(indices)):
+        own, size = indices[axis], link.shape[axis]
+        flat = torch.where((own >= 0) & (own < size), flat * size + own, -1)
+    return flat
 
 
 def rows_of(link: Link, gradient: torch.Tensor) -> RowArrays:
     """Return a sparse gradient with each row's repeats added up. Its sparse axes count as one."""
-    indices, axes, device = gradient._indices(), gradient.sparse_dim(), device_of(link.place)
+    axes, device = gradient.sparse_dim(), device_of(link.place)
     size, width = math.prod(link.shape[:axes]), math.prod(link.shape[axes:])
-    flat = indices[0] if axes else indices.new_zeros(indices.shape[1])
-    for axis in range(1, axes):
-        flat = flat * link.shape[axis] + indices[axis]
+    flat = _row_numbers(link, gradient._indices())
     values = gradient._values().resolve_neg().reshape(len(flat), width)
     ids, given = from_torch(flat)._data, from_torch(values)._data
-    if device.is_host:  # torch never asks a GPU for our errors, and its kernels skip such a row
-        device.range_check(ids, 0, size, partial(_bad_index, link, size))()
     rows = RowArrays(device.empty(ids.shape, INT64), device.empty(given.shape, given.dtype))
     bind_sparse_sums(device, rows, given, ids, size=size)()
     return rows

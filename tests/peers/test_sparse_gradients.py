@@ -122,8 +122,8 @@ def test_torch_ends_on_the_same_table_and_state_dicts_pass_both_ways(name, optio
 def test_these_touch_only_the_gradients_rows(name):
     params = model()
     train(opt := getattr(ours, name)(params, 0.01), params, [0])
-    (part,) = opt._bridge.parts.values()
-    assert "sparse rows" in dualopt.optimizer.report.explain(part.engine)
+    opt.param_groups[0]["lr"] /= 2
+    assert "sparse rows" in opt.explain()
 
 
 def test_another_class_takes_the_dense_step():
@@ -184,11 +184,22 @@ def test_a_scaler_a_clip_and_a_step_in_backward_take_sparse_gradients():
     assert_close(found, train(ours.SparseAdam(expected), expected, [0, 2, 4]), rtol=0, atol=0)
 
 
-def test_a_row_beyond_the_table_is_refused_before_anything_moves():
-    params = model()
+def test_a_scaled_row_whose_repeats_would_overflow_is_unscaled_first():
+    opt = ours.SGD([p := torch.nn.Parameter(torch.zeros(2, 1))], 1.0)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler.scale(torch.nn.functional.embedding(torch.tensor([1, 1]), p, sparse=True)).backward(
+        torch.ones(2, 1)
+    )
+    scaler.step(opt)
+    assert p.tolist() == [[0], [-2]]
+
+
+@pytest.mark.parametrize("indices", [[[2, 30]], [[2, 2], [0, 6]]])
+def test_an_index_beyond_the_table_is_refused_before_anything_moves(indices):
+    params, axis = model(), len(indices) - 1
     params[0].grad = torch.ones(SHAPE[1])
-    params[1].grad = torch.sparse_coo_tensor([[2, 30]], torch.ones(2, SHAPE[1]), SHAPE)
-    with pytest.raises(IndexError, match=r"has row 30, not in \[0, 30\)"):
+    params[1].grad = torch.sparse_coo_tensor(indices, torch.ones(2, *SHAPE[axis + 1 :]), SHAPE)
+    with pytest.raises(IndexError, match=f"has index {SHAPE[axis]} on axis {axis}, not in"):
         ours.SGD(params).step()
     assert_close(params, model(), rtol=0, atol=0)
 
