@@ -39,6 +39,10 @@ _living: dict[int, tuple[Rows, object]] = {}
 """The rows of each sparse gradient, by its `id`, and the weak reference that removes them."""
 
 
+def _may_have_changed(gradient: Tensor) -> bool:
+    return bool(gradient._memory.written) or gradient._memory.is_exported
+
+
 class _Deferred(Tensor):
     """An eager sparse gradient, which makes its dense array when that is first asked for."""
 
@@ -59,13 +63,8 @@ class _Deferred(Tensor):
     def _data(self, array: Array) -> None:
         self._dense = array
 
-    def _exported(self, *, shares: bool = False) -> Array:
-        if shares:  # another library may write to it unseen
-            _living.pop(id(self), None)
-        return super()._exported(shares=shares)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._memory.written or id(self) not in _living:
+        if _may_have_changed(self):
             return Tensor.detach, (self.detach(),)
         return _registered_deferred, (self._rows, self._shape)
 
@@ -111,9 +110,10 @@ def of_lookup(g: Tensor, ids: Tensor, shape: Shape, padding: int = -1) -> Tensor
 
 def rows_of(gradient: Tensor | None) -> Rows | None:
     """Return a gradient's rows, if it is sparse."""
-    if gradient is None or (found := _living.get(id(gradient))) is None or gradient._memory.written:
+    if gradient is None or (found := _living.get(id(gradient))) is None:
         return None
-    return None if mode.get().last_write(gradient._memory) else found[0]
+    is_dense = _may_have_changed(gradient) or mode.get().last_write(gradient._memory)
+    return None if is_dense else found[0]
 
 
 def rows_among(gradients: Sequence[Tensor | None]) -> dict[int, Rows]:

@@ -29,6 +29,8 @@ class Memory:
     """What a tensor shares with its views: when it was last written, and whether steps write it."""
 
     written = 0
+    is_exported = False
+    """Whether another library has been given it, and so may write to it unseen."""
     holds_parameter = False
     holds_loss_scale = False
     conversions = 0
@@ -144,6 +146,8 @@ class Tensor:
         exports.count += 1
         if (capture := watcher.get()) is not None:
             capture.reads_values(self, shares=shares)
+        if shares:
+            self._memory.is_exported = True
         return data
 
     def numpy(self) -> HostArray:

@@ -8,7 +8,7 @@ from dualopt.kernels.cpu.device import CPU
 from dualopt.kernels.interrupts import uninterrupted
 from dualopt.optimizer.groups import Member
 from dualopt.optimizer.state.layout import MASTERS, Layout
-from dualopt.optimizer.state.loading import check_saved, loaded
+from dualopt.optimizer.state.loading import check_saved, loaded, widened, with_saved_blocks
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.state.store import State, is_offloaded
 from dualopt.optimizer.step.engine import Engine
@@ -35,6 +35,8 @@ def _own_state(engine: Engine, member: Member, whole: Mapping[str, Any]) -> Stat
     if not whole:
         return {}
     layout = engine.traced(engine.target(member).signature).layout
+    if (as_cut := with_saved_blocks(layout, whole, member.parameter)) is not layout:
+        whole = widened(whole, engine.placement.whole(member.parameter), as_cut)
     own = engine.placement.cut(member, owner, whole, layout.as_saved(whole).arrays)
     return loaded(own, shard, layout)
 
@@ -136,6 +138,7 @@ def restore(engine: Engine, given: Any, *, strict: bool) -> tuple[list[str], lis
             layout = Layout({}) if is_blank else engine.layout(member)  # a frozen one may not fit
             try:
                 _check_rule(engine, member, given)
+                layout = with_saved_blocks(layout, saved[member.key], parameter)
                 check_saved(member.key, saved[member.key], parameter, layout)
             except ValueError:
                 if strict:

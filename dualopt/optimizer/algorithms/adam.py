@@ -76,7 +76,7 @@ class Adam(Optimizer):
         **options: Any,
     ) -> None:
         options |= {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "amsgrad": amsgrad}
-        options |= {"multi_precision": multi_precision, "lazy_mode": lazy_mode}
+        options |= {"multi_precision": multi_precision, "lazy_mode": bool(lazy_mode)}
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, name, **options)
 
     def rule(self, p: Value, g: Value, state: Fields, hyper: Fields) -> Updated:

@@ -107,13 +107,30 @@ def loaded(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State
     return {name + end: tensor for name, own in arrays.items() for end, tensor in own.items()}
 
 
-def _as_kept(name: str, quantity: Quantity, state: State) -> Quantity:
-    """Return a quantity in the codec, and with the blocks, that live state has it in."""
+def _as_kept(name: str, quantity: Quantity, state: Mapping[str, Any]) -> Quantity:
+    """Return a quantity in the codec, and with the blocks, that some state has it in."""
     kept = quantity.as_saved(name, state)
     if not isinstance(codec := kept.codec, Blockwise):
         return kept
-    by_rows = state[name + max(codec.arrays)].ndim == len(kept.pages) + 3
-    return replace(kept, codec=replace(codec, by_rows=by_rows))
+    if (ndim := getattr(state.get(name + max(codec.arrays)), "ndim", None)) is None:
+        return kept
+    return replace(kept, codec=replace(codec, by_rows=ndim == len(kept.pages) + 3))
+
+
+def with_saved_blocks(layout: Layout, saved: Any, parameter: Tensor) -> Layout:
+    """Return a layout with a matrix's blocks as they were saved, which `lazy_mode` cuts by rows."""
+    if parameter.ndim != 2 or not isinstance(saved, Mapping):
+        return layout
+    own = layout.as_saved(saved).quantities
+    kept = {name: _as_kept(name, q, saved) for name, q in own.items() if q.others}
+    is_same = all(q.codec == own[name].codec for name, q in kept.items())
+    return layout if is_same else Layout({**layout.quantities, **kept})
+
+
+def widened(saved: Mapping[str, Any], parameter: Tensor, layout: Layout) -> State:
+    """Return a copy of checked state without blocks, from which any codec can be filled."""
+    wide = {name: q.wide if q.others else q for name, q in layout.quantities.items()}
+    return loaded(saved, parameter, Layout(wide))
 
 
 def recut(state: State, parameter: Tensor, layout: Layout) -> State:
@@ -126,5 +143,4 @@ def recut(state: State, parameter: Tensor, layout: Layout) -> State:
     if all(q.codec == own[name].codec for name, q in kept.items()):
         return state
     own = {name: q for name, q in own.items() if name in kept or q.sum_of}
-    wide = {name: replace(q.wide, others=(q.codec,)) for name, q in kept.items()}
-    return state | loaded(loaded(state, parameter, Layout(own | wide)), parameter, Layout(own))
+    return state | loaded(widened(state, parameter, Layout(own | kept)), parameter, Layout(own))

@@ -370,7 +370,7 @@ class Engine:
 
     def as_last_stepped(self, member: Member) -> Target:
         """Return `target`, for a gradient that is sparse if the last one was."""
-        return self._with_gradient(member, self._sparsities)
+        return self._with_gradient(member, self._buckets.get(member.parameter, self)._sparsities)
 
     def _with_gradient(self, member: Member, sparsities: Mapping[Tensor, Sparsity]) -> Target:
         target = self.target(member)

@@ -63,8 +63,9 @@ class Traces:
                     f"{name} now needs whole tensors, but {key!r} was sharded by blocks under its "
                     "earlier options. Load its state_dict() into a new optimizer."
                 )
-            shard = self._placement.shard(target.member, owner)
-            target = self._shaped(name, target._replace(shard=shard))
+            if owner is not None:  # any other shard keeps the rows that its signature counts on
+                target = target._replace(shard=self._placement.shard(target.member, owner))
+            target = self._shaped(name, target)
         if ranks is None or owner in (None, ranks.rank):
             return target
         return target._replace(signature=replace(target.signature, elsewhere=True))

@@ -157,6 +157,22 @@ def test_a_users_rule_is_lazy_too():
     assert state["step"] == len(BATCHES)
 
 
+class ByFanIn(optimizer.Optimizer):
+    accumulators = {"m": optimizer.Accumulator()}
+
+    def rule(self, p, g, state, hyper):
+        m = state.m / 2 + g
+        return p - hyper.lr * m / rules.fan_in(), {"m": m}
+
+
+@pytest.mark.not_emulated
+def test_a_rule_that_reads_the_shape_keeps_blocks_by_rows():
+    def make(params):
+        return ByFanIn(0.5, params, lazy_mode=True, optim_bits=8, **LOW)
+
+    assert_same_bits(trained(make, table(70)), lazily_by_dense_steps(make, table(70)))
+
+
 def test_the_padding_row_is_never_updated():
     layer = nn.Embedding(4, 2, padding_idx=1, sparse=True)
     opt = Nudge(0.5, layer.parameters(), lazy_mode=True)
@@ -314,13 +330,10 @@ def test_a_gradient_that_has_become_dense_updates_every_row(cause, mode):
 
 @pytest.mark.not_emulated
 def test_a_step_in_backward_and_an_interpreted_one_have_the_same_bits():
-    def early(params):
-        opt = lazy_adam(*params)
-        opt.step_in_backward()
-        return opt
-
+    (early := lazy_adam(weight := table())).step_in_backward()
     expected = trained(lambda params: lazy_adam(*params), table())
-    assert_same_bits(trained(early, table()), expected)
+    assert_same_bits(trained(lambda params: early, weight), expected)
+    assert "sparse rows" in early.explain()
     with rules.interpreted():
         assert_same_bits(trained(lambda params: lazy_adam(*params), table()), expected)
 
@@ -358,6 +371,39 @@ def test_copies_and_loaded_state_go_on_alike():
     for _, own in runs:
         own.step()
     assert_same_bits([everything(own) for _, own in runs[1:]], [everything(opt)] * 3)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("lazy", [True, False])
+def test_low_bit_state_loads_whether_or_not_it_was_lazy(lazy):
+    def loaded(saved, lazy, bits):
+        opt = ByFanIn(0.5, [table(70)], lazy_mode=lazy, optim_bits=bits, **LOW)
+        opt.set_state_dict(saved)
+        return opt.state_dict()
+
+    opt = ByFanIn(0.5, [weight := table(70)], lazy_mode=lazy, optim_bits=8, **LOW)
+    backward(weight, 0, sparse=False)
+    opt.step()
+    for saved in (opt.state_dict(), loaded(opt.state_dict(), not lazy, 8)):
+        moment = loaded(saved, lazy, 32)["state"]["0"]["m"].numpy()
+        np.testing.assert_allclose(moment, weight.grad.numpy(), rtol=0.1, atol=0.01)
+
+
+@pytest.mark.host_only
+def test_a_write_through_dlpack_to_a_view_of_the_gradient_counts():
+    opt = optimizer.SGD(1.0, [weight := table()])
+    start = weight.numpy()
+    backward(weight, 0)
+    np.from_dlpack(weight.grad[5]).fill(1)
+    opt.step()
+    assert_same_bits(weight.numpy()[5], start[5] - 1)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("off", [None, 0])
+def test_lazy_mode_is_turned_off_by_any_false_value(off):
+    for kind in (optimizer.Adam, optimizer.AdamW):
+        assert kind(parameters=[table()], lazy_mode=off).param_groups[0]["lazy_mode"] is False
 
 
 @pytest.mark.parametrize(
