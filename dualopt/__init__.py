@@ -154,8 +154,8 @@ else:
         if name in ("get_autocast_dtype", "is_autocast_enabled"):
             return getattr(_import_module("dualopt.amp"), name)
         if name not in (*__all__, "checkpoint", "tensor"):
-            missing = f"module 'dualopt' has no attribute {name!r}"
-            raise AttributeError(_scope.explanation(name) or missing)
+            why = _scope.explanation(name)
+            raise AttributeError(why) if why else _scope.no_attribute(__name__, name)
         return _import_module(f"dualopt.{name}")
 
     def __dir__() -> list[str]:

@@ -50,6 +50,11 @@ class Number:
         if value is None:
             raise ValueError(f"{name} must be a number, got None")
         if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+            if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in value):
+                raise TypeError(
+                    f"{name} must be a number, got a {type(value).__name__} of tensors. If those "
+                    "are an optimizer's parameters, pass them by keyword, as parameters=."
+                )
             raise TypeError(f"{name} must be a number, got {value!r}")
         number = float(value)
         lowest = number >= _or(self.at_least, -math.inf) and number > _or(self.above, -math.inf)

@@ -1,4 +1,4 @@
-"""The parts of Paddle that dualopt leaves out, and the errors that say what to use instead."""
+"""The names that users look for and dualopt lacks, and the errors that say what to use instead."""
 
 import sys
 
@@ -27,6 +27,25 @@ _INSTEAD = {
     "quantization": "To save memory in training, use dualopt.amp or an optimizer's optim_bits.",
     "sparse": "For sparse gradients, use dualopt.nn.Embedding(sparse=True).",
 }
+
+_CALLED = {
+    "dualopt.cat": "dualopt.concat",
+    "dualopt.clamp": "dualopt.clip",
+    "dualopt.from_numpy": "dualopt.to_tensor",
+    "dualopt.manual_seed": "dualopt.seed",
+    "dualopt.optim": "dualopt.optimizer",
+    "dualopt.while_loop": "dualopt.static.nn.while_loop",
+    "dualopt.cond": "dualopt.static.nn.cond",
+    "dualopt.nn.Module": "dualopt.nn.Layer",
+    "dualopt.nn.ModuleList": "dualopt.nn.LayerList",
+    "dualopt.nn.Parameter": "dualopt.Parameter",
+}
+
+
+def no_attribute(module: str, name: str) -> AttributeError:
+    """Return the error for a name that a module lacks, with dualopt's name for it if it has one."""
+    advice = f". Use {ours}." if (ours := _CALLED.get(f"{module}.{name}")) else ""
+    return AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
 
 
 def explanation(name: str) -> str | None:

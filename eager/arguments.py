@@ -1,7 +1,7 @@
 """The check on public calls that keeps an argument from being read as something else."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
@@ -14,6 +14,17 @@ Sizes: TypeAlias = Annotated[Any, "a list of integers, or the integers as separa
 _Checks: TypeAlias = tuple[set[str], list[tuple[int, str]], int | None, int]
 _FLAGS = (bool, bool | None, "bool", "bool | None")
 _TENSORS, _OPTIONAL = (Tensor, "Tensor"), (Tensor | None, "Tensor | None")
+_PYTORCH_KEYWORDS = {
+    "dim": ("axis", "axis="),
+    "input": ("x", "x="),
+    "eps": ("epsilon", "epsilon="),
+    "bias": ("bias_attr", "bias_attr=False for no bias"),
+    "requires_grad": ("stop_gradient", "stop_gradient=False for a gradient"),
+    "batch_first": ("time_major", "time_major=False, the default, for the batch first"),
+    "bidirectional": ("direction", 'direction="bidirect"'),
+    "sampler": ("batch_sampler", "batch_sampler=io.BatchSampler(sampler=..., batch_size=...)"),
+}
+"""For each, the parameter that takes its place, and what to pass."""
 
 
 class Separate(tuple[Any, ...]):
@@ -51,6 +62,19 @@ def _check_tensors(owner: str, call: inspect.BoundArguments, lacking: object) ->
             raise TypeError(
                 f"{owner}(): {parameter} must be a tensor, got {type(value).__name__}. "
                 "Convert it with dualopt.to_tensor."
+            ) from None
+
+
+def _check_keywords(owner: str, signature: inspect.Signature, given: Iterable[str]) -> None:
+    """Explain a keyword of PyTorch's, if the signature has it under another name."""
+    parameters = signature.parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+    for keyword in given:
+        ours, advice = _PYTORCH_KEYWORDS.get(keyword, ("", ""))
+        if keyword not in parameters and ours in parameters:
+            raise TypeError(
+                f"{owner}() got an unexpected keyword argument {keyword!r}. Pass {advice}."
             ) from None
 
 
@@ -101,6 +125,9 @@ def checked(target: _Target) -> _Target:
             return target(*args, **kwargs)
         except AttributeError as error:
             _check_tensors(owner, inspect.signature(target).bind(*args, **kwargs), error.obj)
+            raise
+        except TypeError:
+            _check_keywords(owner, inspect.signature(target), kwargs)
             raise
 
     return cast(_Target, call)

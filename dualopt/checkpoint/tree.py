@@ -80,6 +80,8 @@ class _Encoder:
             if hasattr(value, "state_dict")
             else "Use dicts, lists, tuples, tensors, arrays, numbers, strings and None."
         )
+        if any(kind.__module__ == "torch" for kind in type(value).__mro__):
+            advice = "This one is PyTorch's: save it with torch.save."
         if isinstance(value, Program):
             advice = "Save a program with static.save_inference_model."
         _refuse(TypeError, keys, f"a checkpoint cannot hold a {type(value).__name__}. {advice}")

@@ -20,6 +20,8 @@ _Item = TypeVar("_Item")
 def _sized(name: str, dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset):
         raise TypeError(f"{name} is an IterableDataset, which has no indices to sample")
+    if isinstance(dataset, type):
+        raise TypeError(f"{name} is the class {dataset.__name__}: pass an instance of it")
     if not isinstance(dataset, Sized):
         raise TypeError(f"{name} must define __len__, which {type(dataset).__name__} does not")
     return dataset

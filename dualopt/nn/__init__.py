@@ -1,5 +1,8 @@
 """Layers, losses, initializers and gradient clips, the same in both modes."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from dualopt import scope as _scope
 from dualopt.nn import functional, initializer, utils
 from dualopt.nn.activations import (
     ELU,
@@ -41,6 +44,12 @@ from dualopt.nn.pooling import AdaptiveAvgPool2D, AvgPool2D, MaxPool2D
 from dualopt.nn.recurrent import GRU, LSTM, SimpleRNN
 from dualopt.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 from dualopt.nn.unrolling import RNN, BiRNN
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise _scope.no_attribute(__name__, name)
+
 
 __all__ = [
     "ELU",

@@ -125,18 +125,20 @@ def _check_declarations(hyperparameters: Any, accumulators: Any) -> None:
     taken = {"lr", "step", "params", "learning_rate", "grad_clip", "accumulate_steps"}
     taken |= set(SHARED_OPTIONS)
     for name, kind in hyperparameters.items():
-        if not isinstance(kind, Number | Choice) or name in taken or not name.isidentifier():
+        if not isinstance(kind, Number | Choice):
             raise TypeError(
-                f"hyperparameter {name!r} must be a Number or a Choice, named by an identifier "
-                f"other than {sorted(taken)}"
+                f"hyperparameter {name!r} must be a Number or a Choice, such as Number(0.9), "
+                f"got {kind!r}"
+            )
+        if name in taken or not name.isidentifier():
+            raise TypeError(
+                f"hyperparameter {name!r} must be named by an identifier other than those that "
+                f"every optimizer already has: {sorted(taken)}"
             )
     for name, declared in accumulators.items():
-        if (
-            not isinstance(declared, Accumulator)
-            or not isinstance(name, str)
-            or name in RESERVED
-            or name.endswith(RANGE)
-        ):
+        if not isinstance(declared, Accumulator):
+            raise TypeError(f"accumulator {name!r} must be an Accumulator(...), got {declared!r}")
+        if not isinstance(name, str) or name in RESERVED or name.endswith(RANGE):
             raise TypeError(f"accumulator {name!r} must be an Accumulator not named {RESERVED}")
         _check_accumulator(name, declared, hyperparameters, accumulators)
 

@@ -37,7 +37,9 @@ def checked_option(declared: Declared, name: str, value: Any) -> Any:
     if name == "grad_clip":
         if value is None or isinstance(value, GradientClip):
             return value
-        raise TypeError(f"grad_clip must be one of nn's ClipGradBy... classes, got {value!r}")
+        raise TypeError(
+            f"grad_clip must be a clip, such as nn.ClipGradByGlobalNorm(1.0), got {value!r}"
+        )
     known = sorted({"params", "rule", "learning_rate", "weight_decay", "grad_clip", *declared})
     hint = " A group's 'learning_rate' multiplies the optimizer's." if name == "lr" else ""
     raise ValueError(f"unknown group key {name!r}; the keys are {known}.{hint}")
@@ -203,6 +205,16 @@ class Member(NamedTuple):
     """Its place among all the optimizer's parameters."""
 
 
+_PYTORCH_OPTIONS = {
+    "lr": ("learning_rate", "learning_rate=, and the parameters as parameters="),
+    "params": ("learning_rate", "parameters="),
+    "betas": ("beta2", "beta1= and beta2="),
+    "eps": ("epsilon", "epsilon="),
+    "max_grad_norm": ("grad_clip", "grad_clip=nn.ClipGradByGlobalNorm(...)"),
+}
+"""For each, an option that the optimizer must have for the advice to hold, and the advice."""
+
+
 def _listed(given: Any, what: str) -> list[Any]:
     if isinstance(given, Tensor | Mapping | set | frozenset | str) or not isinstance(
         given, Iterable
@@ -217,7 +229,10 @@ def _listed(given: Any, what: str) -> list[Any]:
 def listed_groups(parameters: Any) -> list[Any]:
     """Return what the user passed as `parameters`, as a list of groups."""
     if not (items := _listed(parameters, "parameters")):
-        raise ValueError("parameters is empty. If it is a generator, it may be exhausted.")
+        raise ValueError(
+            "parameters is empty. If it is a generator, it may be exhausted. If the model keeps "
+            "its layers in a Python list, put them in an nn.LayerList."
+        )
     return items if isinstance(items[0], Mapping) else [{"params": items}]
 
 
@@ -225,6 +240,11 @@ def _named(item: Any) -> tuple[str | None, Tensor]:
     is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
     name, tensor = item if is_pair else (getattr(item, "_given_name", None), item)
     if not isinstance(tensor, Tensor) or isinstance(tensor, Variable):
+        if any(kind.__module__ == "torch" for kind in type(tensor).__mro__):
+            raise TypeError(
+                "dualopt.optimizer updates dualopt's parameters, got PyTorch's. For a PyTorch "
+                "model, import the optimizer from dualopt.torch."
+            )
         raise TypeError(f"an optimizer updates parameters, got {type(tensor).__name__}")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"an optimizer updates floats, got a {tensor.dtype.name} tensor")
@@ -234,6 +254,16 @@ def _named(item: Any) -> tuple[str | None, Tensor]:
             "Wrap it in dualopt.Parameter, or pass the tensors that it came from."
         )
     return name, tensor
+
+
+def _unknown_option(name: str, known: list[str]) -> TypeError:
+    ours, advice = _PYTORCH_OPTIONS.get(name, ("", ""))
+    if ours not in known:
+        return TypeError(f"unknown option {name!r}; the options are {known}")
+    return TypeError(
+        f"unknown option {name!r}: pass {advice}. For a PyTorch model, use dualopt.torch, whose "
+        "optimizers take PyTorch's arguments."
+    )
 
 
 class Groups:
@@ -260,7 +290,7 @@ class Groups:
         defaults = {"learning_rate": 1.0, "weight_decay": None, "grad_clip": None}
         defaults |= {name: kind.default for name, kind in self.declared.items()}
         if unknown := sorted(set(options) - set(defaults)):
-            raise TypeError(f"unknown option {unknown[0]!r}; the options are {sorted(defaults)}")
+            raise _unknown_option(unknown[0], sorted(defaults))
         self.defaults = {
             name: checked_option(self.declared, name, value)
             for name, value in {**defaults, **options}.items()

@@ -98,3 +98,5 @@ class Fields:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise TraceError(f"a rule is a pure function: return {{{name!r}: value}}, do not assign it")
+
+    __setitem__ = __setattr__

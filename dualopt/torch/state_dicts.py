@@ -1,6 +1,7 @@
 """A torch optimizer's state dict: what is saved in the place of live state, and reading it back."""
 
 import copy
+import reprlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -81,6 +82,11 @@ def off_the_device(state: dict[Any, Any], live: Groups) -> dict[Any, Any]:
 
 def check_sizes(live: Groups, given: Mapping[str, Any]) -> None:
     """Raise unless a state dict's groups and entries are those of these parameters."""
+    if not {"state", "param_groups"} <= given.keys():
+        raise ValueError(
+            "this is not a torch optimizer's state dict, which has 'state' and 'param_groups': "
+            f"its keys are {reprlib.repr(list(given))}"
+        )
     saved = given["param_groups"]
     found, wanted = ([len(g["params"]) for g in groups] for groups in (saved, live))
     if found != wanted:

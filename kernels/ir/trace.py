@@ -20,7 +20,7 @@ _USE_OURS = (
     "where and norm."
 )
 _NO_NUMBER = f"a traced value is not a Python number, as `math` needs. {_USE_OURS}"
-_NO_ARRAY = f"NumPy cannot work on a traced value. {_USE_OURS}"
+_NO_ARRAY = f"NumPy cannot work on a traced value, and nor can tensor ops. {_USE_OURS}"
 _IN_MATRIX = (
     "needs a whole matrix, and a traced value is one element. Write that part as a function in "
     "tensor ops, and call it with dualopt.optimizer.rules.matrix(function, value)."

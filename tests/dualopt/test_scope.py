@@ -37,6 +37,13 @@ def test_other_missing_names_fail_as_usual():
             __import__(name)
 
 
+@pytest.mark.parametrize(("theirs", "ours"), scope._CALLED.items())
+def test_a_name_from_elsewhere_points_to_one_that_exists(theirs, ours):
+    with pytest.raises(AttributeError, match=f"Use {ours}"):
+        eval(theirs)
+    assert eval(ours)
+
+
 def test_what_is_left_out_is_absent_and_what_is_advised_exists():
     assert not set(scope._INSTEAD) & set(dir(dualopt))
     advised = re.findall(r"dualopt(?:\.\w+)+", " ".join(scope._INSTEAD.values()))

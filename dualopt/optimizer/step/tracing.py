@@ -220,7 +220,7 @@ class _Step:
         parameter, declared = self.storage.parameter(), self.definition.accumulators
         p = parameter.read()
         g = self.prepared_gradient(p)
-        returned, changed = self.checked(self.definition.methods.rule(p, g, *self.fields()))
+        returned, changed = self.checked(self.call_rule(p, g))
         self.changed = changed
         self.check_shape("the parameter", returned, p)
         new_p = self.cautious(p, g, typed(returned, self.dtype))
@@ -289,6 +289,24 @@ class _Step:
     def outcome(self, stores: Sequence[Store]) -> Outcome:
         inputs = self.gradient.node, self.decay().node, tuple(self.moves)
         return Outcome((*stores, *self.reports()), self.changed, self.context, *inputs)
+
+    def call_rule(self, p: Value, g: Value) -> Any:
+        """Call the rule, and explain an attribute that it looked for in the wrong place."""
+        definition = self.definition
+        try:
+            return definition.methods.rule(p, g, *self.fields())
+        except AttributeError as error:
+            if isinstance(error.obj, Value):
+                error.add_note(
+                    "In a rule, p, g and the state are traced values, which have no tensor "
+                    "methods. Use arithmetic, abs() and the functions of dualopt.optimizer.rules, "
+                    "such as sqrt(g), mean(g) and shape()."
+                )
+            elif error.name in (*definition.hyperparameters, "lr"):
+                error.add_note(f"A rule reads this hyperparameter as hyper.{error.name}.")
+            elif error.name in definition.accumulators:
+                error.add_note(f"A rule reads this accumulator as state.{error.name}.")
+            raise
 
     def checked(self, result: Any) -> Updated:
         name, declared = self.definition.name, self.definition.accumulators

@@ -1,6 +1,7 @@
 """A user's subclass gets all that a built-in optimizer gets, and clear errors for its mistakes."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -221,6 +222,31 @@ def test_needing_a_traced_number_raises_at_the_users_line_with_advice(body, advi
 )
 def test_a_bad_return_or_name_is_explained(body, error, message):
     assert failure_of(body, error, message).type is error
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "advice"),
+    [
+        (lambda self, g, state: g.sqrt(), AttributeError, r"such as sqrt\(g\)"),
+        (lambda self, g, state: g / g.shape[0], AttributeError, r"shape\(\)"),
+        (lambda self, g, state: self.beta * g, AttributeError, "as hyper.beta"),
+        (lambda self, g, state: self.m, AttributeError, "as state.m"),
+        (lambda self, g, state: self.other, AttributeError, "'other'$"),
+        (lambda self, g, state: dualopt.sqrt(g), TraceError, "nor can tensor ops"),
+        (lambda self, g, state: operator.setitem(state, "m", g), TraceError, "do not assign it"),
+    ],
+)
+def test_a_habit_from_torch_optim_gets_advice(body, error, advice):
+    class Ported(Optimizer):
+        hyperparameters = {"beta": Number(0.9)}
+        accumulators = {"m": Accumulator()}
+
+        def rule(self, p, g, state, hyper):
+            return p - body(self, g, state), {}
+
+    w = parameter()
+    with pytest.raises(error, match=advice):
+        train(Ported(RATE, [w]), [w])
 
 
 @pytest.mark.parametrize(
