@@ -21,7 +21,7 @@ class RawTensor:
     data: HostArray = field(repr=False)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
+        raise ValueError(
             f"the tensor {self.name!r} has the dtype {self.code!r}, which dualopt cannot decode. "
             "Decode the bytes in its `data` yourself, or take it out of the state dict."
         )

@@ -12,6 +12,9 @@ import dualopt
 from dualopt import nn, optimizer, static
 from dualopt.__main__ import main
 
+# A changed dtype reads as one that a later release may have. Using that tensor must still fail.
+pytestmark = pytest.mark.filterwarnings("ignore:the tensor .* has an unknown dtype")
+
 PROGRAM = Path(__file__).parents[1] / "release/version1/models.program.safetensors"
 ODD = [
     None,

@@ -146,7 +146,7 @@ def test_a_tensor_of_an_unknown_dtype_keeps_its_bytes_and_fails_where_it_is_used
     assert f"weight  unknown {code} [6, 1]" in listing(path)
     layer = nn.Linear(6, 1)
     for use in (layer.set_state_dict, lambda state: dualopt.to_tensor(state["weight"])):
-        with pytest.raises((TypeError, ValueError), match=f"'weight' has the dtype '{code}'"):
+        with pytest.raises(ValueError, match=f"'weight' has the dtype '{code}'"):
             use(state)
     assert layer.bias.tolist() == [0]
 
