@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 import transformers
-from texts import InputError, parse_options, read_text, sample_text, split_blocks
+from command_line import chosen_text, make_folder, run, text_parser
+from texts import InputError, split_blocks
 
 import dualopt.torch
 
@@ -89,7 +90,7 @@ def collate(blocks: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def finetune(options: argparse.Namespace) -> None:
     """Train, save a checkpoint and print the figures."""
-    text = read_text(options.text, options.encoding) if options.text else sample_text()
+    text = chosen_text(options)
     out = options.out or Path("out", "finetune_gpt2", options.optimizer)
     checkpoint = None
     if options.resume:
@@ -100,10 +101,7 @@ def finetune(options: argparse.Namespace) -> None:
     optimizer = choose_optimizer(options.optimizer, options.lr)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     train, held_out = split_blocks(tokenizer(text, verbose=False).input_ids, options.block_size)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
+    make_folder(out)
 
     arguments = transformers.TrainingArguments(
         output_dir=str(out),
@@ -147,14 +145,10 @@ def finetune(options: argparse.Namespace) -> None:
 
 def main() -> None:
     """Read the command line, and fine-tune."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = text_parser(__doc__)
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="a text file (default: Python's help topics)")
-    add("--encoding", default="utf-8", help="of the text file (default: utf-8)")
     add("--optimizer", choices=["dualopt", "torch", "bitsandbytes"], default="dualopt")
     add("--steps", type=int, default=24, help="in all, resumed ones included (default: 24)")
-    add("--batch-size", type=int, default=2, help="blocks in a step (default: 2)")
-    add("--block-size", type=int, default=64, help="tokens in a block (default: 64)")
     add("--lr", type=float, default=5e-5, help="the learning rate (default: 5e-5)")
     add("--out", type=Path, help="for checkpoints (default: out/finetune_gpt2/OPTIMIZER)")
     add("--save-every", type=int, metavar="STEPS", help="default: only at the end")
@@ -166,12 +160,7 @@ def main() -> None:
         metavar="CHECKPOINT",
         help="go on from a checkpoint, at its learning rate (default: the newest in --out)",
     )
-    options = parse_options(parser, "steps", "batch_size", "save_every", "lr")
-    transformers.logging.disable_progress_bar()
-    try:
-        finetune(options)
-    except InputError as error:
-        raise SystemExit(f"error: {error}") from None
+    run(finetune, parser, "save_every")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Reading a text file to train on, and cutting its tokens into blocks."""
 
-import argparse
-import math
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -10,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_HELD_OUT = 8  # blocks
-
-CONTEXT = 1024
 
 
 class InputError(Exception):
@@ -52,14 +48,3 @@ def split_blocks(tokens: list[int], size: int) -> tuple[NDArray[Any], NDArray[An
     blocks = np.array(tokens[: count * size], np.int64).reshape(count, size)
     held = min(max(count // 10, 1), MOST_HELD_OUT)
     return blocks[:-held], blocks[-held:]
-
-
-def parse_options(parser: argparse.ArgumentParser, *positive: str) -> argparse.Namespace:
-    """Parse the command line, and check the block size and the options that must be above 0."""
-    options = parser.parse_args()
-    for name in positive:
-        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
-            parser.error(f"--{name.replace('_', '-')} must be a number above 0, got {value}")
-    if not 2 <= options.block_size <= CONTEXT:
-        parser.error(f"--block-size must be from 2 to {CONTEXT}, got {options.block_size}")
-    return options

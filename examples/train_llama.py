@@ -6,13 +6,13 @@ would shadow Hugging Face's package of that name.
 
 import argparse
 import time
-from pathlib import Path
 from typing import Any
 
 import transformers
+from command_line import chosen_text, make_folder, run
 from llama import MODEL, Llama, pretrained
-from texts import InputError, parse_options, read_text, sample_text, split_blocks
-from tuning import compare, mean_loss, train
+from texts import InputError, split_blocks
+from tuning import tune, tuning_parser
 
 import dualopt
 from dualopt import jit
@@ -37,7 +37,7 @@ def show_samples(
 
 def finetune(options: argparse.Namespace) -> None:
     """Compare, train, save the weights and sample."""
-    text = read_text(options.text, options.encoding) if options.text else sample_text()
+    text = chosen_text(options)
     dualopt.seed(options.seed)
     try:
         model = pretrained(options.model)
@@ -47,47 +47,24 @@ def finetune(options: argparse.Namespace) -> None:
     blocks, held_out = split_blocks(tokenizer(text, verbose=False).input_ids, options.block_size)
     if not (prompt := tokenizer(options.prompt).input_ids):
         raise InputError("--prompt must have at least one token")
-    try:
-        options.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {options.out}: {error.strerror}") from None
+    make_folder(options.out)
 
-    if options.compare:
-        compare(model, options.model, held_out[:2])
-    before = mean_loss(model, held_out)
-    train(model, blocks, options)
-    print(f"held-out loss: pretrained {before:.4f}, fine-tuned {mean_loss(model, held_out):.4f}")
-    dualopt.save(model.state_dict(), path := options.out / "model.safetensors")
-    print(f"weights: {path}")
+    tune(model, options.model, blocks, held_out, options)
     show_samples(model, tokenizer, prompt, options)
 
 
 def main() -> None:
     """Read the command line, and fine-tune."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = tuning_parser(__doc__, "out/train_llama")
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="a text file (default: Python's help topics)")
-    add("--encoding", default="utf-8", help="of the text file (default: utf-8)")
     add("--model", default=MODEL, help=f"a name on the hub, or a folder (default: {MODEL})")
-    add("--steps", type=int, default=24, help="default: 24")
-    add("--batch-size", type=int, default=2, help="blocks in a step (default: 2)")
-    add("--block-size", type=int, default=64, help="tokens in a block (default: 64)")
-    add("--lr", type=float, default=1e-4, help="the first learning rate (default: 1e-4)")
-    add("--out", type=Path, default=Path("out/train_llama"), help="default: out/train_llama")
-    add("--no-compare", dest="compare", action="store_false", help="skip the check with torch")
     add("--prompt", default='The "while" statement', help="the text that each sample continues")
     add("--samples", type=int, default=3, help="default: 3")
     add("--new-tokens", type=int, default=64, help="the most in a sample (default: 64)")
     add("--top-k", type=int, default=50, help="tokens to draw from; 1 is greedy (default: 50)")
     add("--temperature", type=float, default=0.8, help="default: 0.8")
     add("--seed", type=int, default=0, help="of the samples (default: 0)")
-    positive = ("steps", "batch_size", "lr", "samples", "new_tokens", "top_k", "temperature")
-    options = parse_options(parser, *positive)
-    transformers.logging.disable_progress_bar()
-    try:
-        finetune(options)
-    except InputError as error:
-        raise SystemExit(f"error: {error}") from None
+    run(finetune, parser, "samples", "new_tokens", "top_k", "temperature")
 
 
 if __name__ == "__main__":

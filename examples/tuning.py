@@ -1,10 +1,12 @@
 """Checking a language model against transformers, and fine-tuning it under `to_static`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
+from command_line import text_parser
 from numpy.typing import NDArray
 from tqdm import trange
 
@@ -53,3 +55,30 @@ def train(model: nn.Layer, blocks: NDArray[Any], options: argparse.Namespace) ->
     for _ in (bar := trange(options.steps, desc="fine-tuning", unit="step")):
         loss = step(blocks[rng.integers(len(blocks), size=options.batch_size)])
         bar.set_postfix(loss=f"{loss:.3f}")
+
+
+def tuning_parser(description: str | None, out: str) -> argparse.ArgumentParser:
+    """Return a parser with the options that `tune` reads."""
+    add = (parser := text_parser(description)).add_argument
+    add("--steps", type=int, default=24, help="default: 24")
+    add("--lr", type=float, default=1e-4, help="the first learning rate (default: 1e-4)")
+    add("--out", type=Path, default=Path(out), help=f"default: {out}")
+    add("--no-compare", dest="compare", action="store_false", help="skip the check with torch")
+    return parser
+
+
+def tune(
+    model: nn.Layer,
+    name: str,
+    blocks: NDArray[Any],
+    held_out: NDArray[Any],
+    options: argparse.Namespace,
+) -> None:
+    """Compare a model with its namesake in transformers, train it, and save its weights."""
+    if options.compare:
+        compare(model, name, held_out[:2])
+    before = mean_loss(model, held_out)
+    train(model, blocks, options)
+    print(f"held-out loss: pretrained {before:.4f}, fine-tuned {mean_loss(model, held_out):.4f}")
+    dualopt.save(model.state_dict(), path := options.out / "model.safetensors")
+    print(f"weights: {path}")

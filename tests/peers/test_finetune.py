@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import texts
 import torch
 from safetensors.torch import load_file
 
@@ -68,9 +69,9 @@ def test_the_option_gives_the_encoding_and_a_byte_order_mark_is_no_text(
 ):
     path, text = tmp_path / "text", TEXT.replace("\n", line_end)
     path.write_bytes(f"\ufeff{text}".encode(encoding))
-    assert example.read_text(path, encoding) == TEXT
+    assert texts.read_text(path, encoding) == TEXT
     path.write_bytes(text.encode(encoding))
-    assert example.read_text(path, encoding) == TEXT
+    assert texts.read_text(path, encoding) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -89,15 +90,15 @@ def test_an_unusable_file_is_named_with_the_cause(tmp_path, data, message):
     if data is not None:
         path.write_bytes(data)
     with pytest.raises(example.InputError, match=message) as caught:
-        example.read_text(path)
+        texts.read_text(path)
     assert "mine.txt" in str(caught.value)
 
 
 def test_the_shortest_text_has_one_block_to_train_on_and_one_to_hold_out():
-    train, held_out = example.split_blocks([0, 1, 2, 3, 4], 2)
+    train, held_out = texts.split_blocks([0, 1, 2, 3, 4], 2)
     assert (train.tolist(), held_out.tolist()) == ([[0, 1]], [[2, 3]])
     with pytest.raises(example.InputError, match="too short: it has 3 tokens"):
-        example.split_blocks([0, 1, 2], 2)
+        texts.split_blocks([0, 1, 2], 2)
 
 
 def test_resuming_needs_a_whole_checkpoint_with_steps_left(tmp_path):
