@@ -73,7 +73,7 @@ def averaged(custody: Custody) -> Iterator[None]:
     custody.refuse_elsewhere("averaged()")
     engine = custody.engine
     check_averages(engine)
-    with engine.held("averaged()"):
+    with engine.held():
         swap = Swap(moved(engine, IN_PLACE, engine.seed))
         kept = [(p, Tensor(p._device.copy(p._data), p._device)) for p in swap.parameters]
         try:

@@ -60,7 +60,8 @@ def _check_storage(options: Mapping[str, Any], hyperparameters: Declared) -> Non
         )
 
 
-def _is_zero(value: float | Tensor) -> bool:
+def is_zero(value: float | Tensor) -> bool:
+    """Return whether an optional number is off. A tensor never is, since its value may change."""
     return not isinstance(value, Tensor) and value == 0
 
 
@@ -116,7 +117,7 @@ class ParamGroup(MutableMapping[str, Any]):
         optional = (
             n for n, kind in self.declared.items() if isinstance(kind, Number) and kind.optional
         )
-        self.unused = {name for name in optional if _is_zero(self[name])}
+        self.unused = {name for name in optional if is_zero(self[name])}
         """The optional numbers that have always been 0."""
 
     def _follow(self, rule: GroupRule) -> None:
@@ -165,7 +166,7 @@ class ParamGroup(MutableMapping[str, Any]):
         checked = checked_option(self.declared, name, value)
         regrouped = name == "grad_clip" and not self.has_own_clip
         retyped = name in ("grad_clip", "weight_decay") and type(checked) is not type(self[name])
-        now_used = name in self.unused and not _is_zero(checked)
+        now_used = name in self.unused and not is_zero(checked)
         if now_used:
             self.unused.remove(name)
         self._own[name] = checked

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dualopt.eager.tensor import Tensor
+from dualopt.optimizer.groups import is_zero
 from dualopt.optimizer.state.layout import SHARED_STEP, STEP
 from dualopt.optimizer.state.placement import Placement
 from dualopt.optimizer.step.engine import Engine
@@ -207,7 +208,7 @@ class Bridge:
             for name, value in changed.items():
                 kind = groups.groups[number].declared.get(name)
                 optional = isinstance(kind, Number) and kind.optional
-                if isinstance(kind, Choice) or (optional and _is_off(value) != _is_off(old[name])):
+                if isinstance(kind, Choice) or (optional and is_zero(value) != is_zero(old[name])):
                     return False
             before = groups.signature_changes
             groups.groups[number].update(changed)
@@ -395,7 +396,3 @@ class Bridge:
 
 def _having(key: str, state: TorchState) -> set[int]:
     return {id(p) for p, entry in state.items() if isinstance(entry, dict) and key in entry}
-
-
-def _is_off(value: Any) -> bool:
-    return not isinstance(value, Tensor) and value == 0

@@ -83,7 +83,7 @@ class Engine:
         self._checked_at: tuple[int, int] | None = None
         self._signatures_at: int | None = None
         self._warned = False
-        self._held_by: str | None = None
+        self._is_held = False
         self._commons: Commons | None = None
         self._buckets: dict[Tensor, _OfBucket] = {}
         """For each parameter that was updated in a bucket, the engine of its first one."""
@@ -400,22 +400,22 @@ class Engine:
             return self._plan.last_norm()
 
     @contextmanager
-    def held(self, block: str) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         """Make a step an error, for the body of a block in which the parameters are swapped."""
         with self.lock:
             self.refuse_if_held()
-            self._held_by, self._checked_at = block, None
+            self._is_held, self._checked_at = True, None
         try:
             yield
         finally:
-            self._held_by = None
+            self._is_held = False
 
     def refuse_if_held(self) -> None:
         """Raise inside a block in which the parameters are swapped."""
-        if self._held_by is not None:
+        if self._is_held:
             raise RuntimeError(
                 "this call is not allowed while the parameters hold the averaged weights: leave "
-                f"`with opt.{self._held_by}` first"
+                "`with opt.averaged()` first"
             )
 
     def reported(self) -> dict[str, dict[str, Tensor]]:
