@@ -181,7 +181,8 @@ def save(
         input_spec: For each argument, an `InputSpec` or an example tensor, a value that is then
             fixed, or a nest of those. By default, the arguments of a `to_static` layer's last
             call, or its own `input_spec`. Without either `input_spec`, the batch size is left
-            free, unless the code loops over it, compares it or squeezes it away.
+            free, unless the code loops over it, compares it or squeezes it away. Code that formats
+            that size or tests its type goes unnoticed, and needs an `input_spec`.
         output_spec: The positions, among the result's tensors, of those to keep.
         input_names_after_prune: The names of the input tensors to keep, where those need no more.
         with_hook: Whether the layer's own forward hooks are recorded, as its sublayers' are.
