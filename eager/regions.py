@@ -1,4 +1,4 @@
-"""Regions: runs of ops that the reverse walk takes as one, such as a branch or a turn of a loop.
+"""Regions: runs of ops that the reverse walk takes as one, such as a branch or a loop's iteration.
 
 A region adds up its shares of each outside tensor's gradient before it hands them over. A program
 has to, since it learns only when it runs which ops there were. Eager mode does the same, so that

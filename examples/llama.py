@@ -151,31 +151,31 @@ class Llama(nn.Layer):
     ) -> tuple[Tensor, Tensor]:
         """Continue each row of `prompt`, until all have drawn `end`, or `most` tokens.
 
-        Under `to_static` this is one program. No shape changes from turn to turn of its loop, so
+        Under `to_static` this is one program. No shape changes between its iterations, so
         the body is planned once.
 
         Returns:
-            The new tokens as `[batch, most]`, filled up with `end`, and the number of turns.
+            The new tokens as `[batch, most]`, filled up with `end`, and how many were drawn.
         """
         batch, length = prompt.shape
         caches = self.new_caches(batch, length + most)
         self(prompt, 0, caches)
 
-        def unfinished(turn, last, ended, drawn, caches):
-            return (turn < most) & ~ended.all()
+        def unfinished(count, last, ended, drawn, caches):
+            return (count < most) & ~ended.all()
 
-        def draw_one(turn, last, ended, drawn, caches):
-            logits = self(last, length - 1 + turn, caches)[:, 0]
+        def draw_one(count, last, ended, drawn, caches):
+            logits = self(last, length - 1 + count, caches)[:, 0]
             token = dualopt.where(ended, end, sample(logits, top_k, temperature))
-            drawn = dualopt.where(dualopt.arange(most) == turn, token, drawn)
-            return turn + 1, token, token == end, drawn, caches
+            drawn = dualopt.where(dualopt.arange(most) == count, token, drawn)
+            return count + 1, token, token == end, drawn, caches
 
         ended = dualopt.zeros([batch, 1], "bool")
         drawn = dualopt.full([batch, most], end, "int64")
-        turns, _, _, drawn, _ = static.nn.while_loop(
+        count, _, _, drawn, _ = static.nn.while_loop(
             unfinished, draw_one, [0, prompt[:, -1:], ended, drawn, caches]
         )
-        return drawn, turns
+        return drawn, count
 
 
 def sample(logits: Tensor, top_k: int, temperature: float) -> Tensor:

@@ -27,8 +27,8 @@ def show_samples(
     settings = options.new_tokens, tokenizer.eos_token_id, top_k, options.temperature
     for number in range(1, options.samples + 1):
         began = time.perf_counter()
-        drawn, turns = generate(dualopt.to_tensor([prompt]), *settings)
-        tokens = drawn[0].tolist()[: turns.item()]
+        drawn, count = generate(dualopt.to_tensor([prompt]), *settings)
+        tokens = drawn[0].tolist()[: count.item()]
         rate = len(tokens) / (time.perf_counter() - began)
         note = ", with compiling" if number == 1 else ""
         print(f"\nsample {number}: {len(tokens)} tokens, {rate:.1f} a second{note}")

@@ -206,7 +206,7 @@ class Recorder:
         return tuple(results)
 
     def check_loop(self, since: int) -> None:
-        """Raise if the loop just recorded changes what its next turn takes to be unchanged."""
+        """Raise if the loop just recorded changes what its next iteration takes to be unchanged."""
         for origin in (origin for time, origin in self._visits if origin.time < since < time):
             for tensor in origin.uses() if origin.op.reads_values else ():
                 if self.last_write(tensor._memory) > since:

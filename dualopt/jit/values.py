@@ -49,7 +49,7 @@ class ValueLog:
             self._after_a_step.append(tensor)
 
     def check_unwritten(self, since: int, written: dict[Memory, int]) -> None:
-        """Raise if a loop that began at `since` reads a tensor that an earlier turn may change."""
+        """Raise if a loop that began at `since` reads a tensor that its own body may change."""
         for tensor, time in self._last_read.items():
             if time > since and tensor._memory in written:
                 raise _unknown_error(tensor)

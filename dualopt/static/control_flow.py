@@ -22,7 +22,7 @@ _VALUES = (Tensor, numbers.Real, np.bool_, np.ndarray, FreeDim)
 
 
 class _Structure:
-    """The nest that all branches, or all turns of a loop, must give. Only its tensors vary."""
+    """The nest that all branches, or all iterations of a loop, must give. Only its tensors vary."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -208,14 +208,14 @@ def while_loop(
     """While `cond(*loop_vars)` is true, replace the variables by `body(*loop_vars)`. Return them.
 
     The loop works on copies. A variable keeps its dtype and its number of axes, but its sizes may
-    change. A program records the body, more than once if the first turn is not like the others,
+    change. A program records the body, more than once if the first iteration is unlike the others,
     and runs it as often as each run needs.
 
     Args:
         cond: Gives a tensor of one element.
         body: Gives a list or a tuple of the next values, or the value if there is only one.
         loop_vars: A list or a tuple of tensors, numbers, or nests of them.
-        is_test: Paddle's hint. With either value, a turn keeps only what a gradient will need.
+        is_test: Paddle's hint. With either value, an iteration keeps only what a gradient needs.
 
     >>> @dualopt.jit.to_static
     ... def halvings(x):
@@ -234,8 +234,8 @@ def while_loop(
     def condition(values: Sequence[Tensor]) -> Tensor | bool:
         return _predicate("cond's result", cond(*structure.holding(values)))
 
-    def turn(values: Sequence[Tensor]) -> list[Tensor]:
+    def iteration(values: Sequence[Tensor]) -> list[Tensor]:
         results = body(*structure.holding(values))
         return structure.tensors(results if isinstance(results, list | tuple) else [results])
 
-    return list(structure.holding(loop(condition, turn, initial)))
+    return list(structure.holding(loop(condition, iteration, initial)))

@@ -75,7 +75,7 @@ class _Run:
             self.values[variable] = self._slots[variable].fill(array)
 
     def kept(self, value: Any) -> Any:
-        """Return what still has a variable's values after the next turn of a loop."""
+        """Return what still has a variable's values after the next iteration of a loop."""
         if isinstance(value, list):
             return [_Visit(at, {x: self.kept(v) for x, v in own.items()}) for at, own in value]
         is_transient = isinstance(value, Tensor) and isinstance(value._memory, Transient)

@@ -28,7 +28,7 @@ Body = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 WHILE_LOOP = Op("while_loop")
 """Its inputs are the first values of the arguments that its condition and its body share."""
 WHILE_LOOP_GRAD = Op("while_loop_grad", trains=True)
-"""Its inputs are a loop's tape and the first arguments of a block that runs once for each turn."""
+"""Its inputs are a loop's tape and the first arguments of a block that runs once an iteration."""
 
 
 def loop(condition: Condition, body: Body, initial: Sequence[Tensor]) -> list[Tensor]:
@@ -48,13 +48,13 @@ def loop(condition: Condition, body: Body, initial: Sequence[Tensor]) -> list[Te
 
 
 def carried_specs(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Spec]:
-    """Return the forms that loop variables have both before and after a turn."""
+    """Return the forms that loop variables have both before and after an iteration."""
     pairs = enumerate(zip(before, after, strict=True))
     return [joined(pair, f"loop variable {at} and its next value") for at, pair in pairs]
 
 
 def result_specs(initial: Sequence[Tensor], blocks: Sequence[Block]) -> list[Spec]:
-    """Return the forms of the results of a `while_loop`, whose blocks must fit every turn."""
+    """Return the forms of the results of a `while_loop`, whose blocks must fit every iteration."""
     condition, body = blocks
     specs = list(map(spec_of, body.arguments))
     fitting = (carried_specs(body.arguments, values) == specs for values in (initial, body.results))
@@ -65,12 +65,12 @@ def result_specs(initial: Sequence[Tensor], blocks: Sequence[Block]) -> list[Spe
 
 @dataclass(frozen=True)
 class _Carried:
-    """What a recording of the body assumes of every turn."""
+    """What a recording of the body assumes of every iteration."""
 
     specs: list[Spec]
     differentiable: set[int]
     gradients: Passage
-    """For the tensors whose `.grad` a turn changes. Those follow the loop variables."""
+    """For the tensors whose `.grad` an iteration changes. Those follow the loop variables."""
 
     def covers(self, other: "_Carried") -> bool:
         """Return whether another, which has all of this one's gradients, assumes no less."""
@@ -84,21 +84,21 @@ class _Carried:
         return replace(self, gradients=Passage(kinds))
 
 
-class _Turn(NamedTuple):
+class _Iteration(NamedTuple):
     condition: Block
     body: Block
     inside: Inside
     found: _Carried
-    """What the next turn begins with."""
+    """What the next iteration begins with."""
     changes: dict[Tensor, Held]
     """What it leaves in each `.grad` that it changes."""
 
 
-class _EarlierTurns(Region):
+class _EarlierIterations(Region):
     """Stands for what a loop variable came from, which a walk within the body cannot see.
 
     Args:
-        past: Stands for all that is older than the turn, on which the variable may depend.
+        past: Stands for all that is older than the iteration, on which the variable may depend.
     """
 
     def __init__(self, past: Sequence[Tensor] = ()) -> None:
@@ -108,19 +108,21 @@ class _EarlierTurns(Region):
     def shares(self, seeds: Mapping[int, Tensor], current: Mode) -> Shares:
         raise RuntimeError(
             "a gradient taken inside a recorded loop's body reached a loop variable, and cannot "
-            "go on to earlier turns. detach() the variable, or take the gradient after the loop."
+            "go on to earlier iterations. detach() it, or take the gradient after the loop."
         )
 
     def sources(self) -> list[Tensor]:
         return self._past
 
 
-def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: _Carried) -> _Turn:
+def _record_iteration(
+    recorder: Recorder, condition: Condition, body: Body, carried: _Carried
+) -> _Iteration:
     count, passage = len(carried.specs), carried.gradients
     arguments = recorder.arguments([*carried.specs, *passage.specs])
     values = arguments[:count]
-    _EarlierTurns().adopt(0, past := values[0].detach())
-    earlier = _EarlierTurns([past])
+    _EarlierIterations().adopt(0, past := values[0].detach())
+    earlier = _EarlierIterations([past])
     for at in carried.differentiable:
         earlier.adopt(at, values[at])
     given = partial(passage.unpacked, arguments[count:])
@@ -131,18 +133,18 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
         raise RuntimeError(
             "a loop's condition must not change gradients or register hooks. Do that in its body."
         )
-    with recorder.block(arguments, gradients=given) as turn:
+    with recorder.block(arguments, gradients=given) as iteration:
         since = tick()
         results = body(values)
         left = recorder.held_gradients(passage.is_sparse)
-        turn.results = [*results, *passage.packed(left)]
-    if test.state or turn.state:
+        iteration.results = [*results, *passage.packed(left)]
+    if test.state or iteration.state:
         raise RuntimeError(
             "a recorded loop's body must end each step that it begins, and no other. Call a "
-            "scaler's unscale_() and step() in the same turn, and under step_in_backward(), "
+            "scaler's unscale_() and step() in the same iteration, and under step_in_backward(), "
             "backward() and step()."
         )
-    inside, left = Inside.of(results, since), left | turn.gradients
+    inside, left = Inside.of(results, since), left | iteration.gradients
     found = _Carried(
         carried_specs(values, results),
         carried.differentiable | set(inside.results),
@@ -153,19 +155,21 @@ def _record_turn(recorder: Recorder, condition: Condition, body: Body, carried: 
             "this loop would never end: its condition is Python's True, and depends on no tensor. "
             "Keep what it tests in loop_vars, or write a Python loop, which a program unrolls."
         )
-    return _Turn(test.block, turn.block, inside, found, turn.gradients)
+    return _Iteration(test.block, iteration.block, inside, found, iteration.gradients)
 
 
-def _settled(record: Callable[[_Carried], _Turn], carried: _Carried) -> tuple[_Carried, _Turn]:
-    """Record the body, and again with wider assumptions until a turn ends as it began."""
-    turn = record(carried)
-    while not carried.covers(turn.found):
-        before, carried = carried, turn.found
-        turn = record(carried)
-        # If the body has not met the new leaves again, it makes others in each turn.
-        if before.covers(carried.only({*before.gradients.is_sparse, *turn.changes})):
+def _settled(
+    record: Callable[[_Carried], _Iteration], carried: _Carried
+) -> tuple[_Carried, _Iteration]:
+    """Record the body, and again with wider assumptions until an iteration ends as it began."""
+    iteration = record(carried)
+    while not carried.covers(iteration.found):
+        before, carried = carried, iteration.found
+        iteration = record(carried)
+        # If the body has not met the new leaves again, it makes others in each iteration.
+        if before.covers(carried.only({*before.gradients.is_sparse, *iteration.changes})):
             break
-    return carried, turn
+    return carried, iteration
 
 
 def _record(
@@ -173,33 +177,33 @@ def _record(
 ) -> list[Tensor]:
     wanted = {at for at, value in enumerate(initial) if has_gradient(value)}
     assumed, began = _Carried(list(map(spec_of, initial)), wanted, Passage({})), tick()
-    carried, turn = _settled(partial(_record_turn, recorder, condition, body), assumed)
-    passage, blocks = carried.gradients, [turn.condition, turn.body]
+    carried, iteration = _settled(partial(_record_iteration, recorder, condition, body), assumed)
+    passage, blocks = carried.gradients, [iteration.condition, iteration.body]
     before = recorder.held_gradients(passage.is_sparse)
     inputs = [*initial, *passage.packed(before)]
     specs, taped = [*carried.specs, *passage.specs], bool(carried.differentiable)
     results = recorder.control(WHILE_LOOP, inputs, blocks, specs, taped=taped)
     recorder.check_loop(began)
     left = passage.unpacked(results[len(initial) :])
-    recorder.put_gradients(left, [before], since=began)  # the first turn has a copy already
-    recorder.put_gradients(left, [turn.changes], since=tick())
+    recorder.put_gradients(left, [before], since=began)  # the first iteration has a copy already
+    recorder.put_gradients(left, [iteration.changes], since=tick())
     if taped:
         ends = {at: _Ends(initial[at], results[at].detach()) for at in carried.differentiable}
-        region = _Turns(results[-1], turn, ends)
+        region = _Iterations(results[-1], iteration, ends)
         for at in ends:
             region.adopt(at, results[at])
     return list(results[: len(initial)])
 
 
 class _Ends(NamedTuple):
-    """A loop variable's values before the first turn and after the last."""
+    """A loop variable's values before the first iteration and after the last."""
 
     first: Tensor
     last: Tensor
 
 
 def _whole(variable: Tensor, gradient: Tensor | None) -> Tensor:
-    """Return the gradient that a loop variable passes to the turn before."""
+    """Return the gradient that a loop variable passes to the iteration before."""
     if gradient is None:
         return no_gradient(variable)
     if variable._origin is not None and variable._origin.retains is not None:
@@ -207,10 +211,10 @@ def _whole(variable: Tensor, gradient: Tensor | None) -> Tensor:
     return through_hooks(list(hooks_of(variable).values()), gradient)
 
 
-class _Turns(Recorded):
-    def __init__(self, tape: Variable, turn: _Turn, ends: dict[int, _Ends]) -> None:
-        super().__init__([turn.inside])
-        self._tape, self._body, self._ends = tape, turn.body, ends
+class _Iterations(Recorded):
+    def __init__(self, tape: Variable, iteration: _Iteration, ends: dict[int, _Ends]) -> None:
+        super().__init__([iteration.inside])
+        self._tape, self._body, self._ends = tape, iteration.body, ends
 
     def sources(self) -> list[Tensor]:
         arguments = set(self._body.arguments)

@@ -33,7 +33,7 @@ WRITTEN_LATER = Op(
 
 
 class Transient(Memory):
-    """Memory that is filled anew each time a stretch runs or a loop turns."""
+    """Memory that is filled anew in each run of a stretch, or iteration of a loop."""
 
 
 class Slot:

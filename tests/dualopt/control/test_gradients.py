@@ -127,5 +127,5 @@ def test_a_gradient_inside_a_recorded_loop_cannot_leave_out_earlier_turns():
     def body(i, p):
         return i + 1, p * w + do.grad(p * w, w, retain_graph=True)[0]
 
-    with pytest.raises(RuntimeError, match="cannot go on to earlier turns"):
+    with pytest.raises(RuntimeError, match="cannot go on to earlier iterations"):
         to_static(lambda: while_loop(lambda i, p: i < 2, body, [0, 1.0]))()

@@ -122,7 +122,7 @@ def writing_what_is_absent(m, opt, x):
         (with_an_outside_tensor(lambda h: h.register_hook(abs)), RuntimeError, "hook on a tensor"),
         (retaining(lambda h, doubled: h), RuntimeError, "retain_grads.* inside a recorded"),
         (retaining(lambda h, doubled: doubled), RuntimeError, "retain_grads.* inside a recorded"),
-        (through_earlier_turns, RuntimeError, "cannot go on to earlier turns"),
+        (through_earlier_turns, RuntimeError, "cannot go on to earlier iterations"),
         (stale_graph_in_a_loop, RuntimeError, "was changed.*an op before the loop"),
         (changed_by_a_later_turn, RuntimeError, "was changed.*multiply"),
         (read_before_a_later_turn_writes, RuntimeError, "and then reads its values"),
