@@ -271,6 +271,15 @@ def in_mode(chosen: Mode) -> Scope:
     return Scope((mode, chosen), (capturing.watcher, None))
 
 
+def results_of(
+    current: Mode, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
+) -> tuple[Tensor, ...]:
+    """Have a mode run any op, with no cast and no note for autodiff."""
+    if op.several:
+        return current.run_all(op, inputs, attrs, on)
+    return (current.run(op, inputs, attrs, on),)
+
+
 def apply(op: Op, *inputs: Tensor, on: Device | None = None, **attrs: Any) -> Tensor:
     """Run or record an op. `on` is the result's device, where the inputs do not decide it."""
     if (cast := autocast.policy.get()) is not None and op.computes:

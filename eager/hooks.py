@@ -163,7 +163,7 @@ def run_hooks(origin: Origin, gradient: Tensor) -> Tensor:
     if hooks := dict(origin.hooks or {}):  # a copy, since a hook may remove itself
         if origin in (hooked := running_walk().hooked):
             raise RuntimeError(
-                "a tensor with a hook is used outside the branch or the loop's turn that "
+                "a tensor with a hook is used outside the branch or the loop's iteration that "
                 "computed it, so the hook would get its gradient in parts. Return it instead."
             )
         hooked.add(origin)

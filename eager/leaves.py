@@ -11,7 +11,7 @@ from dualopt.eager.ops.creation import clone, place_of, to_tensor
 from dualopt.eager.ops.layout import contiguous
 from dualopt.eager.ops.writes import assign
 from dualopt.eager.origins import changed_error
-from dualopt.eager.shapes import differ
+from dualopt.eager.shapes import shapes_differ
 from dualopt.eager.tensor import Tensor
 from dualopt.kernels.device import HostArray
 from dualopt.kernels.interrupts import to_the_end
@@ -49,7 +49,7 @@ def fitting(tensor: Tensor, gradient: Any) -> Tensor:
         dtype = None if hasattr(gradient, "dtype") else tensor._dtype
         gradient = to_tensor(gradient, dtype, place_of(tensor))
     given, wanted = gradient._shape, tensor._shape
-    if given != wanted and (len(given) != len(wanted) or any(map(differ, given, wanted))):
+    if given != wanted and shapes_differ(given, wanted):
         raise ValueError(f"the gradient has shape {given}, but its tensor has {wanted}")
     if gradient._dtype != tensor._dtype:
         raise TypeError(

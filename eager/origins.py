@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -212,6 +212,22 @@ def node_of(tensor: Tensor) -> Origin | Tensor:
     return tensor if tensor._origin is None else tensor._origin
 
 
+def graph_behind(tensors: Iterable[Tensor], since: int = 0) -> tuple[list[Tensor], list[Origin]]:
+    """Return the leaves and the origins that gradients of some tensors can reach.
+
+    Args:
+        since: A tensor that was computed at or before this time counts as a leaf.
+    """
+    leaves, origins, waiting = dict[Tensor, None](), dict[Origin, None](), list(tensors)
+    while waiting:
+        if (origin := (tensor := waiting.pop())._origin) is None or origin.time <= since:
+            leaves[tensor] = None
+        elif origin not in origins:
+            origins[origin] = None
+            waiting += origin.sources()
+    return list(leaves), list(origins)
+
+
 def still_wanted(wanted: Sequence[bool], inputs: Sequence[Tensor], walk: Walk) -> list[bool]:
     """Return which inputs are to get a share, of those that needed one in the forward pass."""
     return [
@@ -220,11 +236,15 @@ def still_wanted(wanted: Sequence[bool], inputs: Sequence[Tensor], walk: Walk) -
     ]
 
 
+def described(tensor: Tensor) -> str:
+    """Return what a message calls a tensor."""
+    return getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
+
+
 def changed_error(tensor: Tensor, user: str) -> RuntimeError:
     """Return the error for a tensor that was written between a forward and a backward pass."""
-    what = getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
     return RuntimeError(
-        f"{what} was changed, by a step or a write, after {user} used it and before backward(). "
-        "Its gradient would come from the new values. Call backward() first, or run the forward "
-        "pass again."
+        f"{described(tensor)} was changed, by a step or a write, after {user} used it and before "
+        "backward(). Its gradient would come from the new values. Call backward() first, or run "
+        "the forward pass again."
     )

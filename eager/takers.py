@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from dualopt.eager.capturing import depend_on
-from dualopt.eager.origins import Origin
+from dualopt.eager.origins import graph_behind
 from dualopt.eager.tensor import Memory, Tensor, tick
 
 Take = Callable[[Tensor, Tensor], None]
@@ -64,15 +64,9 @@ class Ahead(NamedTuple):
 def look_ahead(losses: Sequence[Tensor]) -> Ahead:
     """Return when the walk from `losses`, which visits ops latest first, is done with each leaf."""
     earliest: dict[Memory, int] = {}
-    seen: set[Origin] = set()
-    leaves, waiting = list[Tensor](), list(losses)
-    while waiting:
-        if (origin := (tensor := waiting.pop())._origin) is None:
-            leaves.append(tensor)
-        elif origin not in seen:
-            seen.add(origin)
-            waiting += origin.sources()
-            for memory in (used._memory for used in origin.uses()):
-                earliest[memory] = min(origin.time, earliest.get(memory, origin.time))
+    leaves, origins = graph_behind(losses)
+    for origin in origins:
+        for memory in (used._memory for used in origin.uses()):
+            earliest[memory] = min(origin.time, earliest.get(memory, origin.time))
     scaled = any(memory.holds_loss_scale for memory in earliest)
     return Ahead({leaf: earliest.get(leaf._memory, tick()) for leaf in leaves}, scaled)

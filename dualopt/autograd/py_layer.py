@@ -14,7 +14,7 @@ from dualopt.eager.regions import Region, Shares, has_gradient
 from dualopt.eager.tensor import Tensor, exports, tick
 from dualopt.eager.tracking import creating_graph, running_walk, tracked
 from dualopt.graph.absent import ZEROS_IF_ABSENT
-from dualopt.graph.nests import flatten, rebuild, tensors_in
+from dualopt.graph.nests import flatten, mapped, rebuild, tensors_in
 from dualopt.kernels.dtypes import FLOATS
 
 _Slot: TypeAlias = Tensor | Sequence[Tensor]
@@ -113,9 +113,8 @@ class _Application(Region):
     def _context_for_graph(self) -> PyLayerContext:
         context = copy.copy(self._context)
         for name, value in vars(self._context).items():
-            outline = flatten(value, leaves := list[Any]())
-            if any(isinstance(leaf, Tensor) for leaf in leaves):
-                setattr(context, name, rebuild(outline, map(self._in_graph, leaves)))
+            if tensors_in(value):
+                setattr(context, name, mapped(self._in_graph, value))
         return context
 
     def _paired(self, result: Any) -> list[Any]:
@@ -242,5 +241,5 @@ class PyLayer:
         for at, y in enumerate(tensors_in(outputs) if call.sources() else ()):
             if y._dtype in FLOATS and y not in context._non_differentiable:
                 call.adopt(at, marked[at])
-        outline, each = flatten(result, leaves := list[Any]()), iter(marked)
-        return rebuild(outline, (next(each) if isinstance(x, Tensor) else x for x in leaves))
+        each = iter(marked)
+        return mapped(lambda x: next(each) if isinstance(x, Tensor) else x, result)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dualopt.autograd.keys import from_key, giving_key
 from dualopt.eager.arguments import checked
-from dualopt.eager.dispatch import Mode, mode, taping
+from dualopt.eager.dispatch import mode, results_of, taping
 from dualopt.eager.op import Op, like_input
 from dualopt.eager.ops.creation import CAST
 from dualopt.eager.origins import OneOfSeveral, Origin, changed_error
@@ -32,14 +32,6 @@ class _Round:
 
 _AGAIN = Op("recompute", like_input, view=lambda device, shape, x, during: x[...])
 """A view that is like no other, so that a plan does not merge the ops on it with the first ones."""
-
-
-def _run(
-    current: Mode, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
-) -> tuple[Tensor, ...]:
-    if op.several:
-        return current.run_all(op, inputs, attrs, on)
-    return (current.run(op, inputs, attrs, on),)
 
 
 def _identity(tensor: Tensor) -> int:
@@ -71,12 +63,12 @@ class _Tape:
         self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], on: Device | None
     ) -> tuple[Tensor, ...]:
         if (current := mode.get()) is not self.mode:
-            return _run(current, op, inputs, attrs, on)
+            return results_of(current, op, inputs, attrs, on)
         if op.random:
             *results, key = current.run_all(giving_key(op), inputs, attrs, on)
             op, inputs = from_key(op), (*inputs, key)
         else:
-            results = list(_run(current, op, inputs, attrs, on))
+            results = list(results_of(current, op, inputs, attrs, on))
         self.ran.append(_Ran(op, inputs, attrs, results, tick()))
         return tuple(results)
 
@@ -167,7 +159,7 @@ class _Recipe:
 
         with tracked(False):
             for op, operands, attrs, on, results in self._steps:
-                found = _run(current, op, list(map(value, operands)), attrs, on)
+                found = results_of(current, op, list(map(value, operands)), attrs, on)
                 values.update(zip(results, found, strict=True))
         return {
             (self, at): [None if v is None else values[v] for v in wanted]

@@ -2,14 +2,10 @@
 
 from functools import partial
 
+from dualopt.eager.origins import described
 from dualopt.eager.tensor import Memory, Tensor, tick
 from dualopt.graph.instruction import Line, users_line
 from dualopt.jit.guards import Guard
-
-
-def described(tensor: Tensor) -> str:
-    """Return what a message calls a tensor."""
-    return getattr(tensor, "name", None) or f"a tensor of shape {tensor.shape}"
 
 
 def _bytes(tensor: Tensor) -> bytes:

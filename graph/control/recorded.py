@@ -3,27 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from dualopt.eager.dispatch import Mode
-from dualopt.eager.origins import Origin
+from dualopt.eager.origins import Origin, graph_behind
 from dualopt.eager.regions import Inside, Region
 from dualopt.eager.tensor import Tensor
 from dualopt.eager.tracking import creating_graph, running_walk
 from dualopt.graph.instruction import Block
 from dualopt.graph.recorder import Recorder
 from dualopt.graph.variable import source_of
-
-
-def _survey(inside: Inside) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the outside tensors that a block's gradients can reach, and what they read."""
-    seen: set[Origin] = set()
-    sources, uses, waiting = dict[Tensor, None](), list[Tensor](), [*inside.results.values()]
-    while waiting:
-        if (origin := (tensor := waiting.pop())._origin) is None or origin.time <= inside.since:
-            sources[tensor] = None
-        elif origin not in seen:
-            seen.add(origin)
-            waiting += origin.sources()
-            uses += origin.uses()
-    return list(sources), uses
 
 
 def retained_error() -> RuntimeError:
@@ -41,11 +27,15 @@ class Recorded(Region):
         super().__init__()
         self.insides = insides
 
+    def _graphs(self) -> list[tuple[list[Tensor], list[Origin]]]:
+        return [graph_behind(inside.results.values(), inside.since) for inside in self.insides]
+
     def sources(self) -> list[Tensor]:
-        return [tensor for inside in self.insides for tensor in _survey(inside)[0]]
+        return [tensor for outside, _ in self._graphs() for tensor in outside]
 
     def uses(self) -> Sequence[Tensor]:
-        return [*self.sources(), *(t for inside in self.insides for t in _survey(inside)[1])]
+        origins = (origin for _, origins in self._graphs() for origin in origins)
+        return [*self.sources(), *(tensor for origin in origins for tensor in origin.uses())]
 
     @staticmethod
     def recorder(current: Mode) -> Recorder:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dualopt.eager.dispatch import EAGER
+from dualopt.eager.dispatch import EAGER, results_of
 from dualopt.eager.tensor import Scalar, Tensor
 from dualopt.graph.instruction import Instruction
 from dualopt.graph.passes.routine import Routine
@@ -23,9 +23,8 @@ def fold_constants(routine: Routine) -> Routine:
             or (sum(t.size for t in step.results) > _MOST_ELEMENTS and not routine.is_view(step))
         ):
             return None
-        arguments = step.op, step.inputs, step.attrs, routine.device
         with step.blamed():
-            results = EAGER.run_all(*arguments) if step.op.several else (EAGER.run(*arguments),)
+            results = results_of(EAGER, step.op, step.inputs, step.attrs, routine.device)
         constants.update(results)
         return results
 

@@ -3,9 +3,17 @@
 import numpy as np
 
 import dualopt as do
-from dualopt import optimizer, static
+from dualopt import nn, optimizer, static
 
 WAYS = ["program", "whole step", "forward only"]
+
+
+def leaf(value):
+    return do.to_tensor(value, stop_gradient=False)
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
 
 
 def batches(count=3, shape=(6, 4)):

@@ -5,13 +5,9 @@ import pytest
 import dualopt as do
 from dualopt import nn, static
 from tests.bits import assert_same_bits
-from tests.dualopt.autograd.modes import WAYS, batches, trained
+from tests.dualopt.autograd.modes import WAYS, batches, leaf, trained
 
 pytestmark = pytest.mark.not_emulated
-
-
-def leaf(value):
-    return do.to_tensor(value, stop_gradient=False)
 
 
 def items(gradients):

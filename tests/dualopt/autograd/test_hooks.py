@@ -9,11 +9,7 @@ import pytest
 import dualopt as do
 from dualopt import nn, static
 from tests.bits import assert_same_bits
-from tests.dualopt.autograd.modes import WAYS, batches, trained
-
-
-def leaf(value):
-    return do.to_tensor(value, stop_gradient=False)
+from tests.dualopt.autograd.modes import WAYS, batches, leaf, trained, two_layers
 
 
 def test_hooks_get_the_whole_gradient_of_one_pass_in_order_until_removed():
@@ -117,10 +113,6 @@ def test_a_hook_is_differentiated_unless_it_takes_values_out():
         second(lambda g: g * g.item())
 
 
-def model():
-    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-
-
 def run_with_hooks(way, *, in_backward=False):
     """One hook reads values, one uses a tensor of the forward pass, and one draws."""
     seen = []
@@ -137,7 +129,7 @@ def run_with_hooks(way, *, in_backward=False):
         layers[1].weight.register_hook(lambda g: g + do.randn(g.shape))
         return in_backward and opt.step_in_backward(1)
 
-    return [trained(way, model, loss_of, prepare=prepare), seen]
+    return [trained(way, two_layers, loss_of, prepare=prepare), seen]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -153,7 +145,7 @@ def test_a_step_in_backward_takes_what_a_parameters_hook_returns():
 
     def run(way, *, early):
         loss_of = lambda layers, x: layers(x).square().mean()  # noqa: E731
-        return trained(way, model, loss_of, prepare=lambda *x: prepare(*x, early=early))
+        return trained(way, two_layers, loss_of, prepare=lambda *x: prepare(*x, early=early))
 
     for way in ("eager", "whole step"):
         assert_same_bits(run(way, early=True), run("eager", early=False))

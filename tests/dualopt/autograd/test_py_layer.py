@@ -4,16 +4,12 @@ import numpy as np
 import pytest
 
 import dualopt as do
-from dualopt import nn, static
+from dualopt import static
 from dualopt.autograd import PyLayer, recompute
 from tests.bits import assert_same_bits
-from tests.dualopt.autograd.modes import WAYS, trained
+from tests.dualopt.autograd.modes import WAYS, leaf, trained, two_layers
 
 pytestmark = pytest.mark.not_emulated
-
-
-def leaf(value):
-    return do.to_tensor(value, stop_gradient=False)
 
 
 def layer_of(forward, backward):
@@ -40,10 +36,6 @@ def quantized_loss(layers, x):
     return y.square().mean()
 
 
-def model():
-    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-
-
 def test_backward_gives_the_gradients_of_the_tensor_arguments():
     x, weight = leaf([[2.0]]), leaf([[0.3]])
     y, steps = Quantized.apply(x, 4, weight=weight)
@@ -53,7 +45,9 @@ def test_backward_gives_the_gradients_of_the_tensor_arguments():
 
 @pytest.mark.parametrize("way", WAYS)
 def test_training_has_the_bits_of_eager_mode(way):
-    assert_same_bits(trained(way, model, quantized_loss), trained("eager", model, quantized_loss))
+    assert_same_bits(
+        trained(way, two_layers, quantized_loss), trained("eager", two_layers, quantized_loss)
+    )
 
 
 @pytest.mark.parametrize("way", ["eager", "whole step"])
@@ -66,8 +60,8 @@ def test_a_step_in_backward_waits_for_a_saved_weight(way):
         h = layer_of(keep, lambda ctx, dy: dy @ ctx.weight)(layers[0](x), layers[1])
         return layers[1](h).square().mean()
 
-    actual = trained(way, model, loss_of, prepare=lambda _, opt: opt.step_in_backward(1))
-    assert_same_bits(actual, trained("eager", model, loss_of))
+    actual = trained(way, two_layers, loss_of, prepare=lambda _, opt: opt.step_in_backward(1))
+    assert_same_bits(actual, trained("eager", two_layers, loss_of))
 
 
 def test_a_gradient_in_half_precision_is_cast_for_its_input():
