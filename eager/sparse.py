@@ -123,7 +123,7 @@ def rows_among(gradients: Sequence[Tensor | None]) -> dict[int, Rows]:
     return {at: rows for at, g in enumerate(gradients) if (rows := rows_of(g)) is not None}
 
 
-_SOMETIMES_DENSE = (
+SOMETIMES_DENSE = (
     "a table gets a sparse gradient on one path through a branch or a loop, and a dense one on "
     "another. Look it up with sparse=False"
 )
@@ -135,7 +135,7 @@ def added(a: Tensor, b: Tensor) -> Tensor:
     if first is None or second is None:
         if first is not second:
             dense, sparse = (a, b) if first is None else (b, a)
-            mode.get().require(dense, _SOMETIMES_DENSE, if_any=[sparse])
+            mode.get().require(dense, SOMETIMES_DENSE, if_any=[sparse])
         return a + b
     ids, values = map(concat, zip(first, second, strict=True))
     return of_lookup(values, ids, a._shape)

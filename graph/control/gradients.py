@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dualopt.eager.shapes import Spec
-from dualopt.eager.sparse import Held, Rows, from_rows
+from dualopt.eager.sparse import SOMETIMES_DENSE, Held, Rows, from_rows
 from dualopt.eager.tensor import Tensor
 from dualopt.graph.absent import no_gradient
 from dualopt.graph.control.forms import spec_of
@@ -24,11 +24,8 @@ class Passage:
         for gradients in found:
             for tensor, held in gradients.items():
                 kinds.setdefault(tensor, set()).update([len(held) > 1] if held else [])
-        for tensor in (tensor for tensor, kind in kinds.items() if len(kind) > 1):
-            raise ValueError(
-                f"{getattr(tensor, 'name', 'a table')} gets a sparse gradient on one path through "
-                "a branch or a loop, and a dense one on another. Look it up with sparse=False."
-            )
+        if any(len(kind) > 1 for kind in kinds.values()):
+            raise ValueError(SOMETIMES_DENSE)
         return cls({tensor: True in kind for tensor, kind in kinds.items()})
 
     @property
