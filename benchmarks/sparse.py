@@ -18,18 +18,18 @@ WIDTH, IDS = 64, 4096
 RATE, EPSILON = 0.01, 1e-10
 _BATCHES = 1024  # enough that no row is still in a cache when its batch comes round again
 HEADER = (
-    "rows | torch | eager | to_static | dualopt.torch | eager vs torch | to_static vs torch | "
-    "dualopt.torch vs torch"
+    "rows | ids below | torch | eager | to_static | dualopt.torch | eager vs torch | "
+    "to_static vs torch | dualopt.torch vs torch"
 )
 
 
 class Job:
     """A table's first values, uniform ids for each step, and the looked-up rows' gradient."""
 
-    def __init__(self, rows: int, batches: int = _BATCHES) -> None:
+    def __init__(self, rows: int, batches: int = _BATCHES, span: int | None = None) -> None:
         random = np.random.default_rng(0)
         self.table = random.random((rows, WIDTH), np.float32)
-        self.ids = random.integers(0, rows, (batches, IDS))
+        self.ids = random.integers(0, span or rows, (batches, IDS))
         self.gradient = random.standard_normal((IDS, WIDTH), np.float32)
 
 
@@ -77,10 +77,10 @@ class WithTorch:
         self._optimizer.zero_grad()
 
 
-def measure(rows: int, rounds: int) -> list[object]:
-    """Time all four in turns on one table, and return the row."""
+def measure(rows: int, span: int, rounds: int) -> list[object]:
+    """Time all four in turns on one table, with ids below `span`, and return the row."""
     gc.collect()  # a cycle could keep the last row's gigabytes
-    job = Job(rows)
+    job = Job(rows, span=span)
     ours = WithDualopt(job)
     steps = {
         "torch": WithTorch(job, torch.optim.Adagrad).step,
@@ -91,13 +91,14 @@ def measure(rows: int, rounds: int) -> list[object]:
     with torch.sparse.check_sparse_tensor_invariants(False):  # the default, without its warning
         theirs, *others = medians({k: (tuple, step) for k, step in steps.items()}, rounds).values()
     times = [f"{own:.3g}" for own in (theirs, *others)]
-    return [f"{rows:,}", *times, *(f"{theirs / own:.2f}×" for own in others)]
+    return [f"{rows:,}", f"{span:,}", *times, *(f"{theirs / own:.2f}×" for own in others)]
 
 
 def table(rounds: int, sizes: Sequence[int] = ROWS) -> Table:
-    """Measure tables of several sizes."""
+    """Measure tables of several sizes, and then the largest with the smallest one's ids."""
     title = f"Sparse Adagrad's whole step, {IDS:,} ids in rows of {WIDTH}, ms"
-    return Table(title, HEADER, (measure(rows, rounds) for rows in sizes))
+    cases = dict.fromkeys([*((rows, rows) for rows in sizes), (max(sizes), min(sizes))])
+    return Table(title, HEADER, (measure(rows, span, rounds) for rows, span in cases))
 
 
 if __name__ == "__main__":
