@@ -49,7 +49,7 @@ def last_writes(control: Instruction) -> Iterator[tuple[Memory, int]]:
     for step in all_steps([control]):
         if not step.blocks:
             yield from ((tensor._memory, step.time) for tensor in step.targets)
-        elif step.blocks[0].arguments:
+        elif step.arguments:
             outside = {tensor._memory for tensor in step.reads}
             yield from ((t._memory, step.time) for t in step.targets if t._memory in outside)
 

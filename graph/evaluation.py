@@ -47,12 +47,12 @@ def _with_blocks(
     step: Instruction, known: set[Tensor], backward: Sequence[range]
 ) -> Instruction | None:
     """Return a branch or a loop with the results that it can still compute. A loop needs one."""
-    is_loop = bool(step.blocks[0].arguments)
+    is_loop = bool(step.arguments)
     kept = [at for at, result in enumerate(step.results) if not isinstance(result, Tape)]
     if is_loop:
         kept = [at for at in kept if _are_known([step.inputs[at]], known)]
     while True:  # a loop variable that is dropped may take others with it
-        arguments = tuple(step.blocks[0].arguments[at] for at in kept) if is_loop else ()
+        arguments = tuple(step.arguments[at] for at in kept) if is_loop else ()
         inside = {*known, *arguments}
         blocks = [
             Block(arguments, tuple(evaluation(block.steps, inside, backward)), block.results)

@@ -73,6 +73,11 @@ class Instruction:
     """The gradients that it passes on, or clips. If a run has none of them, it is skipped."""
 
     @property
+    def arguments(self) -> tuple[Variable, ...]:
+        """A loop's variables, which its blocks share. Any other op has none."""
+        return self.blocks[0].arguments if self.blocks else ()
+
+    @property
     def reads(self) -> list[Tensor]:
         """The inputs, and what the blocks read from outside."""
         return [*self.inputs, *(tensor for block in self.blocks for tensor in block.needs)]

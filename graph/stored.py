@@ -57,7 +57,7 @@ def _form_of(variable: Variable) -> tuple[str, Shape]:
 def _defined(steps: Sequence[Instruction]) -> Iterator[Variable]:
     """Yield variables as they are numbered: an op's arguments, its blocks' own, its results."""
     for step in steps:
-        yield from step.blocks[0].arguments if step.blocks else ()
+        yield from step.arguments
         for block in step.blocks:
             yield from _defined(block.steps)
         yield from (x for x in step.results if not isinstance(x, Tape))  # only a gradient reads it
@@ -66,7 +66,7 @@ def _defined(steps: Sequence[Instruction]) -> Iterator[Variable]:
 def _described(step: Instruction, number: Mapping[Tensor, int]) -> tuple[Any, ...]:
     attrs = {name: _encoded(value, number) for name, value in step.attrs.items()}
     if step.blocks:
-        attrs["arguments"] = list(map(_form_of, step.blocks[0].arguments))
+        attrs["arguments"] = list(map(_form_of, step.arguments))
         attrs["blocks"] = [
             ([_described(inner, number) for inner in block.steps], _encoded(block.results, number))
             for block in step.blocks

@@ -51,7 +51,7 @@ def _typed(variables: Iterable[Variable]) -> list[str]:
 
 def _headings(step: Instruction, names: dict[Tensor, str]) -> list[str]:
     """Return what each of an op's blocks is called."""
-    if arguments := ", ".join(_typed(step.blocks[0].arguments)):
+    if arguments := ", ".join(_typed(step.arguments)):
         return [f"{role}({arguments})" for role in ("condition", "body")[-len(step.blocks) :]]
     if isinstance(step.inputs[0], Tape):
         return [f"after branch {at}" for at in range(len(step.blocks))]
@@ -113,7 +113,7 @@ class _Drawing:
     def draw(self, steps: Iterable[Instruction]) -> None:
         """Add a node for each op, and a cluster for each block."""
         for step in steps:
-            for argument in step.blocks[0].arguments if step.blocks else ():
+            for argument in step.arguments:
                 self._add("ellipse", [argument], argument.name, type_text(argument))
             for at, block in enumerate(step.blocks):
                 heading = _label(_headings(step, self._names)[at].partition("(%")[0])
@@ -125,7 +125,7 @@ class _Drawing:
             self._join([*step.inputs, *(t for block in step.blocks for t in block.results)], node)
             changed = [] if step.blocks else [t for t in step.targets if t in self._nodes]
             self.edges += (f"  {node} -> {self._nodes[t]} [style=dashed];" for t in changed)
-            for argument in step.blocks[0].arguments if step.blocks else ():
+            for argument in step.arguments:
                 self.edges.append(f"  {node} -> {self._nodes[argument]} [style=dotted];")
 
 

@@ -100,7 +100,7 @@ class _Control(ABC):
         self.wanted = [
             at
             for at, x in enumerate(step.results)
-            if not isinstance(x, Tape) and (x in needed or step.blocks[0].arguments)
+            if not isinstance(x, Tape) and (x in needed or step.arguments)
         ]
         self.results = [step.results[at] for at in self.wanted]
         self.yields = list(map(self._yields, step.blocks))
@@ -138,7 +138,7 @@ class _BranchesBackward(_Control):
 class _Loop(_Control):
     def run(self, run: _Run) -> None:
         (condition, body), ((predicate,), results) = self.blocks, self.yields
-        arguments, tape = self.step.blocks[0].arguments, list[_Visit]()
+        arguments, tape = self.step.arguments, list[_Visit]()
         run.assign(arguments, self.step.inputs)
         run.through(condition)
         while run.holds(predicate, self.step):
@@ -154,7 +154,7 @@ class _Loop(_Control):
 
 class _LoopBackward(_Control):
     def run(self, run: _Run) -> None:
-        (tape, *first), arguments = self.step.inputs, self.step.blocks[0].arguments
+        (tape, *first), arguments = self.step.inputs, self.step.arguments
         run.assign(arguments, first)
         for visit in reversed(run[tape]):
             run.restore(visit)
